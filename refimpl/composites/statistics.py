@@ -1,0 +1,39 @@
+"""Composites that summarise or normalise along axes. float16 is computed in float32."""
+
+from refimpl.composites.composite import Composite
+from refimpl.ir.dims import product
+from refimpl.ir.op import require_axis, require_kind
+from refimpl.ir.types import FLOATS, TensorType, accumulator_dtype
+from refimpl.ops.along_axes import reduced_type
+from refimpl.ops.transcendental import Exp
+from refimpl.tensor import Tensor
+
+
+class Mean(Composite):
+    """The sum along `axes` divided by their number of elements. The axes stay, as size 1."""
+
+    axes: tuple[int, ...]
+
+    def infer(self, x: TensorType) -> TensorType:
+        require_kind(x, FLOATS)
+        return reduced_type(x, self.axes)
+
+    def decompose(self, x: Tensor) -> Tensor:
+        total = x.astype(accumulator_dtype(x.dtype)).reduce("add", self.axes)
+        return (total / product(x.shape[axis] for axis in self.axes)).astype(x.dtype)
+
+
+class Softmax(Composite):
+    """exp(x - max(x)) divided by its sum, with the maximum and the sum along `axis`."""
+
+    axis: int
+
+    def infer(self, x: TensorType) -> TensorType:
+        require_kind(x, FLOATS)
+        require_axis(x, self.axis)
+        return x
+
+    def decompose(self, x: Tensor) -> Tensor:
+        wide = x.astype(accumulator_dtype(x.dtype))
+        weights = (wide - wide.reduce("max", [self.axis])).then(Exp())
+        return (weights / weights.reduce("add", [self.axis])).astype(x.dtype)

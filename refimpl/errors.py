@@ -1,0 +1,61 @@
+"""The errors that truefold raises. Each names the file, node or argument at fault, and why."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class TruefoldError(Exception):
+    """The base of every error that bad input can cause."""
+
+
+class GraphError(TruefoldError, ValueError):
+    """A graph breaks a type rule, a limit or the syntax of the text form."""
+
+
+class InputError(TruefoldError, ValueError):
+    """An argument is missing, or has the wrong shape, dtype or value."""
+
+
+class BadIndexError(InputError, IndexError):
+    """A gather or a scatter met an index outside its axis."""
+
+    @classmethod
+    def of(cls, index: int, size: int) -> "BadIndexError":
+        return cls(f"index {index} is out of range for an axis of size {size}")
+
+
+class TraceError(TruefoldError, TypeError):
+    """A traced function did something that a graph cannot record."""
+
+
+class UnsupportedError(TruefoldError, NotImplementedError):
+    """The input is valid, but uses something that truefold does not implement."""
+
+
+class LoadError(TruefoldError, ValueError):
+    """A file cannot be read as a model or as arrays."""
+
+
+class MissingExtraError(TruefoldError, ImportError):
+    """An optional dependency is not installed."""
+
+
+def locate(error: TruefoldError, op: str, source: str) -> None:
+    """Reword `error` as "op: cause, at source", unless something closer to the cause has."""
+    if not getattr(error, "located", False):
+        error.args = (
+            (f"{op}: " if op else "") + str(error) + (f", at {source}" if source else ""),
+        )
+        vars(error)["located"] = True
+
+
+@contextmanager
+def needs_extra(extra: str, purpose: str) -> Iterator[None]:
+    """Turn a failed import of an optional dependency into one line on what to install."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise MissingExtraError(
+            f"{purpose} needs {error.name}: install truefold's '{extra}' extra "
+            f"(in its checkout, pip install '.[{extra}]')"
+        ) from None

@@ -1,0 +1,1 @@
+"""Front ends: each turns another notation into a graph, inserting casts and broadcasts."""

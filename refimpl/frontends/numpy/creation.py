@@ -1,0 +1,121 @@
+"""Functions that make, copy or convert arrays."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from refimpl.frontends.numpy.memory import Cell, View
+from refimpl.frontends.numpy.promotion import dtype_of, is_weak, store, to_tensor
+from refimpl.frontends.numpy.recording import Recording
+from refimpl.frontends.numpy.sizes import Size, as_shape, as_size
+from refimpl.frontends.numpy.tracer import FUNCTIONS, Tracer, implements
+from refimpl.frontends.numpy.views import traced
+from refimpl.ir import dims
+from refimpl.ir.types import BOOL, FLOAT64, as_dtype
+from refimpl.ops.pointwise import Bitcast
+from refimpl.ops.sources import Iota
+from refimpl.tensor import Tensor, source, where
+
+
+def _array(recording: Recording, tensor: Tensor, like: Any = None) -> Tracer:
+    """A new array, even if its rank is 0."""
+    row_major = not isinstance(like, Tracer) or like.view_of_memory.in_row_major_order
+    return Tracer(recording, View(Cell(tensor, row_major)))
+
+
+@implements(np.asarray, np.asanyarray)
+def asarray(
+    recording: Recording, a: Any, dtype: Any = None, *, copy: Any = None, device: Any = None
+) -> Tracer:
+    dtype = dtype_of(a) if dtype is None else as_dtype(dtype)
+    if isinstance(a, Tracer) and a.dtype == dtype and not copy:
+        return traced(recording, a)
+    return _array(recording, to_tensor(recording, a, dtype), a)
+
+
+FUNCTIONS[np.array] = partial(asarray, copy=True)
+FUNCTIONS[np.copy] = lambda recording, a: asarray(recording, a, copy=True)
+
+
+@implements(np.ndarray.copy)
+def copy(recording: Recording, a: Tracer, order: str = "C") -> Tracer:
+    result = Tracer.of(recording, a.tensor) if a.is_scalar else _array(recording, a.tensor)
+    result.view_of_memory.cell.row_major = order == "C"
+    return result
+
+
+@implements(np.ndarray.flatten)
+def flatten(recording: Recording, a: Tracer, order: str = "C") -> Tracer:
+    return a.ravel(order).copy()
+
+
+@implements(np.astype)
+def astype(recording: Recording, x: Any, dtype: Any, *, copy: bool = True) -> Tracer:
+    result = asarray(recording, x, dtype, copy=copy)
+    return Tracer.of(recording, result.tensor) if getattr(x, "is_scalar", False) else result
+
+
+@implements(np.ndarray.view)
+def view(recording: Recording, a: Tracer, dtype: Any = None) -> Tracer:
+    if dtype is None or as_dtype(dtype) == a.dtype:
+        return a
+    return Tracer(recording, a.view_of_memory.then(Bitcast(as_dtype(dtype))), a.is_scalar)
+
+
+@implements(np.full)
+def full(
+    recording: Recording, shape: Any, fill_value: Any, dtype: Any = None, *, device: Any = None
+) -> Tracer:
+    value = to_tensor(recording, fill_value, None if dtype is None else as_dtype(dtype))
+    return _array(recording, value.broadcast_to(as_shape(shape)))
+
+
+@implements(np.full_like)
+def full_like(
+    recording: Recording, a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None
+) -> Tracer:
+    x = to_tensor(recording, a)
+    value = to_tensor(recording, fill_value, x.dtype if dtype is None else as_dtype(dtype))
+    return _array(recording, value.broadcast_to(x.shape if shape is None else as_shape(shape)), a)
+
+
+def _filled(
+    number: int, recording: Recording, shape: Any, dtype: Any = None, *, device: Any = None
+) -> Tracer:
+    return full(recording, shape, number, FLOAT64 if dtype is None else dtype)
+
+
+def _filled_like(
+    number: int, recording: Recording, a: Any, dtype: Any = None, *, shape: Any = None
+) -> Tracer:
+    return full_like(recording, a, number, dtype, shape=shape)
+
+
+for _name, _number in {"zeros": 0, "ones": 1, "empty": 0}.items():
+    FUNCTIONS[getattr(np, _name)] = partial(_filled, _number)
+    FUNCTIONS[getattr(np, f"{_name}_like")] = partial(_filled_like, _number)
+
+
+@implements(np.arange)
+def arange(recording: Recording, *bounds: Any, dtype: Any = None, device: Any = None) -> Tracer:
+    if not any(isinstance(bound, Size) for bound in bounds):
+        return traced(recording, np.arange(*bounds, dtype=dtype))
+    start, stop, step = (
+        (0, as_size(bounds[0]), 1) if len(bounds) == 1 else (*as_shape(bounds), 1)[:3]
+    )
+    distance, stride = (stop - start, step) if dims.never_negative(step) else (start - stop, -step)
+    length = dims.maximum(distance + stride - 1, 0) // stride
+    steps = source(recording.builder, Iota(length)) * step + start
+    return _array(recording, steps.astype(steps.dtype if dtype is None else as_dtype(dtype)))
+
+
+@implements(np.copyto)
+def copyto(
+    recording: Recording, dst: Any, src: Any, casting: str = "same_kind", **options: Any
+) -> None:
+    value = to_tensor(recording, src, dtype_of(dst) if is_weak(src) else None)
+    if "where" in options:
+        old = to_tensor(recording, dst)
+        value = where(to_tensor(recording, options["where"], BOOL), value.astype(old.dtype), old)
+    store(dst, value, casting)

@@ -1,0 +1,230 @@
+"""Functions that choose, join, repeat or multiply arrays."""
+
+import operator
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from refimpl import tensor
+from refimpl.errors import UnsupportedError
+from refimpl.frontends.numpy.promotion import deliver, promoted, result_dtype, to_tensor
+from refimpl.frontends.numpy.recording import Recording
+from refimpl.frontends.numpy.sizes import as_shape, as_size
+from refimpl.frontends.numpy.tracer import FUNCTIONS, Tracer, implements
+from refimpl.frontends.numpy.views import at_least, traced
+from refimpl.frontends.shared import shapes
+from refimpl.frontends.shared.shapes import normal_axes, normal_axis, take_slice
+from refimpl.ir.dims import product
+from refimpl.ir.op import require
+from refimpl.ir.types import BOOL, as_dtype
+from refimpl.ops.movement import Pad
+from refimpl.ops.pointwise import Rint
+from refimpl.tensor import Tensor
+
+
+def _as_arrays(recording: Recording, operands: Sequence[Any]) -> list[Tensor]:
+    """Operands in one dtype, for the functions in which a Python number is not weak."""
+    return promoted(recording, *(traced(recording, operand) for operand in operands))
+
+
+@implements(np.where)
+def where(recording: Recording, condition: Any, x: Any, y: Any) -> Tracer:
+    chosen = tensor.where(to_tensor(recording, condition, BOOL), *promoted(recording, x, y))
+    return traced(recording, Tracer.of(recording, chosen, condition, x, y))
+
+
+@implements(np.clip)
+def clip(
+    recording: Recording,
+    a: Any,
+    a_min: Any = None,
+    a_max: Any = None,
+    out: Any = None,
+    *,
+    min: Any = None,
+    max: Any = None,
+) -> Any:
+    low, high = min if a_min is None else a_min, max if a_max is None else a_max
+    dtype = result_dtype(*(it for it in (a, low, high) if it is not None))
+    x = to_tensor(recording, a, dtype)
+    for bound, limit, side in (low, tensor.maximum, "min"), (high, tensor.minimum, "max"):
+        if type(bound) is int and dtype.kind in "iu":  # a bound past the dtype's own never binds
+            edge = getattr(np.iinfo(dtype), side)
+            bound = edge if (bound < edge if side == "min" else bound > edge) else bound
+        if bound is not None:
+            x = limit(x, to_tensor(recording, bound, dtype))
+    return deliver(recording, x, out, a)
+
+
+@implements(np.round, np.around)
+def round_(recording: Recording, a: Any, decimals: int = 0, out: Any = None) -> Any:
+    x, scale = to_tensor(recording, a), 10.0 ** abs(operator.index(decimals))
+    if decimals < 0:
+        wide = x if x.dtype.kind == "f" else x.astype(np.dtype("float64"))
+        x = ((wide / scale).then(Rint()) * scale).astype(x.dtype)
+    elif x.dtype.kind == "f":
+        x = (x * scale).then(Rint()) / scale
+    return deliver(recording, x, out, a)
+
+
+@implements(np.nan_to_num)
+def nan_to_num(
+    recording: Recording, x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> Tracer:
+    result = to_tensor(recording, x)
+    if result.dtype.kind == "f":
+        largest, old = np.finfo(result.dtype).max, result
+        result = tensor.where(old.equals(old), old, to_tensor(recording, nan, old.dtype))
+        for infinity, given, default in (np.inf, posinf, largest), (-np.inf, neginf, -largest):
+            value = to_tensor(recording, default if given is None else given, old.dtype)
+            result = tensor.where(old.equals(infinity), value, result)
+    return Tracer.of(recording, result, x)
+
+
+@implements(np.concatenate)
+def concatenate(
+    recording: Recording, arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None
+) -> Any:
+    pieces = [
+        x if dtype is None else x.astype(as_dtype(dtype)) for x in _as_arrays(recording, arrays)
+    ]
+    if axis is None:
+        pieces, axis = [x.reshape([x.type.size]) for x in pieces], 0
+    return deliver(recording, shapes.concatenate(pieces, axis), out, *arrays)
+
+
+@implements(np.stack)
+def stack(recording: Recording, arrays: Any, axis: int = 0, out: Any = None) -> Any:
+    return concatenate(
+        recording, [np.expand_dims(traced(recording, a), axis) for a in arrays], axis, out
+    )
+
+
+@implements(np.vstack)
+def vstack(recording: Recording, tup: Any) -> Any:
+    return concatenate(recording, [at_least(2, traced(recording, a)) for a in tup])
+
+
+@implements(np.hstack)
+def hstack(recording: Recording, tup: Any) -> Any:
+    pieces = [at_least(1, traced(recording, a)) for a in tup]
+    return concatenate(recording, pieces, min(pieces[0].ndim - 1, 1))
+
+
+@implements(np.column_stack)
+def column_stack(recording: Recording, tup: Any) -> Any:
+    pieces = [traced(recording, a) for a in tup]
+    return concatenate(recording, [a if a.ndim > 1 else at_least(2, a).T for a in pieces], 1)
+
+
+@implements(np.pad)
+def pad(
+    recording: Recording,
+    array: Any,
+    pad_width: Any,
+    mode: str = "constant",
+    *,
+    constant_values: Any = 0,
+) -> Tracer:
+    x = to_tensor(recording, array)
+    widths = np.broadcast_to(np.asarray(pad_width), (x.rank, 2)).tolist()
+    if mode == "constant" and np.ndim(constant_values) == 0:
+        before, after = (tuple(pair[side] for pair in widths) for side in (0, 1))
+        return Tracer.of(
+            recording,
+            x.then(Pad(before, after), to_tensor(recording, constant_values, x.dtype)),
+            array,
+        )
+    if mode not in ("edge", "reflect", "symmetric", "wrap"):
+        raise UnsupportedError(f"mode {mode!r}, or more than one constant value, cannot be traced")
+    for axis, size in enumerate(traced(recording, array).shape):
+        array = np.take(array, np.pad(np.arange(operator.index(size)), widths[axis], mode), axis)  # type: ignore[call-overload]
+    return traced(recording, array)
+
+
+@implements(np.tile)
+def tile(recording: Recording, A: Any, reps: Any) -> Tracer:
+    x, counts = to_tensor(recording, A), as_shape(reps)
+    x = x.reshape((1,) * (len(counts) - x.rank) + x.shape)
+    return Tracer.of(recording, shapes.tile(x, (1,) * (x.rank - len(counts)) + counts))
+
+
+@implements(np.repeat)
+def repeat(recording: Recording, a: Any, repeats: Any, axis: Any = None) -> Tracer:
+    x = to_tensor(recording, a)
+    x, axis = (x.reshape([x.type.size]), 0) if axis is None else (x, normal_axis(axis, x.rank))
+    if np.ndim(repeats):
+        return np.take(Tracer.of(recording, x), np.repeat(np.arange(x.shape[axis]), repeats), axis)  # type: ignore[call-overload]
+    before, size, after, count = (
+        x.shape[:axis],
+        x.shape[axis],
+        x.shape[axis + 1 :],
+        as_size(repeats),
+    )
+    spread = x.reshape((*before, size, 1, *after)).broadcast_to((*before, size, count, *after))
+    return Tracer.of(recording, spread.reshape((*before, size * count, *after)))
+
+
+@implements(np.roll)
+def roll(recording: Recording, a: Any, shift: Any, axis: Any = None) -> Tracer:
+    whole = to_tensor(recording, a)
+    x = whole.reshape([whole.type.size]) if axis is None else whole
+    for steps, at in np.broadcast(shift, 0 if axis is None else axis):
+        at = normal_axis(at, x.rank)
+        cut = -int(steps) % x.shape[at] if x.shape[at] != 0 else 0
+        x = shapes.concatenate([take_slice(x, at, cut, None), take_slice(x, at, 0, cut)], at)
+        x = x.reshape(x.shape if axis is None else whole.shape)
+    return Tracer.of(recording, x.reshape(whole.shape), a)
+
+
+@implements(np.diff)
+def diff(recording: Recording, a: Any, n: int = 1, axis: int = -1) -> Tracer:
+    x = to_tensor(recording, a)
+    axis = normal_axis(axis, x.rank)
+    for _ in range(n):
+        later, earlier = take_slice(x, axis, 1, None), take_slice(x, axis, None, -1)
+        x = later ^ earlier if x.dtype == BOOL else later - earlier
+    return Tracer.of(recording, x, a)
+
+
+def _triangle(lower: bool, recording: Recording, m: Any, k: Any = 0) -> Tracer:
+    x = to_tensor(recording, m)
+    offsets = shapes.diagonal_offsets(x)
+    return Tracer.of(
+        recording, tensor.where(offsets <= as_size(k) if lower else offsets >= as_size(k), x, 0), m
+    )
+
+
+FUNCTIONS |= {np.tril: partial(_triangle, True), np.triu: partial(_triangle, False)}
+
+
+@implements(np.tensordot)
+def tensordot(recording: Recording, a: Any, b: Any, axes: Any = 2) -> Tracer:
+    x, y = _as_arrays(recording, [a, b])
+    left, right = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
+    left, right = normal_axes(left, x.rank), normal_axes(right, y.rank)
+    summed = [[it.shape[at] for at in chosen] for it, chosen in [(x, left), (y, right)]]
+    require(
+        summed[0] == summed[1] or len(left) == len(right) == 1,
+        f"sizes {summed[0]} and {summed[1]} differ",
+    )
+    rows = [at for at in range(x.rank) if at not in left]
+    columns = [at for at in range(y.rank) if at not in right]
+    height, width = [x.shape[at] for at in rows], [y.shape[at] for at in columns]
+    x = x.transpose([*rows, *left]).reshape([product(height), product(summed[0])])
+    y = y.transpose([*right, *columns]).reshape([product(summed[1]), product(width)])
+    return Tracer.of(recording, shapes.matmul(x, y).reshape(height + width))
+
+
+@implements(np.dot)
+def dot(recording: Recording, a: Any, b: Any, out: Any = None) -> Any:
+    x, y = traced(recording, a), traced(recording, b)
+    result = tensordot(recording, x, y, (-1, max(y.ndim - 2, 0))) if x.ndim and y.ndim else x * y
+    return deliver(recording, result.tensor, out)
+
+
+@implements(np.outer)
+def outer(recording: Recording, a: Any, b: Any) -> Any:
+    return traced(recording, a).reshape(-1, 1) * traced(recording, b).reshape(1, -1)

@@ -1,0 +1,212 @@
+"""`x[key]` and `x[key] = value`.
+
+A key is taken in two steps. Its slices, integers and new axes make a view, and its arrays then
+gather from, or scatter into, that view.
+"""
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from refimpl.errors import BadIndexError, TraceError, UnsupportedError
+from refimpl.frontends.numpy.promotion import dtype_of, store, to_tensor
+from refimpl.frontends.numpy.recording import Recording
+from refimpl.frontends.numpy.sizes import Size, as_size
+from refimpl.frontends.numpy.tracer import Tracer, implements
+from refimpl.frontends.numpy.views import reshaped, through, traced
+from refimpl.frontends.shared import shapes
+from refimpl.ir.dims import Dim
+from refimpl.ir.op import Check, require
+from refimpl.ir.types import BOOL, INT64, Shape
+from refimpl.ops.indexed import Gather, Scatter
+from refimpl.ops.movement import Slice, Transpose
+from refimpl.tensor import Tensor, broadcast, where
+
+
+@dataclass
+class _Selection:
+    view: Tracer
+    #: Arrays of one shape, that index the axes of `view` from `axis` on.
+    indices: list[Tensor]
+    axis: int = 0
+
+    @property
+    def shape(self) -> Shape:
+        return Gather(self.axis).infer(self.view.type, *(it.type for it in self.indices)).shape
+
+
+@implements(operator.getitem)
+def get_item(recording: Recording, a: Tracer, key: Any) -> Tracer:
+    selection = _select(recording, traced(recording, a), key)
+    x = selection.view.tensor
+    if selection.indices:
+        result = Tracer.of(recording, x.then(Gather(selection.axis), *selection.indices))
+        result.view_of_memory.cell.row_major = (
+            selection.axis == 0 and a.view_of_memory.in_row_major_order
+        )
+        return result
+    has_ellipsis = any(item is Ellipsis for item in (key if isinstance(key, tuple) else [key]))
+    return selection.view if x.rank or has_ellipsis else Tracer.of(recording, x)
+
+
+@implements(operator.setitem)
+def set_item(recording: Recording, a: Tracer, key: Any, value: Any) -> None:
+    new = to_tensor(recording, value, a.dtype)
+    if isinstance(key, Tracer) and key.dtype == BOOL:
+        mask, row = key.tensor, a.type.shape[key.ndim :]
+        if len(_trimmed(new, len(row)).shape) > len(row):
+            raise UnsupportedError(
+                "through a traced mask, only one value or one row can be written"
+            )
+        mask = mask.broadcast_to(a.type.shape[: key.ndim]).reshape(
+            a.type.shape[: key.ndim] + (1,) * len(row)
+        )
+        store(a, where(mask, _trimmed(new, len(row)), a.tensor))
+        return
+    if a.is_scalar:
+        raise TraceError("a scalar cannot be written to")
+    selection = _select(recording, a, key)
+    if selection.indices:
+        updates = _trimmed(new, len(selection.shape)).broadcast_to(selection.shape)
+        new = selection.view.tensor.then(
+            Scatter(selection.axis, "set"), updates, *selection.indices
+        )
+    store(selection.view, _trimmed(new, selection.view.ndim))
+
+
+@implements((np.ufunc, "at"))
+def combine_at(recording: Recording, ufunc: np.ufunc, a: Any, key: Any, value: Any = None) -> None:
+    kinds = {np.add: "add", np.multiply: "mul", np.maximum: "max", np.minimum: "min"}
+    selection = _select(recording, a, key) if isinstance(a, Tracer) else None
+    if not selection or not selection.indices or ufunc not in kinds:
+        raise UnsupportedError(
+            "`at` needs add, multiply, maximum or minimum, a traced array and array indices"
+        )
+    updates = to_tensor(recording, value, a.dtype).broadcast_to(selection.shape)
+    scatter = Scatter(selection.axis, kinds[ufunc])
+    store(selection.view, selection.view.tensor.then(scatter, updates, *selection.indices))
+
+
+def _trimmed(value: Tensor, rank: int) -> Tensor:
+    """`value` less the leading axes of size one that an assignment may drop."""
+    extra = range(max(value.rank - rank, 0))
+    return value.without_axes([axis for axis in extra if value.shape[axis] == 1])
+
+
+def _select(recording: Recording, a: Tracer, key: Any) -> _Selection:
+    items = _expand(key, a.type.shape)
+    is_advanced = any(_is_array(item) for item in items)
+    slices: dict[int, slice] = {}
+    fixed: dict[int, Dim] = {}
+    #: For each axis of the view: the axis of `a` that it is, or None if it is new.
+    kept: list[int | None] = []
+    arrays: dict[int, Tensor] = {}
+    axes = iter(range(a.ndim))
+    for item in items:
+        if item is Ellipsis:
+            continue
+        axis = None if item is None else next(axes)
+        if axis is not None and isinstance(item, slice):
+            start, stop = (None if it is None else as_size(it) for it in (item.start, item.stop))
+            slices[axis] = slice(
+                start, stop, None if item.step is None else operator.index(item.step)
+            )
+        elif axis is not None and is_advanced:
+            arrays[len(kept)] = _index_tensor(recording, item)
+        elif axis is not None:
+            fixed[axis] = _checked_position(recording, as_size(item), a.type.shape[axis])
+            continue
+        kept.append(axis)
+
+    whole = shapes.slice_op(a.type.shape, slices)
+    starts = tuple(fixed.get(axis, start) for axis, start in enumerate(whole.starts))
+    sizes = tuple(1 if axis in fixed else size for axis, size in enumerate(whole.sizes))
+    view = through(a, Slice(starts, whole.steps, sizes))
+    view = reshaped(view, tuple(1 if axis is None else sizes[axis] for axis in kept))
+    if not arrays:
+        return _Selection(view, [])
+    indices = broadcast(*arrays.values())
+    places = [
+        at
+        for at, item in enumerate(items)
+        if not (item is None or item is Ellipsis or isinstance(item, slice))
+    ]
+    if places[-1] - places[0] + 1 == len(places):
+        return _Selection(view, indices, min(arrays))
+    # Arrays that are not side by side put their axes first.
+    order = (*arrays, *(axis for axis in range(view.ndim) if axis not in arrays))
+    return _Selection(through(view, Transpose(order)), indices)
+
+
+def _expand(key: Any, shape: Shape) -> list[Any]:
+    """The items of `key`, with masks as positions and with a slice for each axis it leaves out."""
+    items: list[Any] = []
+    masked: dict[int, int] = {}
+    for item in key if isinstance(key, tuple) else [key]:
+        if item is None or item is Ellipsis or isinstance(item, slice) or dtype_of(item) != BOOL:
+            items.append(item)
+        elif isinstance(item, Tracer) or np.ndim(item) == 0:
+            raise UnsupportedError(
+                "the size of what a traced mask selects is not known. Use np.where(mask, x, 0)"
+            )
+        else:
+            masked |= dict(enumerate(np.shape(item), len(items)))
+            items += np.nonzero(item)
+    missing = len(shape) - sum(item is not None and item is not Ellipsis for item in items)
+    ellipses = [at for at, item in enumerate(items) if item is Ellipsis]
+    require(missing >= 0, f"there are too many indices for an array of rank {len(shape)}")
+    require(len(ellipses) <= 1, "an index can only have one ellipsis")
+    gap = ellipses[0] if ellipses else len(items)
+    for at, length in masked.items():
+        axis = sum(it is not None and it is not Ellipsis for it in items[:at]) + missing * (
+            at > gap
+        )
+        require(
+            shape[axis] == length, f"a mask of size {length} does not fit an axis of {shape[axis]}"
+        )
+    return [*items[:gap], *[slice(None)] * missing, *items[gap:]]
+
+
+def _is_array(item: Any) -> bool:
+    if isinstance(item, Tracer):
+        if item.is_scalar and item.__class__ is int and not isinstance(item, Size):
+            operator.index(item)  # a Python int gives a view, so `jit` must know which
+        return not isinstance(item, Size)
+    return isinstance(item, np.ndarray | list | tuple | range)
+
+
+def _index_tensor(recording: Recording, item: Any) -> Tensor:
+    indices = to_tensor(recording, item)
+    require(
+        indices.dtype.kind in "iu" or indices.type.size == 0, f"{indices.type} cannot be an index"
+    )
+    return indices.astype(INT64)
+
+
+def _checked_position(recording: Recording, position: Dim, size: Dim) -> Dim:
+    if isinstance(position, int) and isinstance(size, int) and not -size <= position < size:
+        raise BadIndexError.of(position, size)
+    for low, high in (-size, position), (position + 1, size):
+        recording.builder.emit_many(Check(low, "<=", high, f"index {position} is out of range"))
+    return shapes.from_the_front(position, size)
+
+
+@implements(np.take)
+def take(recording: Recording, a: Any, indices: Any, axis: Any = None) -> Tracer:
+    x = to_tensor(recording, a)
+    x, axis = (
+        (x.reshape([x.type.size]), 0) if axis is None else (x, shapes.normal_axis(axis, x.rank))
+    )
+    return Tracer.of(recording, x.then(Gather(axis), _index_tensor(recording, indices)))
+
+
+@implements(np.take_along_axis)
+def take_along_axis(recording: Recording, arr: Any, indices: Any, axis: Any = -1) -> Tracer:
+    if axis is None:
+        return take(recording, arr, indices)
+    x, positions = to_tensor(recording, arr), _index_tensor(recording, indices)
+    return Tracer.of(
+        recording, shapes.take_along_axis(x, positions, shapes.normal_axis(axis, x.rank))
+    )

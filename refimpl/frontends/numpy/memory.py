@@ -1,0 +1,151 @@
+"""NumPy's mutable memory, in a graph that has none.
+
+An array is a *cell* seen through a *path* of movement ops. Reading applies the path to the cell's
+current value. Writing runs the path backwards, and gives the cell a new value.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from refimpl.errors import TraceError
+from refimpl.ir.dims import Symbol, substitute
+from refimpl.ir.types import Array, Shape
+from refimpl.ops.indexed import UpdateSlice
+from refimpl.ops.movement import Movement, Reshape, Slice, Transpose
+from refimpl.ops.pointwise import Bitcast
+from refimpl.tensor import Tensor
+
+_AMBIGUOUS = (
+    "whether a reshape gave a view or a copy depends on memory layout here, and it was written "
+    "to. Add .copy() after the reshape"
+)
+
+
+@dataclass(eq=False)
+class Cell:
+    contents: Tensor
+    #: Whether NumPy is sure to have laid this memory out in row-major order.
+    row_major: bool = True
+    is_argument: bool = False
+    #: Cells that NumPy may or may not have put in the same memory, and whether one was written.
+    twins: list[Cell] = field(default_factory=list)
+    stale: bool = False
+
+    def write(self, contents: Tensor) -> None:
+        for twin in self.twins:
+            if twin is not self:
+                twin.stale = True
+                if twin.is_argument:
+                    raise TraceError(_AMBIGUOUS)
+        self.contents = contents
+
+
+@dataclass(eq=False)
+class View:
+    cell: Cell
+    parent: View | None = None
+    op: Movement | Bitcast | None = None
+    #: The contents of the cell when this view was last read, and what it read.
+    _cached: tuple[Tensor, Tensor] | None = None
+
+    def read(self) -> Tensor:
+        if self.cell.stale:
+            raise TraceError(_AMBIGUOUS)
+        tensor = self.cell.contents
+        for view in self._path():
+            if not view._cached or view._cached[0] is not self.cell.contents:
+                view._cached = self.cell.contents, tensor.then(view.op) if view.op else tensor
+            tensor = view._cached[1]
+        return tensor
+
+    def write(self, new: Tensor) -> None:
+        view = self
+        while view.parent:
+            old = view.parent.read()
+            match view.op:
+                case Reshape():
+                    new = new.reshape(old.shape)
+                case Transpose(order):
+                    new = new.transpose(np.argsort(order).tolist())
+                case Slice(starts, steps, sizes) if sizes != old.shape or set(steps) - {1}:
+                    new = old.then(UpdateSlice(starts, steps), new)
+                case Slice():
+                    pass
+                case Bitcast():
+                    new = new.then(Bitcast(old.dtype))
+                case _:
+                    raise TraceError("the destination is a read-only view")
+            view = view.parent
+        self.cell.write(new)
+
+    def then(self, op: Movement | Bitcast) -> View:
+        return View(self.cell, self, op)
+
+    def reshaped(self, shape: Shape) -> View:
+        """A view if NumPy would give one, and otherwise a copy."""
+        old = self.read()
+        if _without_ones(old.shape) == _without_ones(shape):
+            return self.then(Reshape(shape))
+        copy = Cell(old.reshape(shape))
+        try:
+            if self.cell.row_major:
+                layout = self._layout()
+                if layout.size == np.prod(wanted := _typical(shape)):
+                    np.reshape(layout, wanted, copy=False)
+                    return self.then(Reshape(shape))
+        except ValueError:
+            return View(copy)
+        copy.row_major = False
+        copy.twins = self.cell.twins = self.cell.twins or [self.cell]
+        copy.twins.append(copy)
+        return View(copy)
+
+    @property
+    def in_row_major_order(self) -> bool:
+        """Whether NumPy would lay out an elementwise result of this view in row-major order."""
+        return self.cell.row_major and not any(isinstance(it.op, Transpose) for it in self._path())
+
+    @property
+    def is_dense(self) -> bool:
+        return self._layout().flags.c_contiguous
+
+    def _layout(self) -> Array:
+        """An array with this view's strides, over memory that does not exist and is never read."""
+        shape = _typical(self.cell.contents.shape)
+        strides = [int(np.prod(shape[axis + 1 :])) for axis in range(len(shape))]
+        layout = np.lib.stride_tricks.as_strided(np.empty(0, bool), shape, strides)
+        for view in self._path():
+            op: Any = view.op and view.op.with_sizes(_TypicalSizes())
+            if isinstance(op, Reshape):
+                layout = np.reshape(layout, op.shape, copy=False)  # type: ignore[arg-type]
+            elif isinstance(op, Movement):
+                layout = op.evaluate(layout)
+        return layout
+
+    def _path(self) -> list[View]:
+        path = [self]
+        while path[-1].parent:
+            path.append(path[-1].parent)
+        return path[::-1]
+
+
+class _TypicalSizes(dict[Symbol, int]):
+    """Gives every symbol a value that most small numbers divide."""
+
+    def __contains__(self, atom: object) -> bool:
+        return isinstance(atom, Symbol)
+
+    def __missing__(self, atom: Symbol) -> int:
+        return 240
+
+
+def _typical(shape: Shape) -> tuple[int, ...]:
+    return tuple(substitute(dim, _TypicalSizes()) for dim in shape)
+
+
+def _without_ones(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)

@@ -1,0 +1,88 @@
+"""From the user's operands to tensors, by NumPy 2's rules for dtypes. NumPy itself picks them."""
+
+from typing import Any
+
+import numpy as np
+
+from refimpl.errors import TraceError
+from refimpl.frontends.numpy.recording import NeedsValueError, Recording
+from refimpl.frontends.numpy.tracer import Number, Tracer
+from refimpl.frontends.shared.shapes import concatenate
+from refimpl.ir.trees import flatten
+from refimpl.ir.types import FLOAT64, INT64, DType, as_dtype
+from refimpl.tensor import Tensor
+
+
+def is_weak(operand: Any) -> bool:
+    """Whether `operand` is a Python int or float, which has no dtype of its own."""
+    is_python = isinstance(operand, Number) or type(operand) in (int, float)
+    return is_python and not isinstance(operand, bool)
+
+
+def dtype_of(operand: Any) -> DType:
+    if isinstance(operand, Tracer):
+        return operand.dtype
+    if _holds_tracers(operand):
+        return np.result_type(*map(dtype_of, operand))
+    return as_dtype(np.asarray(operand).dtype)
+
+
+def result_dtype(*operands: Any) -> DType:
+    stand_ins = (it.__class__(0) if is_weak(it) else dtype_of(it) for it in operands)
+    return as_dtype(np.result_type(*stand_ins))
+
+
+def to_tensor(recording: Recording, operand: Any, dtype: DType | None = None) -> Tensor:
+    """A tracer, an array, a number or nested lists of them, cast to `dtype` if that is given."""
+    dtype = dtype or dtype_of(operand)
+    if isinstance(operand, Tracer):
+        if operand.recording is not recording:
+            raise TraceError("this traced array belongs to another trace")
+        if isinstance(operand, Number) and operand.dtype == INT64:
+            if operand.arguments and dtype.kind in "iu" and dtype != INT64:
+                message = f"the range of {operand!r} is needed to use it as {dtype}"
+                raise NeedsValueError(f"{message}. Pass a NumPy scalar", operand.arguments)
+            if dtype.kind == "f":  # Python's ints reach any float by way of a double
+                return operand.tensor.astype(FLOAT64).astype(dtype)
+        return operand.tensor.astype(dtype)
+    if _holds_tracers(operand):
+        items = [to_tensor(recording, item, dtype) for item in operand]
+        return concatenate([item.reshape((1, *item.shape)) for item in items], 0)
+    if isinstance(operand, np.ma.MaskedArray):
+        raise TraceError("a masked array cannot be traced")
+    if is_weak(operand):
+        with np.errstate(over="ignore"):
+            return recording.constant(np.array(operand, dtype))
+    return recording.constant(operand).astype(dtype)
+
+
+def promoted(recording: Recording, *operands: Any) -> list[Tensor]:
+    dtype = result_dtype(*operands)
+    return [to_tensor(recording, operand, dtype) for operand in operands]
+
+
+def store(destination: Any, value: Tensor, casting: Any = "same_kind") -> Any:
+    """Write `value` over all of `destination`, as `out=` does."""
+    if not isinstance(destination, Tracer):
+        raise TraceError(
+            "a traced value cannot be written into a real array. Pass that array as an argument, "
+            "or make it with xp.zeros, where xp = t.__array_namespace__()"
+        )
+    if destination.is_scalar:
+        raise TraceError("a scalar cannot be written to")
+    if not np.can_cast(value.dtype, destination.dtype, casting):
+        raise TraceError(f"{value.dtype} cannot be written into {destination.dtype} ({casting})")
+    cast = value.astype(destination.dtype)
+    destination.view_of_memory.write(cast.broadcast_to(destination.type.shape))
+    return destination
+
+
+def deliver(recording: Recording, result: Tensor, out: Any, *made_from: Any) -> Any:
+    """`result` as a new array, or written to `out`."""
+    out = out[0] if isinstance(out, tuple) else out
+    return Tracer.of(recording, result, *made_from) if out is None else store(out, result)
+
+
+def _holds_tracers(operand: Any) -> bool:
+    is_list = type(operand) in (list, tuple)
+    return is_list and any(isinstance(leaf, Tracer) for leaf in flatten(operand)[0])

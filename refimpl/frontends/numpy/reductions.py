@@ -1,0 +1,220 @@
+"""Functions that work along axes: sums, extremes, moments, running totals and sorting."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from refimpl.composites.statistics import Mean
+from refimpl.errors import UnsupportedError
+from refimpl.frontends.numpy.promotion import deliver, store, to_tensor
+from refimpl.frontends.numpy.recording import Recording
+from refimpl.frontends.numpy.sizes import as_size
+from refimpl.frontends.numpy.tracer import FUNCTIONS, Tracer, implements
+from refimpl.frontends.shared.shapes import normal_axes, normal_axis, take_along_axis
+from refimpl.ir import dims
+from refimpl.ir.op import OPS, Check
+from refimpl.ir.types import BOOL, FLOAT64, INT64, DType, accumulator_dtype, as_dtype
+from refimpl.ops.along_axes import ArgReduce, Argsort, Cumulate
+from refimpl.ops.combining import identity
+from refimpl.ops.pointwise import Sqrt
+from refimpl.tensor import Tensor, apply, where
+
+_KINDS = {np.add: "add", np.multiply: "mul", np.maximum: "max", np.minimum: "min"}
+_KINDS |= {np.logical_or: "max", np.logical_and: "min"}
+
+
+def _operand(recording: Recording, ufunc: np.ufunc, a: Any, dtype: Any) -> tuple[str, Tensor]:
+    """The kind of the reduction, and `a` in the dtype that NumPy reduces it in."""
+    if ufunc not in _KINDS:
+        raise UnsupportedError("only add, multiply, maximum, minimum, and and or reduce")
+    x = to_tensor(recording, a)
+    x = x.astype(as_dtype(ufunc.reduce(np.zeros(1, x.dtype), dtype=dtype).dtype))
+    kind = _KINDS[ufunc]
+    return {"add": "max", "mul": "min"}.get(kind, kind) if x.dtype == BOOL else kind, x
+
+
+def _axes(x: Tensor, axis: Any) -> tuple[int, ...]:
+    return tuple(sorted(normal_axes(None if x.rank == 0 and axis in (0, -1) else axis, x.rank)))
+
+
+@implements((np.ufunc, "reduce"))
+def reduce(
+    recording: Recording,
+    ufunc: np.ufunc,
+    a: Any,
+    axis: Any = 0,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: Any = False,
+    initial: Any = None,
+    **options: Any,
+) -> Any:
+    kind, x = _operand(recording, ufunc, a, dtype)
+    axes = _axes(x, axis)
+    if (mask := options.pop("where", True)) is not True:
+        x = where(to_tensor(recording, mask).broadcast_to(x.shape), x, identity(kind, x.dtype))
+    result = x.reduce(kind, axes)
+    if initial is not None:
+        result = apply(OPS[kind](), to_tensor(recording, initial, x.dtype), result)
+    elif ufunc.identity is None:
+        for at in axes:
+            x.builder.emit_many(
+                Check(1, "<=", x.shape[at], f"an empty axis has no {ufunc.__name__}")
+            )
+    return deliver(recording, result if keepdims else result.without_axes(axes), out, a)
+
+
+def _total(
+    ufunc: np.ufunc, recording: Recording, a: Any, axis: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    return reduce(recording, ufunc, a, axis, *args, **kwargs)
+
+
+def _extreme(
+    ufunc: np.ufunc, recording: Recording, a: Any, axis: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    """As `_total`, for the functions that take no dtype."""
+    return reduce(recording, ufunc, a, axis, *((None, *args) if args else ()), **kwargs)
+
+
+FUNCTIONS |= {np.sum: partial(_total, np.add), np.prod: partial(_total, np.multiply)}
+FUNCTIONS |= dict.fromkeys([np.max, np.amax], partial(_extreme, np.maximum))
+FUNCTIONS |= dict.fromkeys([np.min, np.amin], partial(_extreme, np.minimum))
+FUNCTIONS |= {np.any: partial(_extreme, np.logical_or), np.all: partial(_extreme, np.logical_and)}
+
+
+@implements(np.count_nonzero)
+def count_nonzero(recording: Recording, a: Any, axis: Any = None, keepdims: bool = False) -> Any:
+    nonzero = Tracer.of(recording, to_tensor(recording, a, BOOL), a)
+    return reduce(recording, np.add, nonzero, axis, keepdims=keepdims)
+
+
+def _float_dtype(x: Tensor, dtype: Any) -> DType:
+    return as_dtype(dtype) if dtype is not None else x.dtype if x.dtype.kind == "f" else FLOAT64
+
+
+@implements(np.mean)
+def mean(
+    recording: Recording,
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: Any = False,
+) -> Any:
+    x = to_tensor(recording, a)
+    axes = _axes(x, axis)
+    result = x.astype(_float_dtype(x, dtype)).then(Mean(axes))
+    return deliver(recording, result if keepdims else result.without_axes(axes), out, a)
+
+
+def _spread(
+    root: bool,
+    recording: Recording,
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    ddof: Any = 0,
+    keepdims: Any = False,
+    correction: Any = None,
+) -> Any:
+    x = to_tensor(recording, a)
+    axes, dtype = _axes(x, axis), _float_dtype(x, dtype)
+    x = x.astype(accumulator_dtype(dtype))
+    deviation = x - x.then(Mean(axes))
+    count = dims.product(x.shape[at] for at in axes) - as_size(
+        ddof if correction is None else correction
+    )
+    result = (deviation * deviation).reduce("add", axes) / dims.maximum(count, 0)
+    result = (result.then(Sqrt()) if root else result).astype(dtype)
+    return deliver(recording, result if keepdims else result.without_axes(axes), out, a)
+
+
+FUNCTIONS |= {np.var: partial(_spread, False), np.std: partial(_spread, True)}
+
+
+@implements(np.linalg.norm)
+def norm(
+    recording: Recording, x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False
+) -> Any:
+    tensor = to_tensor(recording, x)
+    tensor, axes = tensor.astype(_float_dtype(tensor, None)), _axes(tensor, axis)
+    if ord is None or (ord, len(axes)) in [(2, 1), ("fro", 2)]:
+        result = (tensor * tensor).reduce("add", axes).then(Sqrt())
+    elif len(axes) == 1 and ord in (1, np.inf, -np.inf):
+        result = abs(tensor).reduce({1: "add", np.inf: "max", -np.inf: "min"}[ord], axes)
+    else:
+        raise UnsupportedError(f"the norm of order {ord} over {len(axes)} axes cannot be traced")
+    return Tracer.of(recording, result if keepdims else result.without_axes(axes), x)
+
+
+def _along(x: Tensor, axis: Any) -> tuple[Tensor, int]:
+    """`x` and an axis of it, where None means the one axis of the flattened array."""
+    if axis is None or x.rank == 0:
+        x, axis = x.reshape([x.type.size]), axis or 0
+    return x, normal_axis(axis, x.rank)
+
+
+def _position(
+    kind: str,
+    recording: Recording,
+    a: Any,
+    axis: Any = None,
+    out: Any = None,
+    *,
+    keepdims: Any = False,
+) -> Any:
+    whole = to_tensor(recording, a)
+    x, at = _along(whole, axis)
+    result = x.then(ArgReduce(kind, at))
+    kept = result if axis is not None else result.reshape((1,) * whole.rank)
+    return deliver(recording, kept if keepdims else result.without_axes([at]), out)
+
+
+FUNCTIONS |= {np.argmax: partial(_position, "max"), np.argmin: partial(_position, "min")}
+
+
+@implements((np.ufunc, "accumulate"))
+def accumulate(
+    recording: Recording, ufunc: np.ufunc, a: Any, axis: Any = 0, dtype: Any = None, out: Any = None
+) -> Any:
+    kind, whole = _operand(recording, ufunc, a, dtype)
+    x, at = _along(whole, axis)
+    return deliver(recording, x.then(Cumulate(kind, at)), out, a)
+
+
+def _running(
+    ufunc: np.ufunc,
+    recording: Recording,
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+) -> Any:
+    return accumulate(recording, ufunc, a, axis, dtype, out)
+
+
+FUNCTIONS |= {np.cumsum: partial(_running, np.add), np.cumprod: partial(_running, np.multiply)}
+
+
+@implements(np.argsort)
+def argsort(
+    recording: Recording, a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None
+) -> Any:
+    x, at = _along(to_tensor(recording, a), axis)
+    return Tracer.of(recording, x.then(Argsort(at)).astype(INT64), a)
+
+
+@implements(np.sort)
+def sort(
+    recording: Recording, a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None
+) -> Any:
+    x, at = _along(to_tensor(recording, a), axis)
+    return Tracer.of(recording, take_along_axis(x, x.then(Argsort(at)), at), a)
+
+
+@implements(np.ndarray.sort)
+def sort_in_place(recording: Recording, a: Any, axis: Any = -1, kind: Any = None) -> None:
+    store(a, sort(recording, a, axis).tensor)

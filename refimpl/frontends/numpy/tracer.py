@@ -1,0 +1,255 @@
+"""The stand-in for an array. It only dispatches: the other modules here fill its tables."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from refimpl.errors import TraceError, UnsupportedError, locate
+from refimpl.frontends.numpy.memory import Cell, View
+from refimpl.frontends.numpy.recording import NeedsValueError, Recording, user_line
+from refimpl.ir.types import DType
+from refimpl.tensor import Tensor
+
+#: For each NumPy function, what does its work on tracers. It gets the recording first.
+FUNCTIONS: dict[Any, Callable[..., Any]] = {}
+
+_NAMESPACE_ADVICE = "use xp = t.__array_namespace__() with xp.asarray and xp.zeros"
+
+
+def implements(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(implementation: Callable[..., Any]) -> Callable[..., Any]:
+        FUNCTIONS.update(dict.fromkeys(functions, implementation))
+        return implementation
+
+    return register
+
+
+def dispatch(recording: Recording, function: Any, args: Any, kwargs: Any) -> Any:
+    with recording.step(function.__name__):
+        if function not in FUNCTIONS:
+            raise UnsupportedError("this NumPy function cannot be traced")
+        try:
+            inspect.signature(FUNCTIONS[function]).bind(recording, *args, **kwargs)
+        except TypeError as error:
+            raise UnsupportedError(f"this call cannot be traced: {error}") from None
+        return FUNCTIONS[function](recording, *args, **kwargs)
+
+
+def _method(function: Any, gathers: bool = False) -> Any:
+    """A method that calls a NumPy function. One that `gathers` takes `(2, 3)` as `2, 3` too."""
+
+    def method(self: Tracer, *args: Any, **kwargs: Any) -> Any:
+        args = (args,) if gathers and len(args) > 1 else args
+        return dispatch(self.recording, function, (self, *args), kwargs)
+
+    return method
+
+
+def _in_place(ufunc: np.ufunc) -> Any:
+    def method(self: Tracer, other: Any) -> Any:
+        return ufunc(self, other) if self.is_scalar else ufunc(self, other, out=(self,))
+
+    return method
+
+
+class Tracer(NDArrayOperatorsMixin):
+    """An array whose elements are not known yet. What is done to it is recorded."""
+
+    def __init__(self, recording: Recording, view: View, is_scalar: bool = False) -> None:
+        self.recording, self.view_of_memory = recording, view
+        #: NumPy's scalars, unlike its arrays of rank 0, never change.
+        self.is_scalar = is_scalar
+        self.type = view.read().type
+
+    @classmethod
+    def of(cls, recording: Recording, tensor: Tensor, *made_from: Any) -> Tracer:
+        """A new array, or a scalar if its rank is 0. NumPy lays it out like its operands."""
+        tracers = (operand for operand in made_from if isinstance(operand, Tracer))
+        row_major = all(tracer.view_of_memory.in_row_major_order for tracer in tracers)
+        return cls(recording, View(Cell(tensor, row_major)), is_scalar=not tensor.rank)
+
+    @property
+    def tensor(self) -> Tensor:
+        return self.view_of_memory.read()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """What `isinstance` sees, so that the user's code takes the branch it takes untraced."""
+        return self.dtype.type if self.is_scalar else np.ndarray
+
+    def __repr__(self) -> str:
+        return f"<traced {self.type}>"
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        with self.recording.step(ufunc.__name__):
+            if (np.ufunc, method) not in FUNCTIONS:
+                raise UnsupportedError(f"the method {method} of a ufunc cannot be traced")
+            return FUNCTIONS[np.ufunc, method](self.recording, ufunc, *inputs, **kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return dispatch(self.recording, function, args, kwargs)
+
+    def __array_namespace__(self, api_version: str | None = None) -> Namespace:
+        return Namespace(self.recording)
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self.type.rank
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    shape, size = property(_method(np.shape)), property(_method(np.size))
+    T, mT = property(_method(np.transpose)), property(_method(np.matrix_transpose))
+    real = property(lambda self: self)
+    reshape, transpose = _method(np.reshape, gathers=True), _method(np.transpose, gathers=True)
+    flatten, view = _method(np.ndarray.flatten), _method(np.ndarray.view)
+    astype, fill = _method(np.astype), _method(np.copyto)
+    copy, sort = _method(np.ndarray.copy), _method(np.ndarray.sort)
+    __copy__ = copy
+    __getitem__, __setitem__ = _method(operator.getitem), _method(operator.setitem)
+    __iadd__, __isub__ = _in_place(np.add), _in_place(np.subtract)
+    __imul__, __itruediv__ = _in_place(np.multiply), _in_place(np.divide)
+    __ifloordiv__, __imod__ = _in_place(np.floor_divide), _in_place(np.remainder)
+    __ipow__, __ixor__ = _in_place(np.power), _in_place(np.bitwise_xor)
+    __iand__, __ior__ = _in_place(np.bitwise_and), _in_place(np.bitwise_or)
+    __ilshift__, __irshift__ = _in_place(np.left_shift), _in_place(np.right_shift)
+
+    def __getattr__(self, name: str) -> Any:
+        """Most methods of an array are the function of the same name."""
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"a traced array has no attribute {name!r}")
+        if name in ("item", "tolist"):
+            self._needs_value(f".{name}()")
+        if getattr(np, name, None) not in FUNCTIONS:
+            with self.recording.step(name):
+                raise _NoSuchMethodError("this attribute of an array cannot be traced")
+        return _method(getattr(np, name)).__get__(self)
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("len() of unsized object")
+        return operator.index(self.shape[0])
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter([self[position] for position in range(len(self))])
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
+        self._needs_value(
+            "np.asarray(t), np.array([t]), W[t] or a write into a real array",
+            f"Pass that array as an argument, or {_NAMESPACE_ADVICE}",
+        )
+
+    def __bool__(self) -> NoReturn:
+        self._needs_value("`if`, `while`, `and`, `or` or `not`", "Use np.where to choose")
+
+    def __index__(self) -> NoReturn:
+        self._needs_value(
+            "a Python number, a size or an index into a real array",
+            f"Use NumPy's functions, not math's; pass the array as an argument; or {_NAMESPACE_ADVICE}",
+        )
+
+    __int__ = __float__ = __complex__ = __index__
+
+    def _needs_value(self, use: str, advice: str = "Return it instead") -> NoReturn:
+        error = self._error(f"the value of {self!r} is needed for {use}, but is not known yet")
+        locate(error, "", user_line())
+        error.args = (f"{error}. {advice}",)
+        raise error
+
+    def _error(self, message: str) -> TraceError:
+        return TraceError(message)
+
+
+class Number(Tracer):
+    """A Python bool, int or float whose value is not known yet. It is *weak*: beside an array, it
+    takes the array's dtype."""
+
+    def __init__(self, recording: Recording, tensor: Tensor, arguments: frozenset[str]) -> None:
+        super().__init__(recording, View(Cell(tensor)), is_scalar=True)
+        #: The arguments that it was computed from.
+        self.arguments = arguments
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return {"b": bool, "i": int, "f": float}[self.dtype.kind]
+
+    def __repr__(self) -> str:
+        return f"<traced {self.__class__.__name__}>"
+
+    def __hash__(self) -> NoReturn:
+        self._needs_value("a key")
+
+    def __round__(self, digits: Any = None) -> NoReturn:
+        self._needs_value("round()")
+
+    def _error(self, message: str) -> TraceError:
+        return NeedsValueError(message, self.arguments)
+
+
+def _stays_python(name: str) -> Any:
+    """An operator of `Number`: with another Python number, the result is a Python number too."""
+
+    def method(self: Number, *others: Any) -> Any:
+        operands = (self, *others)
+        if not all(isinstance(it, Number) or type(it) in (bool, int, float) for it in operands):
+            return getattr(Tracer, name)(*operands)
+        are_whole = all(isinstance(it, int) for it in operands)
+        if any(isinstance(it, bool) for it in operands) or (
+            are_whole and name.endswith(("pow__", "shift__"))
+        ):
+            self._needs_value("Python's own arithmetic")  # where int64 would give another answer
+        arguments = frozenset().union(*(it.arguments for it in operands if isinstance(it, Number)))
+        return Number(self.recording, getattr(Tracer, name)(*operands).tensor, arguments)
+
+    return method
+
+
+for _name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift"]:
+    setattr(Number, f"__{_name}__", _stays_python(f"__{_name}__"))
+    setattr(Number, f"__r{_name}__", _stays_python(f"__r{_name}__"))
+    setattr(Number, f"__i{_name}__", _stays_python(f"__{_name}__"))
+for _name in [
+    "neg",
+    "pos",
+    "abs",
+    "invert",
+    "and",
+    "or",
+    "xor",
+    "lt",
+    "le",
+    "gt",
+    "ge",
+    "eq",
+    "ne",
+]:
+    setattr(Number, f"__{_name}__", _stays_python(f"__{_name}__"))
+
+
+class _NoSuchMethodError(UnsupportedError, AttributeError):
+    """So that `hasattr` says no."""
+
+
+class Namespace:
+    """NumPy, except that the functions that make arrays make traced ones."""
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+
+    def __getattr__(self, name: str) -> Any:
+        function = getattr(np, name)
+        if not callable(function) or function not in FUNCTIONS:
+            return function
+        return lambda *args, **kwargs: dispatch(self._recording, function, args, kwargs)

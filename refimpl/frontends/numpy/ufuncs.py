@@ -1,0 +1,197 @@
+"""Calls of ufuncs, which all of an array's operators are."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from refimpl.errors import GraphError, TraceError, UnsupportedError
+from refimpl.frontends.numpy.promotion import deliver, dtype_of, is_weak, store, to_tensor
+from refimpl.frontends.numpy.recording import Recording
+from refimpl.frontends.numpy.tracer import Tracer, implements
+from refimpl.frontends.shared import arithmetic, shapes
+from refimpl.ir.op import OPS
+from refimpl.ir.types import BOOL, FLOAT64, as_dtype
+from refimpl.ops.pointwise import Sqrt
+from refimpl.ops.transcendental import Log, Pow
+from refimpl.tensor import Tensor, apply, maximum, minimum, where
+
+Rule = Callable[..., Any]
+
+
+def _primitive(name: str) -> Rule:
+    return partial(apply, OPS[name]())
+
+
+def _on_floats(name: str) -> Rule:
+    """A rounding, which leaves integers alone."""
+    return lambda x: x.then(OPS[name]()) if x.dtype.kind == "f" else x
+
+
+def _in_float64(rule: Rule) -> Rule:
+    """A function of several steps, rounded once."""
+    return lambda *operands: rule(*(x.astype(FLOAT64) for x in operands)).astype(operands[0].dtype)
+
+
+def _logical(rule: Rule) -> Rule:
+    return lambda *operands: rule(*(x.astype(BOOL) for x in operands))
+
+
+def _power(x: Tensor, y: Tensor) -> Tensor:
+    return apply(Pow(), x, y) if x.dtype.kind == "f" else arithmetic.integer_power(x, y)
+
+
+def _hypot(x: Tensor, y: Tensor) -> Tensor:
+    large, small = maximum(abs(x), abs(y)), minimum(abs(x), abs(y))
+    ratio = where(large.equals(0), 0, small / large)
+    infinite = arithmetic.is_infinite(x) | arithmetic.is_infinite(y)
+    return where(infinite, np.inf, large * (1 + ratio * ratio).then(Sqrt()))
+
+
+def _ignoring_nan(extreme: Rule) -> Rule:
+    return lambda x, y: where(x.equals(x), where(y.equals(y), extreme(x, y), x), y)
+
+
+_COMPARISONS: dict[np.ufunc, Rule] = {
+    np.equal: Tensor.equals,
+    np.not_equal: lambda x, y: ~x.equals(y),
+    np.less: Tensor.__lt__,
+    np.less_equal: Tensor.__le__,
+    np.greater: Tensor.__gt__,
+    np.greater_equal: Tensor.__ge__,
+}
+
+#: Each rule gets tensors of the dtypes that NumPy's own loop would.
+RULES: dict[np.ufunc, Rule] = {
+    **{
+        function: _primitive(name)
+        for name, record in OPS.items()
+        if isinstance(function := getattr(record, "function", None), np.ufunc)
+    },
+    **_COMPARISONS,
+    **{getattr(np, name): _on_floats(name) for name in ("floor", "ceil", "trunc", "rint")},
+    np.add: lambda x, y: x | y if x.dtype == BOOL else x + y,
+    np.multiply: lambda x, y: x & y if x.dtype == BOOL else x * y,
+    np.absolute: lambda x: x if x.dtype == BOOL else abs(x),
+    np.fabs: abs,
+    np.positive: lambda x: x,
+    np.conjugate: lambda x: x,
+    np.square: lambda x: x * x,
+    np.reciprocal: lambda x: 1 / x if x.dtype.kind == "f" else _primitive("quot")(1, x),
+    np.sign: arithmetic.sign,
+    np.signbit: arithmetic.sign_bit,
+    np.copysign: arithmetic.copy_sign,
+    np.heaviside: lambda x, y: where(x.equals(0), y, maximum(arithmetic.sign(x), 0)),
+    np.isnan: arithmetic.is_nan,
+    np.isinf: arithmetic.is_infinite,
+    np.isfinite: arithmetic.is_finite,
+    np.fmax: _ignoring_nan(maximum),
+    np.fmin: _ignoring_nan(minimum),
+    np.floor_divide: lambda x, y: arithmetic.divide_and_remainder(x, y)[0],
+    np.remainder: lambda x, y: arithmetic.divide_and_remainder(x, y)[1],
+    np.divmod: arithmetic.divide_and_remainder,
+    np.power: _power,
+    np.float_power: _power,
+    np.exp2: lambda x: apply(Pow(), 2, x),
+    np.log2: _in_float64(lambda x: x.then(Log()) / math.log(2)),
+    np.log10: _in_float64(lambda x: x.then(Log()) / math.log(10)),
+    np.logaddexp: _in_float64(arithmetic.log_add_exp),
+    np.hypot: _in_float64(_hypot),
+    np.deg2rad: lambda x: x * (math.pi / 180),
+    np.radians: lambda x: x * (math.pi / 180),
+    np.rad2deg: lambda x: x * (180 / math.pi),
+    np.degrees: lambda x: x * (180 / math.pi),
+    np.logical_and: _logical(Tensor.__and__),
+    np.logical_or: _logical(Tensor.__or__),
+    np.logical_xor: _logical(Tensor.__xor__),
+    np.logical_not: _logical(Tensor.__invert__),
+    np.matmul: shapes.matmul,
+}
+
+
+@implements((np.ufunc, "__call__"))
+def call(
+    recording: Recording,
+    ufunc: np.ufunc,
+    *inputs: Any,
+    out: Any = None,
+    dtype: Any = None,
+    casting: Any = "same_kind",
+    **options: Any,
+) -> Any:
+    mask = options.pop("where", True)
+    if ufunc not in RULES or options:
+        raise UnsupportedError(f"{', '.join(options) or 'this ufunc'} cannot be traced")
+    results = _compute(recording, ufunc, inputs, dtype, casting)
+    delivered = []
+    for result, destination in zip(results, out or [None] * ufunc.nout, strict=True):
+        if destination is None:
+            delivered.append(Tracer.of(recording, result, *inputs))
+            continue
+        if mask is not True:
+            old = to_tensor(recording, destination)
+            result = where(to_tensor(recording, mask), result.astype(old.dtype), old)
+        delivered.append(store(destination, result, casting))
+    return delivered[0] if ufunc.nout == 1 else tuple(delivered)
+
+
+@implements((np.ufunc, "outer"))
+def outer(recording: Recording, ufunc: np.ufunc, a: Any, b: Any, out: Any = None) -> Any:
+    x, y = to_tensor(recording, a), to_tensor(recording, b)
+    columns = Tracer.of(recording, x.reshape(x.shape + (1,) * y.rank))
+    return deliver(recording, call(recording, ufunc, columns, Tracer.of(recording, y)).tensor, out)
+
+
+def _compute(
+    recording: Recording, ufunc: np.ufunc, inputs: tuple[Any, ...], dtype: Any, casting: Any
+) -> tuple[Tensor, ...]:
+    given = tuple(it.__class__ if is_weak(it) else dtype_of(it) for it in inputs)
+    if ufunc in _COMPARISONS and all(np.dtype(it).kind in "iu" for it in given):
+        return (_compare_integers(recording, ufunc, *inputs),)
+    try:
+        signature = (None,) * ufunc.nin + (dtype and np.dtype(dtype),) * ufunc.nout
+        loop = ufunc.resolve_dtypes(
+            given + (None,) * ufunc.nout, signature=signature, casting=casting
+        )
+    except TypeError as error:
+        raise TraceError(str(error).rstrip(".")) from None
+    operands = [to_tensor(recording, it, as_dtype(loop[at])) for at, it in enumerate(inputs)]
+    if ufunc is np.power and not isinstance(inputs[1], Tracer) and np.ndim(inputs[1]) == 0:
+        return (_fixed_power(operands[0], inputs[1]),)
+    results = RULES[ufunc](*operands)
+    return results if isinstance(results, tuple) else (results,)
+
+
+def _fixed_power(x: Tensor, exponent: Any) -> Tensor:
+    """NumPy takes these short cuts too, and they round differently from pow."""
+    if x.dtype.kind != "f" and exponent < 0:
+        raise GraphError("integers to negative integer powers are not allowed")
+    if x.dtype.kind != "f" or exponent in (0, 1, 2):
+        return arithmetic.power_by_squaring(x, int(exponent))
+    return (
+        x.then(Sqrt())
+        if exponent == 0.5
+        else 1 / x
+        if exponent == -1
+        else apply(Pow(), x, exponent)
+    )
+
+
+def _compare_integers(recording: Recording, ufunc: np.ufunc, *inputs: Any) -> Tensor:
+    """NumPy compares integers by value, even when no dtype holds both."""
+    for position, (number, other) in enumerate([inputs, inputs[::-1]]):
+        if type(number) is int:
+            x, limits = to_tensor(recording, other), np.iinfo(dtype_of(other))
+            if not limits.min <= number <= limits.max:
+                answer = ufunc(*[1 if number > 0 else -1, 0][:: -1 if position else 1])
+                return recording.constant(answer).broadcast_to(x.shape)
+            return RULES[ufunc](*[x.scalar(number), x][:: -1 if position else 1])
+    x, y = (to_tensor(recording, it) for it in inputs)
+    common = np.result_type(x.dtype, y.dtype)
+    if common.kind != "f":
+        return RULES[ufunc](x.astype(common), y.astype(common))
+    signed, uint64 = x if x.dtype.kind == "i" else y, np.dtype("uint64")
+    if_negative = ufunc(-1, 0) if signed is x else ufunc(0, -1)
+    return where(signed < 0, if_negative, RULES[ufunc](x.astype(uint64), y.astype(uint64)))

@@ -1,0 +1,190 @@
+"""Functions whose results share memory with their operand, and those that describe an array."""
+
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from refimpl.errors import UnsupportedError
+from refimpl.frontends.numpy.memory import Cell, View
+from refimpl.frontends.numpy.promotion import result_dtype, to_tensor
+from refimpl.frontends.numpy.recording import Recording
+from refimpl.frontends.numpy.sizes import as_shape, present
+from refimpl.frontends.numpy.tracer import FUNCTIONS, Tracer, implements
+from refimpl.frontends.shared import shapes
+from refimpl.frontends.shared.shapes import normal_axes, normal_axis
+from refimpl.ir.dims import minimum
+from refimpl.ir.op import Check, require
+from refimpl.ir.types import Shape
+from refimpl.ops.movement import Broadcast, Movement, Transpose, Window
+from refimpl.tensor import broadcast_shapes
+
+
+def traced(recording: Recording, a: Any) -> Tracer:
+    """`a` itself if it is a traced array, and otherwise a traced copy."""
+    if isinstance(a, Tracer) and not a.is_scalar and a.recording is recording:
+        return a
+    return Tracer(recording, View(Cell(to_tensor(recording, a))))
+
+
+def through(a: Tracer, op: Movement) -> Tracer:
+    return Tracer(a.recording, a.view_of_memory.then(op))
+
+
+def reshaped(a: Tracer, shape: Shape) -> Tracer:
+    return Tracer(a.recording, a.view_of_memory.reshaped(shape))
+
+
+@implements(np.shape)
+def shape(recording: Recording, a: Tracer) -> tuple[Any, ...]:
+    return tuple(present(recording, dim) for dim in a.type.shape)
+
+
+@implements(np.size)
+def size(recording: Recording, a: Tracer, axis: Any = None) -> Any:
+    return present(recording, a.type.size if axis is None else a.type.shape[axis])
+
+
+FUNCTIONS[np.ndim] = lambda recording, a: a.ndim
+FUNCTIONS[np.real] = traced
+
+
+@implements(np.result_type)
+def result_type(recording: Recording, *operands: Any) -> Any:
+    return np.result_type(*(result_dtype(it) if type(it) is Tracer else it for it in operands))
+
+
+@implements(np.reshape)
+def reshape(recording: Recording, a: Any, shape: Any, order: str = "C") -> Tracer:
+    if order == "F":
+        reversed_shape = shape[::-1] if np.iterable(shape) else shape
+        return reshape(recording, traced(recording, a).T, reversed_shape).T
+    if order != "C":
+        raise UnsupportedError(f"order {order!r} depends on memory layout, and cannot be traced")
+    x = traced(recording, a)
+    return reshaped(x, shapes.complete_shape(x.type.shape, as_shape(shape)))
+
+
+@implements(np.ravel)
+def ravel(recording: Recording, a: Any, order: str = "C") -> Tracer:
+    flat = reshape(recording, a, -1, order)
+    # Unlike reshape, ravel copies whatever has gaps.
+    return flat if flat.view_of_memory.is_dense else flat.copy()
+
+
+@implements(np.expand_dims)
+def expand_dims(recording: Recording, a: Any, axis: Any) -> Tracer:
+    x = traced(recording, a)
+    return reshaped(x, shapes.with_unit_axes(x.type.shape, axis))
+
+
+@implements(np.squeeze)
+def squeeze(recording: Recording, a: Any, axis: Any = None) -> Tracer:
+    x = traced(recording, a)
+    axes = shapes.unit_axes(x.tensor) if axis is None else normal_axes(axis, x.ndim)
+    return reshaped(x, tuple(dim for at, dim in enumerate(x.type.shape) if at not in axes))
+
+
+FUNCTIONS[np.atleast_1d] = lambda recording, a: at_least(1, traced(recording, a))
+FUNCTIONS[np.atleast_2d] = lambda recording, a: at_least(2, traced(recording, a))
+
+
+def at_least(rank: int, a: Tracer) -> Tracer:
+    return reshaped(a, (1,) * (rank - a.ndim) + a.type.shape)
+
+
+@implements(np.transpose)
+def transpose(recording: Recording, a: Any, axes: Any = None) -> Tracer:
+    x = traced(recording, a)
+    order = tuple(reversed(range(x.ndim))) if axes is None else normal_axes(axes, x.ndim)
+    return through(x, Transpose(order))
+
+
+@implements(np.swapaxes)
+def swapaxes(recording: Recording, a: Any, axis1: int, axis2: int) -> Tracer:
+    x = traced(recording, a)
+    first, second = normal_axis(axis1, x.ndim), normal_axis(axis2, x.ndim)
+    return transpose(
+        recording, x, [{first: second, second: first}.get(at, at) for at in range(x.ndim)]
+    )
+
+
+FUNCTIONS[np.matrix_transpose] = lambda recording, x: swapaxes(recording, x, -1, -2)
+
+
+@implements(np.moveaxis)
+def moveaxis(recording: Recording, a: Any, source: Any, destination: Any) -> Tracer:
+    x = traced(recording, a)
+    sources, destinations = normal_axes(source, x.ndim), normal_axes(destination, x.ndim)
+    require(len(sources) == len(destinations), "source and destination differ in length")
+    moved = dict(zip(destinations, sources, strict=True))
+    rest = (at for at in range(x.ndim) if at not in sources)
+    return transpose(
+        recording, x, [moved[at] if at in moved else next(rest) for at in range(x.ndim)]
+    )
+
+
+@implements(np.broadcast_to)
+def broadcast_to(recording: Recording, array: Any, shape: Any) -> Tracer:
+    wanted = as_shape(shape)
+    return through(at_least(len(wanted), traced(recording, array)), Broadcast(wanted))
+
+
+@implements(np.broadcast_arrays)
+def broadcast_arrays(recording: Recording, *arrays: Any) -> tuple[Tracer, ...]:
+    operands = [traced(recording, array) for array in arrays]
+    common = broadcast_shapes(*(x.type.shape for x in operands))
+    return tuple(through(at_least(len(common), x), Broadcast(common)) for x in operands)
+
+
+def _sliced(x: Tracer, slices: dict[int, slice]) -> Tracer:
+    return through(x, shapes.slice_op(x.type.shape, slices))
+
+
+@implements(np.flip)
+def flip(recording: Recording, m: Any, axis: Any = None) -> Tracer:
+    x = traced(recording, m)
+    return _sliced(x, dict.fromkeys(normal_axes(axis, x.ndim), slice(None, None, -1)))
+
+
+FUNCTIONS[np.flipud] = lambda recording, m: flip(recording, m, 0)
+FUNCTIONS[np.fliplr] = lambda recording, m: flip(recording, m, 1)
+
+
+@implements(np.array_split)
+def array_split(
+    recording: Recording, ary: Any, indices_or_sections: Any, axis: int = 0
+) -> list[Tracer]:
+    x = traced(recording, ary)
+    axis = normal_axis(axis, x.ndim)
+    if np.iterable(indices_or_sections):
+        cuts = as_shape(indices_or_sections)
+    else:
+        count, length = int(indices_or_sections), x.type.shape[axis]
+        require(count > 0, "the number of sections must be positive")
+        cuts = tuple(
+            part * (length // count) + minimum(part, length % count) for part in range(1, count)
+        )
+    return [_sliced(x, {axis: slice(start, stop)}) for start, stop in pairwise([None, *cuts, None])]
+
+
+@implements(np.split)
+def split(recording: Recording, ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Tracer]:
+    x = traced(recording, ary)
+    if not np.iterable(indices_or_sections) and indices_or_sections > 0:
+        left_over = x.type.shape[normal_axis(axis, x.ndim)] % int(indices_or_sections)
+        recording.builder.emit_many(Check(left_over, "==", 0, "the sections are not equal"))
+    return array_split(recording, x, indices_or_sections, axis)
+
+
+@implements(np.lib.stride_tricks.sliding_window_view)
+def sliding_window_view(
+    recording: Recording, x: Any, window_shape: Any, axis: Any = None
+) -> Tracer:
+    result = traced(recording, x)
+    axes = range(result.ndim) if axis is None else axis if np.iterable(axis) else [axis]
+    axes, lengths = [normal_axis(at, result.ndim) for at in axes], as_shape(window_shape)
+    require(len(axes) == len(lengths), "the window needs one size for each axis")
+    for at, length in zip(axes, lengths, strict=True):
+        result = through(result, Window(at, length))
+    return result

@@ -1,0 +1,8 @@
+"""Reading ONNX models. Importing this package imports `onnx`."""
+
+from refimpl.errors import needs_extra
+
+with needs_extra("onnx", "reading ONNX"):
+    from refimpl.frontends.onnx import layers, pointwise, structure
+
+__all__ = ["layers", "pointwise", "structure"]

@@ -1,0 +1,103 @@
+"""ONNX's elementwise ops."""
+
+import math
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+from refimpl.frontends.onnx.converters import CONVERTERS, Context, converts, dtype_from_onnx
+from refimpl.frontends.shared import arithmetic
+from refimpl.ir.op import OPS
+from refimpl.ir.types import FLOAT64, accumulator_dtype
+from refimpl.ops.pointwise import Quot, Rem
+from refimpl.ops.transcendental import Erf, Pow, Tanh
+from refimpl.tensor import Tensor, apply, maximum, minimum, where
+
+_SAME_NAME = "Abs Acos Acosh Add And Asin Asinh Atan Atanh Ceil Cos Cosh Exp Floor Log Mul Neg Not Or Sin Sinh Sqrt Sub Tan Tanh Xor"
+_PRIMITIVES = {name: name.lower() for name in _SAME_NAME.split()}
+_PRIMITIVES |= {f"Bitwise{name}": name.lower() for name in ("And", "Not", "Or", "Xor")}
+_PRIMITIVES |= {
+    "Equal": "eq",
+    "Less": "lt",
+    "LessOrEqual": "le",
+    "Round": "rint",
+    "Where": "select",
+}
+
+_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+    **{name: partial(apply, OPS[primitive]()) for name, primitive in _PRIMITIVES.items()},
+    "Div": lambda x, y: x / y if x.dtype.kind == "f" else apply(Quot(), x, y),
+    "Greater": Tensor.__gt__,
+    "GreaterOrEqual": Tensor.__ge__,
+    "Identity": lambda x: x,
+    "IsNaN": arithmetic.is_nan,
+    "Max": lambda *operands: reduce(maximum, operands),
+    "Min": lambda *operands: reduce(minimum, operands),
+    "Reciprocal": lambda x: 1 / x,
+    "Relu": lambda x: maximum(x, 0),
+    "Sigmoid": arithmetic.sigmoid,
+    "Sign": arithmetic.sign,
+    "Softplus": lambda x: arithmetic.log_add_exp(x, x.scalar(0)),
+    "Sum": lambda *operands: reduce(Tensor.__add__, operands),
+}
+
+
+def _without_attributes(function: Callable[..., Tensor], _: Context, *operands: Tensor) -> Tensor:
+    return function(*operands)
+
+
+CONVERTERS |= {name: partial(_without_attributes, it) for name, it in _FUNCTIONS.items()}
+
+
+@converts("Cast")
+def cast(_: Context, x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return x.astype(dtype_from_onnx(to))  # the other attributes concern float8 alone
+
+
+@converts("CastLike")
+def cast_like(
+    _: Context, x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up"
+) -> Tensor:
+    return x.astype(like.dtype)
+
+
+@converts("Erf")
+def erf(_: Context, x: Tensor) -> Tensor:
+    return (x if x.dtype.kind == "f" else x.astype(FLOAT64)).then(Erf()).astype(x.dtype)
+
+
+@converts("Pow")
+def power(context: Context, x: Tensor, y: Tensor) -> Tensor:
+    """The exponent may have any type. The result has the type of the base."""
+    if "f" not in (x.dtype.kind, y.dtype.kind):
+        return arithmetic.integer_power(x, y)
+    known = context.known[y.value]
+    fits = known is not None and known.dtype != object and (known.astype(x.dtype) == known).all()
+    dtype = x.dtype if x.dtype.kind == "f" and (fits or x.dtype == y.dtype) else FLOAT64
+    return apply(Pow(), x.astype(dtype), y.astype(dtype)).astype(x.dtype)
+
+
+@converts("Mod")
+def mod(_: Context, x: Tensor, y: Tensor, *, fmod: int = 0) -> Tensor:
+    return apply(Rem(), x, y) if fmod else arithmetic.divide_and_remainder(x, y)[1]
+
+
+@converts("Clip")
+def clip(_: Context, x: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    x = x if min is None else maximum(x, min)
+    return x if max is None else minimum(x, max)
+
+
+@converts("LeakyRelu")
+def leaky_relu(_: Context, x: Tensor, *, alpha: float = 0.01) -> Tensor:
+    return where(x < 0, x * alpha, x)
+
+
+@converts("Gelu")
+def gelu(_: Context, x: Tensor, *, approximate: str = "none") -> Tensor:
+    wide = x.astype(accumulator_dtype(x.dtype))
+    if approximate == "tanh":
+        step = (math.sqrt(2 / math.pi) * (wide + 0.044715 * (wide * wide * wide))).then(Tanh())
+    else:
+        step = (wide * math.sqrt(0.5)).then(Erf())
+    return (0.5 * wide * (1 + step)).astype(x.dtype)

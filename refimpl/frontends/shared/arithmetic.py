@@ -1,0 +1,84 @@
+"""Pointwise functions that are not primitives, built from those that are."""
+
+from functools import reduce
+
+import numpy as np
+
+from refimpl.ir.types import BOOL, accumulator_dtype
+from refimpl.ops.pointwise import Bitcast, Floor, Quot, Rem
+from refimpl.ops.transcendental import Exp, Log1p
+from refimpl.tensor import Tensor, apply, maximum, where
+
+
+def full_like(x: Tensor, number: float) -> Tensor:
+    return x.scalar(number).broadcast_to(x.shape)
+
+
+def is_nan(x: Tensor) -> Tensor:
+    return ~x.equals(x)
+
+
+def is_infinite(x: Tensor) -> Tensor:
+    return abs(x).equals(np.inf) if x.dtype.kind == "f" else is_nan(x)
+
+
+def is_finite(x: Tensor) -> Tensor:
+    return abs(x) < np.inf if x.dtype.kind == "f" else x.equals(x)
+
+
+def sign_bit(x: Tensor) -> Tensor:
+    return x.then(Bitcast(np.dtype(f"i{x.dtype.itemsize}"))) < 0
+
+
+def copy_sign(x: Tensor, y: Tensor) -> Tensor:
+    return where(sign_bit(y), -abs(x), abs(x))
+
+
+def sign(x: Tensor) -> Tensor:
+    return where(is_nan(x), x, (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype))
+
+
+def divide_and_remainder(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """Python's `divmod`: the remainder has the sign of y. Floats round as NumPy's do."""
+    dtype = x.dtype
+    x, y = x.astype(accumulator_dtype(dtype)), y.astype(accumulator_dtype(dtype))
+    remainder = apply(Rem(), x, y)
+    overshot = ~remainder.equals(0) & ((remainder < 0) ^ (y < 0))
+    adjusted = where(overshot, remainder + y, remainder)
+    if dtype.kind != "f":
+        return apply(Quot(), x, y) - overshot.astype(dtype), adjusted
+    # (x - remainder) / y is whole but for rounding, so it is snapped to the nearest whole number.
+    nearly_whole = (x - remainder) / y - overshot.astype(x.dtype)
+    below = nearly_whole.then(Floor())
+    quotient = where(nearly_whole - below > 0.5, below + 1, below)
+    quotient = where(nearly_whole.equals(0), copy_sign(x.scalar(0), x / y), quotient)
+    quotient = where(y.equals(0), x / y, quotient)
+    adjusted = where(remainder.equals(0), copy_sign(x.scalar(0), y), adjusted)
+    return quotient.astype(dtype), adjusted.astype(dtype)
+
+
+def power_by_squaring(x: Tensor, exponent: int) -> Tensor:
+    squares = [x]
+    for _ in range(1, exponent.bit_length()):
+        squares.append(squares[-1] * squares[-1])
+    factors = [square for bit, square in enumerate(squares) if exponent >> bit & 1]
+    return reduce(Tensor.__mul__, factors) if factors else full_like(x, 1)
+
+
+def integer_power(x: Tensor, exponent: Tensor) -> Tensor:
+    """x ** exponent, wrapping. A negative exponent gives the true result, truncated."""
+    result, square = x.scalar(1), x
+    for bit in range(8 * exponent.dtype.itemsize):
+        result = where(((exponent >> bit) & 1).astype(BOOL), result * square, result)
+        square = square * square
+    return where((exponent < 0) & ~abs(x).equals(1), 0, result)
+
+
+def log_add_exp(x: Tensor, y: Tensor) -> Tensor:
+    gap = where(x.equals(y), x.scalar(0), abs(x - y))  # equal infinities have no difference
+    return maximum(x, y) + (-gap).then(Exp()).then(Log1p())
+
+
+def sigmoid(x: Tensor) -> Tensor:
+    small = (-abs(x)).then(Exp())
+    return where(x < 0, small, 1) / (1 + small)

@@ -1,0 +1,97 @@
+"""Matching the arguments of a call to the inputs of a graph."""
+
+from collections.abc import Mapping, Sequence
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+
+from refimpl.errors import InputError, TruefoldError
+from refimpl.ir.dims import Symbol, as_atom, substitute
+from refimpl.ir.graph import Graph, Value
+from refimpl.ir.types import Array, type_of
+
+#: The kinds of dtype that can stand for each kind of Python number.
+_HOLDS = {"b": "biuf", "i": "iuf", "u": "iuf", "f": "f"}
+
+
+def by_position(graph: Graph, positional: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
+    """One argument for each parameter of `graph`."""
+    names = [value.name for value in graph.parameters]
+    given = dict(zip(names, positional, strict=False))
+    problems = [f"there is no input named {name!r}" for name in named if name not in names]
+    problems += [f"input {name!r} is given twice" for name in named if name in given]
+    if len(positional) > len(names):
+        problems.append(f"{len(positional)} arrays were given")
+    given.update(named)
+    problems += [f"input {name!r} is missing" for name in names if name not in given]
+    if problems:
+        inputs = ", ".join(f"{value.name}: {value.type}" for value in graph.parameters)
+        raise InputError(f"{', '.join(problems)}. The graph takes ({inputs})")
+    return [given[name] for name in names]
+
+
+def as_array(value: Value, argument: Any) -> Array:
+    """`argument` as an array of the input's dtype. Only Python numbers and lists are converted."""
+    dtype = value.type.dtype
+    try:
+        if isinstance(argument, np.ma.MaskedArray):
+            raise ValueError("a graph has no masks")
+        array = np.asarray(argument)
+        is_python = type(argument) in (bool, int, float, list, tuple)
+        if is_python and (dtype.kind in _HOLDS.get(array.dtype.kind, "") or not array.size):
+            with np.errstate(over="ignore"):
+                return np.array(argument, dtype)
+    except (ValueError, OverflowError) as error:
+        raise InputError(f"input {value.name!r} cannot be read as {value.type}: {error}") from None
+    if array.dtype.newbyteorder("=") != dtype:
+        raise InputError(
+            f"input {value.name!r} must have dtype {dtype}, not {array.dtype}. "
+            f"Convert it with .astype('{dtype}')"
+        )
+    return array.astype(dtype, copy=False)
+
+
+def bind_sizes(values: Sequence[Value], arrays: Sequence[Array]) -> dict[Symbol, int]:
+    """The sizes that the shapes of `arrays` give to the symbols in the types of `values`."""
+    sizes: dict[Symbol, int] = {}
+    origins: dict[Symbol, str] = {}
+    for value, array in zip(values, arrays, strict=True):
+        for dim, size in zip(value.type.shape, array.shape, strict=False):
+            if isinstance(atom := as_atom(dim), Symbol) and atom not in sizes:
+                sizes[atom], origins[atom] = size, value.name
+    for value, array in zip(values, arrays, strict=True):
+        expected = [substitute(dim, sizes) for dim in value.type.shape]
+        pairs = zip(expected, array.shape, strict=False)
+        if len(expected) != array.ndim or any(isinstance(a, int) and a != b for a, b in pairs):
+            known = "".join(
+                f"; input {origins[atom]!r} has {atom} = {sizes[atom]}"
+                for atom in dict.fromkeys(map(as_atom, value.type.shape))
+                if isinstance(atom, Symbol) and origins.get(atom, value.name) != value.name
+            )
+            raise InputError(
+                f"input {value.name!r} must be {value.type}, not {_describe(array)}{known}"
+            )
+    return sizes
+
+
+def require_writable(graph: Graph, arguments: Sequence[Any]) -> None:
+    """The graph reads all before it writes, which is NumPy's order unless arguments overlap."""
+    pairs = list(zip(graph.parameters, arguments, strict=True))
+    for value, argument in pairs:
+        writable = isinstance(argument, np.ndarray) and argument.flags.writeable
+        if value in graph.updates and not writable:
+            raise InputError(f"input {value.name!r} is written to, so it must be a writable array")
+    for (first, a), (second, b) in combinations(pairs, 2):
+        if (first in graph.updates or second in graph.updates) and np.shares_memory(a, b):
+            raise InputError(
+                f"inputs {first.name!r} and {second.name!r} overlap in memory, and one of them "
+                "is written to. Pass a copy"
+            )
+
+
+def _describe(array: Array) -> str:
+    try:
+        return str(type_of(array))
+    except TruefoldError:
+        return f"an array of rank {array.ndim}"

@@ -1,0 +1,33 @@
+"""Backends: anything that turns a graph into a callable. They are found through entry points."""
+
+from collections.abc import Callable
+from importlib.metadata import entry_points
+from typing import Any, Protocol
+
+from refimpl.errors import InputError
+from refimpl.interpreter.executor import Interpreter
+from refimpl.ir.graph import Graph, Node
+
+
+class Backend(Protocol):
+    def compile(self, graph: Graph, threads: int | None = None) -> Callable[..., Any]:
+        """A callable that takes and returns what `Interpreter(graph)` does."""
+
+    def supports(self, node: Node) -> bool:
+        """Whether `compile` accepts graphs that hold `node`."""
+
+
+class ReferenceBackend:
+    def compile(self, graph: Graph, threads: int | None = None) -> Interpreter:
+        return Interpreter(graph)
+
+    def supports(self, node: Node) -> bool:
+        return True
+
+
+def find_backend(name: str) -> Backend:
+    installed = entry_points(group="truefold.backends")
+    if name not in installed.names:
+        known = ", ".join(sorted(installed.names))
+        raise InputError(f"there is no backend named {name!r} (installed: {known})")
+    return installed[name].load()()

@@ -1,0 +1,62 @@
+"""Evaluating nodes and graphs with NumPy. This is the definition of every result."""
+
+from collections.abc import Sequence
+from functools import lru_cache, partial
+
+import numpy as np
+
+from refimpl.composites.composite import Composite
+from refimpl.errors import TruefoldError, locate
+from refimpl.ir.graph import Graph, Node
+from refimpl.ir.op import Check, Control, Op, Primitive
+from refimpl.ir.types import Array, Sizes, TensorType, type_of
+from refimpl.ops.pointwise import Pointwise
+
+
+def evaluate_graph(graph: Graph, arrays: Sequence[Array], sizes: Sizes) -> list[Array]:
+    """The results of `graph`, given an array for each input. They may be views of anything."""
+    values = dict(zip(graph.inputs, arrays, strict=True))
+    for node, dying in zip(graph.nodes, graph.last_uses, strict=True):
+        operands = [values[value] for value in node.inputs]
+        values.update(zip(node.outputs, evaluate_node(node, operands, sizes), strict=True))
+        del operands
+        for value in dying:
+            del values[value]
+    return [values[value] for value in graph.results]
+
+
+def evaluate_node(node: Node, operands: Sequence[Array], sizes: Sizes) -> list[Array]:
+    try:
+        with np.errstate(all="ignore"):  # overflow and NaN are results, not errors
+            return _evaluate(node.op, operands, sizes)
+    except TruefoldError as error:
+        locate(error, node.op.name, node.source)
+        raise
+
+
+def _evaluate(op: Op, operands: Sequence[Array], sizes: Sizes) -> list[Array]:
+    if isinstance(op, Check):
+        op.enforce(sizes)
+        return []
+    op = op.with_sizes(sizes)
+    if isinstance(op, Control):
+        return op.evaluate(partial(evaluate_graph, sizes=sizes), *operands)
+    if isinstance(op, Composite):
+        return evaluate_graph(_decomposition(op, tuple(map(type_of, operands))), operands, {})
+    assert isinstance(op, Primitive)
+    if isinstance(op, Pointwise):
+        # What a broadcast only repeats is computed once.
+        result = op.evaluate(*np.broadcast_arrays(*map(without_repeats, operands)))
+        shape = operands[0].shape
+        return [np.asarray(result) if result.shape == shape else np.broadcast_to(result, shape)]
+    return [np.asarray(op.evaluate(*operands))]
+
+
+def without_repeats(array: Array) -> Array:
+    """`array` with size one along the axes that were broadcast."""
+    return array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+
+
+@lru_cache(maxsize=256)
+def _decomposition(op: Composite, types: tuple[TensorType, ...]) -> Graph:
+    return op.as_graph(types)

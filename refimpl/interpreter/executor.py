@@ -1,0 +1,81 @@
+"""What all ways of running a graph share: arguments, state, updates and the returned structure."""
+
+from collections.abc import Mapping, Sequence
+from threading import Lock
+from typing import Any
+
+import numpy as np
+
+from refimpl.errors import InputError
+from refimpl.interpreter.arguments import as_array, bind_sizes, by_position, require_writable
+from refimpl.interpreter.evaluation import evaluate_graph
+from refimpl.ir.graph import Graph
+from refimpl.ir.trees import map_leaves
+from refimpl.ir.types import Array, Sizes
+
+
+def require_graph(graph: Any) -> Graph:
+    if not isinstance(graph, Graph):
+        raise InputError(
+            f"expected a graph, not {type(graph).__name__}. Make one with refimpl.trace, "
+            "refimpl.load or refimpl.from_onnx"
+        )
+    return graph
+
+
+class Executor:
+    """A callable graph. A subclass says how to compute the results, in `_execute`."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = require_graph(graph)
+        self._state = dict(graph.state)
+        self._turn = Lock()
+
+    def __call__(self, /, *arrays: Any, inputs: Any = None, **named: Any) -> Any:
+        """Run the graph. `inputs` is a dict for names that cannot be keywords."""
+        graph = self.graph
+        arguments: Sequence[Any] = arrays
+        if named or inputs is not None or len(arrays) != len(graph.parameters):
+            arguments = by_position(graph, arrays, merge_named(inputs, named))
+        bound, sizes = self._bind(arguments)
+        if not graph.updates and not graph.state:
+            return map_leaves(self._execute(bound, sizes).__getitem__, graph.structure)
+
+        require_writable(graph, arguments)
+        with self._turn:
+            current = dict(zip(graph.parameters, bound, strict=True)) | self._state
+            results = self._execute([current[value] for value in graph.inputs], sizes)
+            for target, result in zip(graph.updates, results[len(graph.outputs) :], strict=True):
+                if target in graph.state:
+                    self._state[target] = result
+                else:
+                    arguments[graph.parameters.index(target)][...] = result
+        return map_leaves(results.__getitem__, graph.structure)
+
+    def _bind(self, arguments: Sequence[Any]) -> tuple[list[Array], Sizes]:
+        arrays = list(map(as_array, self.graph.parameters, arguments))
+        return arrays, bind_sizes(self.graph.parameters, arrays)
+
+    def _execute(self, arrays: Sequence[Array], sizes: Sizes) -> list[Array]:
+        """The outputs and then the updates, as new arrays that share no memory with anything."""
+        raise NotImplementedError
+
+
+def merge_named(inputs: Any, named: Mapping[str, Any]) -> dict[str, Any]:
+    if inputs is not None and not isinstance(inputs, Mapping):
+        return {**named, "inputs": inputs}  # the graph may well have an input of that name
+    for name in named.keys() & (inputs or {}).keys():
+        raise InputError(f"input {name!r} is given twice")
+    return {**(inputs or {}), **named}
+
+
+class Interpreter(Executor):
+    """A callable that evaluates `graph` with NumPy, and keeps its state between calls."""
+
+    def _execute(self, arrays: Sequence[Array], sizes: Sizes) -> list[Array]:
+        return [np.array(result, order="C") for result in evaluate_graph(self.graph, arrays, sizes)]
+
+
+def run(graph: Graph, /, *arrays: Any, inputs: Any = None, **named: Any) -> Any:
+    """Evaluate `graph` once, from its initial state."""
+    return Interpreter(graph)(*arrays, inputs=inputs, **named)

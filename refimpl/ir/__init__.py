@@ -1,0 +1,1 @@
+"""The graph IR: sizes, types, op records, graphs, and their text form."""

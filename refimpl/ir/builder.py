@@ -1,0 +1,103 @@
+"""Building graphs. Every node passes its type rule on the way in."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+from refimpl.errors import GraphError, TruefoldError, locate
+from refimpl.ir.graph import MAX_NODES, MAX_REGION_DEPTH, Graph, Node, Value
+from refimpl.ir.op import Check, Op, require
+from refimpl.ir.trees import flatten
+from refimpl.ir.types import Array, TensorType, read_only_copy, type_of
+
+
+class Builder:
+    """A graph under construction. New nodes are stamped with the current `source`."""
+
+    def __init__(self) -> None:
+        self.source = ""
+        self.inputs: dict[str, Value] = {}
+        self.nodes: list[Node] = []
+        self.producers: dict[Value, Node] = {}
+        self.state: dict[Value, Array] = {}
+        self._checked: set[tuple[Any, ...]] = set()
+
+    def input(self, name: str, tensor_type: TensorType) -> Value:
+        require(name not in self.inputs, f"two inputs are named {name!r}")
+        self.inputs[name] = Value(tensor_type, name)
+        return self.inputs[name]
+
+    def state_input(self, name: str, initial: Array) -> Value:
+        """An input that the executor keeps between calls."""
+        value = self.input(name, type_of(initial))
+        self.state[value] = read_only_copy(initial)
+        return value
+
+    def emit(self, op: Op, *inputs: Value) -> Value:
+        """Add a node that has one result."""
+        (output,) = self.emit_many(op, inputs)
+        return output
+
+    def emit_many(self, op: Op, inputs: Sequence[Value] = ()) -> tuple[Value, ...]:
+        """Add a node, after the checks that its sizes need."""
+        types = [value.type for value in inputs]
+        try:
+            result_types = infer(op, types)
+            for check in [op] if isinstance(op, Check) else op.conditions(*types):
+                self._require(check)
+        except TruefoldError as error:
+            locate(error, op.name, self.source)
+            raise
+        if isinstance(op, Check):
+            return ()
+        return self._append(op, inputs, result_types)
+
+    def _require(self, check: Check) -> None:
+        verdict = check.verdict()
+        if verdict is False:
+            raise GraphError(f"{check.message}: {check.left} {check.relation} {check.right} fails")
+        claim = (check.left, check.relation, check.right)
+        if verdict is None and claim not in self._checked:
+            self._checked.add(claim)
+            self._append(check, (), ())
+
+    def _append(
+        self, op: Op, inputs: Sequence[Value], types: Sequence[TensorType]
+    ) -> tuple[Value, ...]:
+        require(len(self.nodes) < MAX_NODES, f"the graph is past the limit of {MAX_NODES:,} nodes")
+        node = Node(op, tuple(inputs), tuple(map(Value, types)), self.source)
+        self.nodes.append(node)
+        self.producers.update(dict.fromkeys(node.outputs, node))
+        return node.outputs
+
+    def finish(
+        self,
+        returned: Any,
+        updates: Mapping[Value, Value] | None = None,
+        output_names: Sequence[str] = (),
+    ) -> Graph:
+        """The graph that returns `returned`: a value, or tuples, lists and dicts of values."""
+        outputs, structure = flatten(returned)
+        graph = Graph(
+            inputs=tuple(self.inputs.values()),
+            nodes=tuple(self.nodes),
+            outputs=tuple(outputs),
+            structure=structure,
+            output_names=tuple(output_names) or default_output_names(len(outputs)),
+            updates=MappingProxyType(dict(updates or {})),
+            state=MappingProxyType(dict(self.state)),
+        )
+        require(graph.depth <= MAX_REGION_DEPTH, f"regions nest over {MAX_REGION_DEPTH} deep")
+        return graph
+
+
+def infer(op: Op, operands: Sequence[TensorType]) -> tuple[TensorType, ...]:
+    """The types of the results of `op`."""
+    types = op.infer(*operands)
+    return types if isinstance(types, tuple) else (types,)
+
+
+def default_output_names(count: int) -> tuple[str, ...]:
+    return tuple(f"output{position}" for position in range(count))

@@ -1,0 +1,106 @@
+"""Graphs: immutable, typed and pure."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from refimpl.ir.dims import Symbol, as_atom
+from refimpl.ir.op import Op
+from refimpl.ir.types import Array, TensorType
+
+MAX_NODES = 1_000_000
+MAX_REGION_DEPTH = 64
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Value:
+    """A tensor that is defined once. Inputs have names."""
+
+    type: TensorType
+    name: str = ""
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Node:
+    """An op applied to values. `source` is the user's line, or the ONNX node, it came from."""
+
+    op: Op
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    source: str = ""
+
+    @property
+    def regions(self) -> dict[str, Graph]:
+        return {name: it for name, it in self.op.attributes.items() if isinstance(it, Graph)}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Graph:
+    """A function from arrays to arrays, as a list of nodes in an order that can run.
+
+    No node writes. A write is an *update*: an input paired with its next value, which is
+    committed after the run. If the input is *state*, the executor keeps it between calls;
+    otherwise the update goes to the caller's array.
+    """
+
+    inputs: tuple[Value, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[Value, ...]
+    #: What a call returns: tuples, lists and dicts whose leaves are positions in `outputs`.
+    structure: Any
+    output_names: tuple[str, ...]
+    updates: Mapping[Value, Value]
+    #: The inputs that are state, with their initial arrays.
+    state: Mapping[Value, Array]
+
+    def __str__(self) -> str:
+        from refimpl.ir.printer import format_graph
+
+        return format_graph(self)
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{value.name}: {value.type}" for value in self.parameters)
+        outputs = ", ".join(str(value.type) for value in self.outputs)
+        return f"<Graph ({inputs}) -> ({outputs}), {len(self.nodes)} nodes>"
+
+    @cached_property
+    def parameters(self) -> tuple[Value, ...]:
+        """The inputs that a caller passes."""
+        return tuple(value for value in self.inputs if value not in self.state)
+
+    @cached_property
+    def results(self) -> tuple[Value, ...]:
+        """All that a run must compute: the outputs, then the updates."""
+        return (*self.outputs, *self.updates.values())
+
+    @cached_property
+    def symbols(self) -> tuple[Symbol, ...]:
+        """The sizes that a call fixes through the shapes of its arguments."""
+        found = (as_atom(dim) for value in self.inputs for dim in value.type.shape)
+        return tuple(dict.fromkeys(atom for atom in found if isinstance(atom, Symbol)))
+
+    @cached_property
+    def last_uses(self) -> tuple[tuple[Value, ...], ...]:
+        """For each node, the values that nothing needs once it has run."""
+        needed = set(self.results)
+        dying = []
+        for node in reversed(self.nodes):
+            dying.append(tuple({*node.inputs, *node.outputs} - needed))
+            needed.update(node.inputs)
+        return tuple(reversed(dying))
+
+    @cached_property
+    def depth(self) -> int:
+        """How deep regions nest inside this graph."""
+        regions = (region for node in self.nodes for region in node.regions.values())
+        return max((region.depth + 1 for region in regions), default=0)
+
+    def walk(self) -> Iterator[Node]:
+        """Every node, those of regions too."""
+        for node in self.nodes:
+            yield node
+            for region in node.regions.values():
+                yield from region.walk()

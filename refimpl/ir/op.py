@@ -1,0 +1,163 @@
+"""What an op record must say. The records themselves are in `refimpl.ops`.
+
+A record is a class: its docstring is the op's meaning, its fields are the op's attributes, and its
+methods are the rules. An instance is the op with values for its attributes.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import keyword
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, ClassVar, Self, dataclass_transform
+
+from refimpl.errors import GraphError, InputError
+from refimpl.ir.dims import Dim, Expr, Symbol, atoms, never_negative, substitute
+from refimpl.ir.types import Array, TensorType
+
+OPS: dict[str, type[Op]] = {}
+
+
+class Accuracy(enum.Enum):
+    """The classes of the numeric contract."""
+
+    EXACT = "exact"
+    BOUNDED = "bounded"
+    ANY_ORDER = "any order"
+
+
+class Pattern(enum.Enum):
+    """How an element of the result depends on the operands. Fusion asks nothing else of an op."""
+
+    VIEW = "it is one element of the operand, or a function of its own index"
+    POINTWISE = "it is computed from one element of each operand"
+    GATHER = "it is read from a position that depends on data"
+    REDUCTION = "it combines a row of the operand"
+    CONTRACTION = "it is a sum of products"
+    STAGED = "it cannot be computed alone: the op writes its whole result, in stages"
+
+
+@dataclass_transform(frozen_default=True)
+class Op:
+    """The base of all records. Subclassing registers the op, and an incomplete one is refused."""
+
+    name: ClassVar[str]
+    required: ClassVar[tuple[str, ...]] = ("infer",)
+    #: The type rule: operand types to the result's type (or a tuple of them), or a GraphError.
+    infer: ClassVar[Callable[..., Any]]
+    #: An op with an effect stays in the graph even when nothing reads its results.
+    has_effect: ClassVar[bool] = False
+
+    def __init_subclass__(cls, abstract: bool = False) -> None:
+        meaning = cls.__doc__
+        dataclasses.dataclass(frozen=True, eq="__eq__" not in vars(cls))(cls)
+        if abstract:
+            return
+        missing = [rule for rule in cls.required if not hasattr(cls, rule)]
+        if missing or not meaning:
+            raise TypeError(f"op {cls.__name__} lacks {', '.join(missing) or 'a docstring'}")
+        cls.name = re.sub(r"(?<!^)(?=[A-Z])", "_", cls.__name__).lower()
+        OPS[cls.name] = cls
+
+    def conditions(self, *operands: Any, **_: Any) -> Iterable[Check]:
+        """What must hold of the sizes. Whatever is not proved is checked when the graph runs."""
+        return ()
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in getattr(self, "__match_args__", ())}
+
+    def symbols(self) -> Iterator[Symbol]:
+        """The sizes that the attributes mention."""
+        for attribute in self.attributes.values():
+            for item in attribute if isinstance(attribute, tuple) else (attribute,):
+                if isinstance(item, Expr):
+                    yield from (atom for atom in atoms(item) if isinstance(atom, Symbol))
+
+    def with_sizes(self, sizes: Mapping[Symbol, Any]) -> Self:
+        """This op with the symbols in its attributes replaced."""
+
+        def resolve(attribute: Any) -> Any:
+            if isinstance(attribute, tuple):
+                return tuple(map(resolve, attribute))
+            return substitute(attribute, sizes) if isinstance(attribute, Expr) else attribute
+
+        if not any(self.symbols()):
+            return self
+        return type(self)(**{name: resolve(value) for name, value in self.attributes.items()})
+
+
+class Primitive(Op, abstract=True):
+    """An op that NumPy code defines and that lowers to kernels."""
+
+    required = ("infer", "accuracy", "pattern", "evaluate", "lower")
+    accuracy: ClassVar[Accuracy]
+    pattern: ClassVar[Pattern]
+    #: Operand arrays to the result. It may return a view, and never writes to an operand.
+    evaluate: ClassVar[Callable[..., Array]]
+    #: (index, *operands) to that element of the result, in calls to `ops`.
+    #: A staged op instead takes (result, *operands) and yields its stages.
+    lower: ClassVar[Callable[..., Any]]
+
+
+class Control(Op, abstract=True):
+    """An op whose attributes include regions: closed graphs that see only their operands."""
+
+    required = ("infer", "evaluate")
+    has_effect = True  # a region may hold checks
+    #: (run, *operands) to the results, where `run(region, arrays)` evaluates a region.
+    evaluate: ClassVar[Callable[..., list[Array]]]
+
+
+class Check(Op):
+    """Stops the run unless `left relation right` holds between two sizes."""
+
+    left: Dim
+    relation: str
+    right: Dim
+    message: str
+    has_effect = True
+
+    def infer(self) -> tuple[TensorType, ...]:
+        require(self.relation in ("==", "<="), f"unknown relation {self.relation!r}")
+        return ()
+
+    def verdict(self) -> bool | None:
+        """True or False if that is so for all sizes, and otherwise None."""
+        slack = self.right - self.left
+        slacks = [slack, -slack] if self.relation == "==" else [slack]
+        if all(map(never_negative, slacks)):
+            return True
+        return False if any(never_negative(-1 - slack) for slack in slacks) else None
+
+    def enforce(self, sizes: Mapping[Symbol, int]) -> None:
+        if not self.with_sizes(sizes).verdict():
+            given = ", ".join(f"{name} = {sizes[name]}" for name in sorted(set(self.symbols())))
+            needed = f"{self.left} {self.relation} {self.right}"
+            raise InputError(f"{self.message}: {needed} does not hold with {given}")
+
+
+def python_name(op_name: str) -> str:
+    """The name of an op as a method or a function: `and` is `and_`."""
+    return op_name + "_" * keyword.iskeyword(op_name)
+
+
+def require(condition: object, problem: str) -> None:
+    """A line of a type rule."""
+    if not condition:
+        raise GraphError(problem)
+
+
+def require_kind(operand: TensorType, kinds: str) -> None:
+    require(operand.dtype.kind in kinds, f"{operand.dtype} operands are not allowed")
+
+
+def require_axis(operand: TensorType, axis: int) -> None:
+    require(0 <= axis < operand.rank, f"{operand} has no axis {axis}")
+
+
+def require_per_axis(operand: TensorType, **attributes: tuple[Any, ...]) -> None:
+    for name, values in attributes.items():
+        require(len(values) == operand.rank, f"{name} needs one entry for each axis of {operand}")

@@ -1,0 +1,87 @@
+"""Graphs from files, here or on Hugging Face."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from refimpl.errors import InputError, LoadError, TruefoldError, needs_extra
+from refimpl.ir.graph import Graph
+from refimpl.ir.parser import parse
+
+if TYPE_CHECKING:
+    import onnx
+
+_TEXT_FORM = re.compile(rb"(\xef\xbb\xbf)?(\s|#[^\n]*+)*+(truefold|graph)\b")
+_HUB = "hf://"
+
+
+def load(path: str | os.PathLike[str]) -> Graph:
+    """The graph in an ONNX file or a file of the text form. `hf://owner/repo/file` downloads."""
+    contents = read_file(path)
+    with blaming(path):
+        return contents if isinstance(contents, Graph) else from_onnx(contents)
+
+
+def from_onnx(model: onnx.ModelProto) -> Graph:
+    """The graph of an ONNX model. It keeps the names of inputs, and returns a tuple."""
+    from refimpl.frontends.onnx.reader import read_model
+
+    return read_model(model)
+
+
+def read_file(path: str | os.PathLike[str]) -> Graph | onnx.ModelProto:
+    """What the file holds, with an ONNX model's external data read in."""
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"expected a path, not {type(path).__name__}")
+    with blaming(path):
+        data = local_file(path).read_bytes()
+        if _TEXT_FORM.match(data):
+            return parse(data.decode("utf-8-sig"))
+        from refimpl.frontends.onnx.files import external_tensors, fill_tensors, parse_model
+
+        model = parse_model(data)
+        for location, tensors in external_tensors(model).items():
+            fill_tensors(tensors, _beside(os.fspath(path), location))
+        return model
+
+
+def local_file(path: str | os.PathLike[str]) -> Path:
+    """`path`, or where an `hf://` file was downloaded to."""
+    if not os.fspath(path).startswith(_HUB):
+        return Path(path)
+    with needs_extra("onnx", "downloading a model"):
+        from huggingface_hub import hf_hub_download
+
+    parts = os.fspath(path).removeprefix(_HUB).split("/", 2)
+    if len(parts) != 3 or not all(parts):
+        raise LoadError("a model on Hugging Face is written hf://owner/repo/file")
+    try:
+        return Path(hf_hub_download("/".join(parts[:2]), parts[2]))
+    except Exception as error:  # the client's errors, and its HTTP library's, share no other base
+        raise LoadError(f"cannot be downloaded: {str(error).strip().splitlines()[0]}") from None
+
+
+def _beside(model: str, location: str) -> Path:
+    if model.startswith(_HUB):
+        return local_file(posixpath.join(posixpath.dirname(model), location))
+    return Path(model).parent / location
+
+
+@contextmanager
+def blaming(path: Any) -> Iterator[None]:
+    """Put the file's name in front of whatever goes wrong."""
+    try:
+        yield
+    except TruefoldError as error:
+        error.args = (f"{path}: {error}",)
+        raise
+    except OSError as error:
+        raise LoadError(f"{error.filename or path}: {error.strerror or error}") from None
+    except UnicodeError as error:
+        raise LoadError(f"{path}: text must be UTF-8: {error}") from None

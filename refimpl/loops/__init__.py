@@ -1,0 +1,1 @@
+"""Kernels: what a lowering is recorded into, how that prints, and what it means."""

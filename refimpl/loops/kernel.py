@@ -1,0 +1,136 @@
+"""The recorded kernel: a short, immutable list of instructions that any handler can replay."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from refimpl.ir.dims import Dim, Expr, Symbol, atoms, substitute
+from refimpl.ir.types import DType
+from refimpl.loops.indices import Indirect, Variable, deepest
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A flat array that the kernel takes as its parameter `number`."""
+
+    number: int
+    dtype: DType
+
+    def __repr__(self) -> str:
+        return f"buf{self.number}"
+
+
+@dataclass(frozen=True)
+class Temp:
+    """The result of instruction `number`, and the loop variables that it changes with."""
+
+    number: int
+    dtype: DType
+    variables: frozenset[Variable]
+
+    @property
+    def home(self) -> Variable | None:
+        """The outermost loop in which the value can be computed."""
+        return deepest(self.variables)
+
+
+@dataclass(frozen=True)
+class Bits:
+    """A constant, compared by its bits, so that 0.0 is not -0.0 and NaN is NaN."""
+
+    data: bytes
+    dtype: DType
+
+    @property
+    def value(self) -> Any:
+        return np.frombuffer(self.data, self.dtype)[0]
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """One call to a handler."""
+
+    op: str
+    arguments: tuple[Any, ...]
+    result: Temp
+
+    @cached_property
+    def indices(self) -> tuple[Dim, ...]:
+        return tuple(argument for argument in self.arguments if isinstance(argument, int | Expr))
+
+    @cached_property
+    def loops(self) -> tuple[Variable, ...]:
+        """The variables that a reduction, dot, scan or sort runs over."""
+        flat = (item for it in self.arguments for item in (it if isinstance(it, tuple) else (it,)))
+        return tuple(item for item in flat if isinstance(item, Variable))
+
+    @cached_property
+    def uses(self) -> tuple[int, ...]:
+        """The numbers of the instructions whose results this one needs."""
+        parts = [*self.arguments, *(atom for index in self.indices for atom in atoms(index))]
+        return tuple(part.number for part in parts if isinstance(part, Temp | Indirect))
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Instructions that run once for every value of `variables`.
+
+    The steps are independent of each other, unless the kernel is `ordered`.
+    """
+
+    variables: tuple[Variable, ...]
+    buffers: tuple[Buffer, ...]
+    instructions: tuple[Instruction, ...]
+
+    def __str__(self) -> str:
+        from refimpl.loops.printer import format_kernel
+
+        return format_kernel(self)
+
+    def find(self, *ops: str) -> list[Instruction]:
+        return [instruction for instruction in self.instructions if instruction.op in ops]
+
+    @property
+    def ordered(self) -> bool:
+        """Whether steps may store to the same element, so that they must run in order."""
+        return any(store.arguments[3] for store in self.find("store"))
+
+    @cached_property
+    def all_variables(self) -> tuple[Variable, ...]:
+        """The kernel's variables and those of its reductions, outer loops first."""
+        inner = (variable for instruction in self.instructions for variable in instruction.loops)
+        return tuple(sorted({*self.variables, *inner}))
+
+    @cached_property
+    def symbols(self) -> tuple[Symbol, ...]:
+        """The sizes that the kernel takes as parameters."""
+        found = (atom for dim in self._dims() for atom in atoms(dim))
+        return tuple(dict.fromkeys(atom for atom in found if isinstance(atom, Symbol)))
+
+    def _dims(self) -> Iterator[Dim]:
+        yield from (variable.extent for variable in self.all_variables)
+        for instruction in self.instructions:
+            yield from instruction.indices
+
+    def replay(self, handler: Any) -> None:
+        """Make the recorded calls on `handler`, passing along whatever it returns."""
+        results: list[Any] = []
+        indirect: dict[Indirect, Dim] = {}
+
+        def present(argument: Any) -> Any:
+            if isinstance(argument, Temp):
+                return results[argument.number]
+            if isinstance(argument, Expr) and indirect:
+                return substitute(argument, indirect)
+            return argument.value if isinstance(argument, Bits) else argument
+
+        for instruction in self.instructions:
+            results.append(getattr(handler, instruction.op)(*map(present, instruction.arguments)))
+            if instruction.op == "indirect_indexing":
+                temp = instruction.result
+                indirect[Indirect(temp.number, temp.variables)] = results[-1]

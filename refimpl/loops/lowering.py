@@ -1,0 +1,132 @@
+"""From nodes to kernels. Which nodes share a kernel is the caller's choice, given as groups."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+
+from refimpl.errors import UnsupportedError, locate
+from refimpl.ir.dims import Dim
+from refimpl.ir.graph import Graph, Node, Value
+from refimpl.ir.op import Pattern, Primitive
+from refimpl.loops.handlers import ops
+from refimpl.loops.indices import Index, flatten_index, loops_over
+from refimpl.loops.kernel import Buffer, Kernel, Temp
+from refimpl.loops.operands import Operand, Result, Scalar, Stage
+from refimpl.loops.recorder import Recorder
+
+Reader = Callable[[Value, Index], Scalar]
+Writer = Callable[[Value, Index, Scalar, str | None], None]
+
+
+@dataclass(eq=False)
+class Group:
+    """The nodes of one kernel: a stage of `root`, and the producers that are fused into it."""
+
+    root: Node
+    stage: int = 0
+    fused: dict[Value, Node] = field(default_factory=dict)
+    #: Fused values that the kernel stores as well, for later kernels or for the caller.
+    also_stored: set[Value] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A kernel, the value that each of its buffers holds, and the nodes that it computes."""
+
+    kernel: Kernel
+    values: tuple[Value, ...]
+    nodes: tuple[Node, ...]
+    #: For each `indirect_indexing` in the kernel, the node to blame for a bad index.
+    indexers: tuple[Node, ...]
+
+
+def primitive_of(node: Node) -> Primitive:
+    if not isinstance(node.op, Primitive):
+        error = UnsupportedError("this op has no kernel")
+        locate(error, node.op.name, node.source)
+        raise error
+    return node.op
+
+
+def operands_of(node: Node, read: Reader) -> list[Operand]:
+    return [Operand(it.type.dtype, it.type.shape, partial(read, it)) for it in node.inputs]
+
+
+def stages_of(node: Node, read: Reader, write: Writer) -> list[Stage]:
+    """The stages that write the result of `node`, less those that are empty."""
+    op, (output,) = primitive_of(node), node.outputs
+    result, operands = Result(output.type.shape, partial(write, output)), operands_of(node, read)
+
+    def store_element(index: Index) -> None:
+        result[index] = op.lower(index, *operands)
+
+    staged = op.pattern is Pattern.STAGED
+    stages = op.lower(result, *operands) if staged else [Stage(result.shape, store_element)]
+    return [stage for stage in stages if 0 not in stage.shape]
+
+
+def unfused_groups(graph: Graph) -> Iterator[Group]:
+    """A kernel for each stage of each node that has operands or makes its own elements."""
+    for node in graph.nodes:
+        if node.outputs and node.op.name != "constant":
+            count = len(stages_of(node, lambda *_: None, lambda *_: None))
+            yield from (Group(node, stage) for stage in range(count))
+
+
+def lower(group: Group, simplify: Callable[[Dim], Dim] = lambda index: index) -> Launch:
+    """Record the kernel of `group`, passing every index through `simplify`."""
+    return _Lowering(group, simplify).launch()
+
+
+class _Lowering:
+    def __init__(self, group: Group, simplify: Callable[[Dim], Dim]) -> None:
+        self.group, self.simplify = group, simplify
+        self.recorder = Recorder()
+        self.buffers: dict[Value, Buffer] = {}
+        self.elements: dict[tuple[Value, Index, Temp | None], Temp] = {}
+        #: For each instruction so far, the node whose lowering made it.
+        self.authors: list[Node] = []
+        self.active = [group.root]
+
+    def launch(self) -> Launch:
+        stage = stages_of(self.group.root, self.read, self.write)[self.group.stage]
+        index, variables = loops_over(stage.shape)
+        with ops.set_handler(self.recorder):
+            stage.body(index)
+        self.credit()
+        kernel = self.recorder.finish(variables, tuple(self.buffers.values()))
+        indexers = (self.authors[it.result.number] for it in kernel.find("indirect_indexing"))
+        nodes = tuple(dict.fromkeys(self.authors))
+        return Launch(kernel, tuple(self.buffers), nodes, tuple(indexers))
+
+    def read(self, value: Value, index: Index) -> Scalar:
+        if value.type.size == 0:  # only ever asked for under a false mask or in an empty loop
+            return ops.constant(0, value.type.dtype)
+        index = tuple(map(self.simplify, index))
+        node = self.group.fused.get(value)
+        if node is None:
+            return ops.load(self.buffer(value), self.position(value, index))
+        key = (value, index, self.recorder.mask)
+        if key not in self.elements:
+            self.credit()
+            self.active.append(node)
+            self.elements[key] = primitive_of(node).lower(index, *operands_of(node, self.read))
+            if value in self.group.also_stored:
+                self.write(value, index, self.elements[key], None)
+            self.credit()
+            self.active.pop()
+        return self.elements[key]
+
+    def write(self, value: Value, index: Index, element: Scalar, combine: str | None) -> None:
+        ops.store(self.buffer(value), self.position(value, index), element, combine)
+
+    def position(self, value: Value, index: Index) -> Dim:
+        return self.simplify(flatten_index(index, value.type.shape))
+
+    def buffer(self, value: Value) -> Buffer:
+        return self.buffers.setdefault(value, Buffer(len(self.buffers), value.type.dtype))
+
+    def credit(self) -> None:
+        self.authors += [self.active[-1]] * (len(self.recorder.instructions) - len(self.authors))

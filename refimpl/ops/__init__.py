@@ -1,0 +1,13 @@
+"""The primitives: a closed set of ops that neither promote nor broadcast their operands."""
+
+from refimpl.ops import along_axes, control, indexed, movement, pointwise, sources, transcendental
+
+__all__ = [
+    "along_axes",
+    "control",
+    "indexed",
+    "movement",
+    "pointwise",
+    "sources",
+    "transcendental",
+]

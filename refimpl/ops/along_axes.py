@@ -1,0 +1,180 @@
+"""Primitives that work along whole axes. Float sums are taken in float64 and rounded once."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from refimpl.ir.dims import as_atom
+from refimpl.ir.op import Accuracy, Check, Pattern, Primitive, require, require_axis, require_kind
+from refimpl.ir.types import FLOAT64, INT64, NUMBERS, Array, DType, TensorType
+from refimpl.loops.handlers import ops
+from refimpl.loops.indices import Index, Variable, loops_over, replace_axes
+from refimpl.loops.operands import Operand, Result, Scalar, Stage
+from refimpl.ops.combining import combine, identity, require_combiner
+
+
+def _widened(x: Array, copy: bool = False) -> Array:
+    """`x` in row-major order, so that its layout cannot change a sum, and with floats as float64."""
+    return x.astype(FLOAT64 if x.dtype.kind == "f" else x.dtype, order="C", copy=copy)
+
+
+def _combined(kind: str, variables: tuple[Variable, ...], value: Scalar, dtype: DType) -> Scalar:
+    """A reduction, or what is left of one when its axes have size one."""
+    if variables:
+        return ops.reduction(kind, variables, value)
+    return getattr(ops, kind)(ops.constant(identity(kind, dtype), dtype), value)
+
+
+def reduced_type(x: TensorType, axes: tuple[int, ...]) -> TensorType:
+    require(list(axes) == sorted(set(axes)), f"axes {list(axes)} must ascend, without repeats")
+    for axis in axes:
+        require_axis(x, axis)
+    return TensorType(x.dtype, replace_axes(x.shape, axes, [1] * len(axes)))
+
+
+class Reduce(Primitive):
+    """The elements along `axes` combined by "add", "mul", "max" or "min". The axes stay, as size 1.
+
+    No elements give the identity: 0, 1, or the lowest or highest value of the dtype. Only float
+    sums and products depend on the order.
+    """
+
+    kind: str
+    axes: tuple[int, ...]
+    accuracy, pattern = Accuracy.ANY_ORDER, Pattern.REDUCTION
+
+    def infer(self, x: TensorType) -> TensorType:
+        require_combiner(self.kind, x)
+        return reduced_type(x, self.axes)
+
+    def evaluate(self, x: Array) -> Array:
+        def along_rows(ufunc: np.ufunc, rows: Array) -> Array:
+            return ufunc.reduce(rows, 1, rows.dtype, initial=identity(self.kind, rows.dtype))
+
+        shape = [1 if axis in self.axes else size for axis, size in enumerate(x.shape)]
+        length = math.prod(x.shape[axis] for axis in self.axes)
+        rows = _widened(np.moveaxis(x, self.axes, range(-len(self.axes), 0)))
+        result = combine(self.kind, along_rows, rows.reshape(math.prod(shape), length))
+        return result.astype(x.dtype).reshape(shape)
+
+    def lower(self, index: Index, x: Operand) -> Scalar:
+        inner, variables = loops_over(tuple(x.shape[axis] for axis in self.axes), inside=index)
+        return _combined(self.kind, variables, x[replace_axes(index, self.axes, inner)], x.dtype)
+
+
+class ArgReduce(Primitive):
+    """The position of the first "max" or "min" along `axis`, which stays as size 1. NaN wins."""
+
+    kind: str
+    axis: int
+    accuracy, pattern = Accuracy.EXACT, Pattern.REDUCTION
+
+    def infer(self, x: TensorType) -> TensorType:
+        require(self.kind in ("max", "min"), f"the kind is max or min, not {self.kind!r}")
+        return TensorType(INT64, reduced_type(x, (self.axis,)).shape)
+
+    def conditions(self, x: TensorType) -> list[Check]:
+        return [Check(1, "<=", x.shape[self.axis], f"an empty axis has no {self.kind}")]
+
+    def evaluate(self, x: Array) -> Array:
+        find = np.argmax if self.kind == "max" else np.argmin
+        return find(x, self.axis, keepdims=True).astype(INT64)
+
+    def lower(self, index: Index, x: Operand) -> Scalar:
+        (step,), variables = loops_over((x.shape[self.axis],), inside=index)
+        element = x[replace_axes(index, [self.axis], [step])]
+        best = _combined(self.kind, variables, element, x.dtype)
+        is_best = ops.or_(ops.eq(element, best), ops.not_(ops.eq(element, element)))
+        never = ops.constant(identity("min", INT64), INT64)
+        return _combined("min", variables, ops.select(is_best, ops.index_expr(step), never), INT64)
+
+
+def _along_rows(
+    axis: int, result: Result, x: Operand, function: Callable[[Variable | None, Scalar], Scalar]
+) -> Stage:
+    """A stage whose innermost loop is `axis`. `function` gets no variable if that has size one."""
+
+    def body(rotated: Index) -> None:
+        index = (*rotated[:axis], rotated[-1], *rotated[axis:-1])
+        step = as_atom(rotated[-1])
+        result[index] = function(step if isinstance(step, Variable) else None, x[index])
+
+    return Stage((*x.shape[:axis], *x.shape[axis + 1 :], x.shape[axis]), body)
+
+
+class Cumulate(Primitive):
+    """Each element combined, by "add", "mul", "max" or "min", with those before it along `axis`."""
+
+    kind: str
+    axis: int
+    accuracy, pattern = Accuracy.ANY_ORDER, Pattern.STAGED
+
+    def infer(self, x: TensorType) -> TensorType:
+        require_combiner(self.kind, x)
+        require_axis(x, self.axis)
+        return x
+
+    def evaluate(self, x: Array) -> Array:
+        def running(ufunc: np.ufunc, wide: Array) -> Array:
+            return ufunc.accumulate(wide, self.axis, wide.dtype)
+
+        return combine(self.kind, running, _widened(x)).astype(x.dtype)
+
+    def lower(self, result: Result, x: Operand) -> Iterator[Stage]:
+        def running(step: Variable | None, element: Scalar) -> Scalar:
+            return ops.scan(self.kind, step, element) if step else element
+
+        yield _along_rows(self.axis, result, x, running)
+
+
+class Argsort(Primitive):
+    """The positions that put `axis` in ascending order. Ties keep their order, and NaN is last."""
+
+    axis: int
+    accuracy, pattern = Accuracy.EXACT, Pattern.STAGED
+
+    def infer(self, x: TensorType) -> TensorType:
+        require_axis(x, self.axis)
+        return TensorType(INT64, x.shape)
+
+    def evaluate(self, x: Array) -> Array:
+        return np.argsort(x, self.axis, kind="stable").astype(INT64)
+
+    def lower(self, result: Result, x: Operand) -> Iterator[Stage]:
+        def ranked(step: Variable | None, element: Scalar) -> Scalar:
+            return ops.sort(step, element) if step else ops.index_expr(0)
+
+        yield _along_rows(self.axis, result, x, ranked)
+
+
+class Matmul(Primitive):
+    """The matrix product over the last two axes. The axes before them must match."""
+
+    accuracy, pattern = Accuracy.ANY_ORDER, Pattern.CONTRACTION
+
+    def infer(self, a: TensorType, b: TensorType) -> TensorType:
+        require_kind(a, NUMBERS)
+        require(a.dtype == b.dtype, f"operands differ in dtype, {a} and {b}")
+        require(a.rank == b.rank >= 2, f"operands need one rank, at least 2, not {a} and {b}")
+        require(a.shape[:-2] == b.shape[:-2], f"batch sizes differ, {a} and {b}")
+        return TensorType(a.dtype, (*a.shape[:-1], b.shape[-1]))
+
+    def conditions(self, a: TensorType, b: TensorType) -> list[Check]:
+        return [Check(a.shape[-1], "==", b.shape[-2], f"inner sizes differ, {a} and {b}")]
+
+    def evaluate(self, a: Array, b: Array) -> Array:
+        def widened(x: Array) -> Array:
+            # A matrix that is only repeated over the batch is widened once. It is always copied,
+            # because NumPy takes another route, with other roundings, when a and b share memory.
+            once = x[tuple(slice(None if stride else 1) for stride in x.strides[:-2])]
+            return np.broadcast_to(_widened(once, copy=True), x.shape)
+
+        return np.matmul(widened(a), widened(b)).astype(a.dtype)
+
+    def lower(self, index: Index, a: Operand, b: Operand) -> Scalar:
+        (step,), variables = loops_over(a.shape[-1:], inside=index)
+        left, right = a[*index[:-1], step], b[*index[:-2], step, index[-1]]
+        if variables:
+            return ops.dot(variables, left, right)
+        return _combined("add", (), ops.mul(left, right), a.dtype)

@@ -1,0 +1,309 @@
+"""Exact pointwise primitives: IEEE 754 rounded at every op, and integers that wrap."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import numpy as np
+
+from refimpl.ir.op import Accuracy, Pattern, Primitive, python_name, require, require_kind
+from refimpl.ir.types import (
+    BITS,
+    BOOL,
+    EVERY_KIND,
+    FLOAT32,
+    FLOATS,
+    INTEGERS,
+    NUMBERS,
+    Array,
+    DType,
+    TensorType,
+)
+from refimpl.loops.handlers import ops
+from refimpl.loops.indices import Index
+from refimpl.loops.operands import Operand, Scalar
+
+
+class Pointwise(Primitive, abstract=True):
+    """Operands of one type, and a result of their shape."""
+
+    accuracy = Accuracy.EXACT
+    pattern = Pattern.POINTWISE
+    #: The NumPy function that defines the op, unless `evaluate` is overridden.
+    function: ClassVar[Callable[..., Any]]
+    arity: ClassVar[int] = 1
+    kinds: ClassVar[str] = NUMBERS
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        require(len(operands) == self.arity, f"takes {self.arity} operand(s), not {len(operands)}")
+        require(
+            len(set(operands)) == 1,
+            f"operands differ in type, {' and '.join(map(str, operands))}",
+        )
+        require_kind(operands[0], self.kinds)
+        return operands[0]
+
+    def evaluate(self, *operands: Array) -> Array:
+        return type(self).function(*operands)
+
+    def lower(self, index: Index, *operands: Operand) -> Scalar:
+        elements = [operand[index] for operand in operands]
+        return getattr(ops, python_name(self.name))(*elements, *self.attributes.values())
+
+
+class Neg(Pointwise):
+    """-x. The most negative integer is its own negation."""
+
+    function = np.negative
+
+
+class Abs(Pointwise):
+    """|x|. The most negative integer stays negative."""
+
+    function = np.abs
+
+
+class Floor(Pointwise):
+    """The largest whole number that is not above x."""
+
+    function, kinds = np.floor, FLOATS
+
+
+class Ceil(Pointwise):
+    """The smallest whole number that is not below x."""
+
+    function, kinds = np.ceil, FLOATS
+
+
+class Trunc(Pointwise):
+    """x rounded toward zero."""
+
+    function, kinds = np.trunc, FLOATS
+
+
+class Rint(Pointwise):
+    """The nearest whole number, with ties to even."""
+
+    function, kinds = np.rint, FLOATS
+
+
+class Sqrt(Pointwise):
+    """The square root, correctly rounded."""
+
+    function, kinds = np.sqrt, FLOATS
+
+
+class Not(Pointwise):
+    """Every bit of x inverted."""
+
+    function, kinds = np.invert, BITS
+
+
+class Add(Pointwise):
+    """x + y."""
+
+    function, arity = np.add, 2
+
+
+class Sub(Pointwise):
+    """x - y."""
+
+    function, arity = np.subtract, 2
+
+
+class Mul(Pointwise):
+    """x * y."""
+
+    function, arity = np.multiply, 2
+
+
+class Div(Pointwise):
+    """x / y, correctly rounded."""
+
+    function, arity, kinds = np.divide, 2, FLOATS
+
+
+def with_ordered_zeros(extreme: Callable[..., Array], *operands: Array) -> Array:
+    """Any form of NumPy's maximum or minimum, mended so that -0.0 is below 0.0.
+
+    The sign of an extreme is the extreme of the signs.
+    """
+    result = extreme(*operands)
+    if result.dtype.kind != "f" or result.all():
+        return result
+    signs = extreme(*(np.copysign(x.dtype.type(1), x) for x in operands))
+    return np.where(result == 0, np.copysign(result, signs), result)
+
+
+class Max(Pointwise):
+    """The larger of x and y. NaN wins, and 0.0 is above -0.0."""
+
+    function, arity, kinds = np.maximum, 2, EVERY_KIND
+
+    def evaluate(self, *operands: Array) -> Array:
+        return with_ordered_zeros(np.maximum, *operands)
+
+
+class Min(Pointwise):
+    """The smaller of x and y. NaN wins, and -0.0 is below 0.0."""
+
+    function, arity, kinds = np.minimum, 2, EVERY_KIND
+
+    def evaluate(self, *operands: Array) -> Array:
+        return with_ordered_zeros(np.minimum, *operands)
+
+
+class Quot(Pointwise):
+    """x / y rounded toward zero. Division by zero gives 0, and the one overflow wraps."""
+
+    arity, kinds = 2, INTEGERS
+
+    def evaluate(self, *operands: Array) -> Array:
+        x, y = operands
+        return (x - np.fmod(x, y)) // y
+
+
+class Rem(Pointwise):
+    """The remainder of x / y, with the sign of x. For integers, the remainder by zero is 0."""
+
+    function, arity = np.fmod, 2
+
+
+class And(Pointwise):
+    """The bits that are set in both x and y."""
+
+    function, arity, kinds = np.bitwise_and, 2, BITS
+
+
+class Or(Pointwise):
+    """The bits that are set in x or y."""
+
+    function, arity, kinds = np.bitwise_or, 2, BITS
+
+
+class Xor(Pointwise):
+    """The bits that are set in just one of x and y."""
+
+    function, arity, kinds = np.bitwise_xor, 2, BITS
+
+
+class Shl(Pointwise):
+    """x << y. A count that is negative or too wide gives 0."""
+
+    function, arity, kinds = np.left_shift, 2, INTEGERS
+
+
+class Shr(Pointwise):
+    """x >> y, keeping the sign. A count that is negative or too wide leaves only the sign."""
+
+    function, arity, kinds = np.right_shift, 2, INTEGERS
+
+
+class Comparison(Pointwise, abstract=True):
+    arity, kinds = 2, EVERY_KIND
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return TensorType(BOOL, super().infer(*operands).shape)
+
+
+class Eq(Comparison):
+    """x == y. The two zeros are equal, and NaN equals nothing."""
+
+    function = np.equal
+
+
+class Lt(Comparison):
+    """x < y. False if either is NaN."""
+
+    function = np.less
+
+
+class Le(Comparison):
+    """x <= y. False if either is NaN."""
+
+    function = np.less_equal
+
+
+class Select(Pointwise):
+    """x where the condition holds, and y elsewhere."""
+
+    function, arity, kinds = np.where, 3, EVERY_KIND
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        require(len(operands) == 3, f"takes 3 operands, not {len(operands)}")
+        condition, x, y = operands
+        require(x == y, f"operands differ in type, {x} and {y}")
+        require(condition == TensorType(BOOL, x.shape), f"{condition} cannot select among {x}")
+        return x
+
+
+class Cast(Pointwise):
+    """x as another dtype.
+
+    To a float, it rounds once. Between integers, it wraps. From a float to an integer, it
+    truncates, saturates to 64 bits with NaN giving 0, then wraps. To bool, it is x != 0.
+    """
+
+    dtype: DType
+    kinds = EVERY_KIND
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return TensorType(self.dtype, super().infer(*operands).shape)
+
+    def evaluate(self, *operands: Array) -> Array:
+        (x,) = operands
+        if x.dtype.kind != "f" or self.dtype.kind not in INTEGERS:
+            return x.astype(self.dtype)
+        x = x.astype(np.float64)
+        signed = np.where(np.abs(x) < 2.0**63, x, 0).astype(np.int64)
+        signed = np.where(x <= -(2.0**63), -(2**63), np.where(x >= 2.0**63, 2**63 - 1, signed))
+        if self.dtype != np.uint64:
+            return signed.astype(self.dtype)
+        upper_half = np.where((x >= 2.0**63) & (x < 2.0**64), x, 0).astype(np.uint64)
+        upper_half = np.where(x >= 2.0**64, np.uint64(2**64 - 1), upper_half)
+        return np.where(x >= 2.0**63, upper_half, signed.astype(np.uint64))
+
+
+class Bitcast(Pointwise):
+    """The bits of x read as another dtype of the same width."""
+
+    dtype: DType
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        x = super().infer(*operands)
+        require(
+            self.dtype.kind in NUMBERS and self.dtype.itemsize == x.dtype.itemsize,
+            f"{x.dtype} cannot be read as {self.dtype}",
+        )
+        return TensorType(self.dtype, x.shape)
+
+    def evaluate(self, *operands: Array) -> Array:
+        return operands[0].view(self.dtype)
+
+
+class RoundTo(Pointwise):
+    """A float32 rounded to the precision of "bf16" or "tf32", with ties to even."""
+
+    format: str
+    kinds = FLOATS
+    dropped_bits: ClassVar[dict[str, int]] = {"bf16": 16, "tf32": 13}
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        x = super().infer(*operands)
+        require(x.dtype == FLOAT32, f"takes float32, not {x.dtype}")
+        require(self.format in self.dropped_bits, f"unknown format {self.format!r}")
+        return x
+
+    def evaluate(self, *operands: Array) -> Array:
+        (x,) = operands
+        _, exponent = np.frexp(x)
+        spacing = np.ldexp(1.0, np.maximum(exponent, -125) - 24 + self.dropped_bits[self.format])
+        return (np.rint(x / spacing) * spacing).astype(np.float32)
+
+    def lower(self, index: Index, *operands: Operand) -> Scalar:
+        x, dropped, uint32 = operands[0][index], self.dropped_bits[self.format], np.dtype("uint32")
+        shift, one = ops.constant(dropped, uint32), ops.constant(1, uint32)
+        bits = ops.bitcast(x, uint32)
+        is_odd = ops.and_(ops.shr(bits, shift), one)
+        nudged = ops.add(ops.add(bits, is_odd), ops.constant(2 ** (dropped - 1) - 1, uint32))
+        rounded = ops.bitcast(ops.shl(ops.shr(nudged, shift), shift), FLOAT32)
+        return ops.select(ops.eq(x, x), rounded, x)

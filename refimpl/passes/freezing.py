@@ -1,0 +1,51 @@
+"""Turning inputs into constants."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from refimpl.errors import InputError
+from refimpl.interpreter.arguments import as_array, bind_sizes
+from refimpl.interpreter.executor import merge_named, require_graph
+from refimpl.ir.dims import Symbol, substitute
+from refimpl.ir.graph import Graph, Node, Value
+from refimpl.ir.types import Array, TensorType, read_only_copy
+from refimpl.ir.verify import verify
+from refimpl.ops.sources import Constant
+from refimpl.passes.rewriting import Rewriter, map_regions
+
+
+def freeze(graph: Graph, /, inputs: Any = None, **arrays: Any) -> Graph:
+    """`graph` with the named inputs fixed to copies of these arrays.
+
+    A frozen input that the graph writes to becomes state. Sizes that the arrays decide are fixed
+    throughout the graph.
+    """
+    parameters = {value.name: value for value in require_graph(graph).parameters}
+    frozen: dict[Value, Array] = {}
+    for name, argument in merge_named(inputs, arrays).items():
+        if name not in parameters:
+            raise InputError(f"there is no input named {name!r} among {list(parameters)}")
+        frozen[parameters[name]] = read_only_copy(as_array(parameters[name], argument))
+    sizes = bind_sizes(list(frozen), list(frozen.values()))
+    return verify(_Freezer(frozen, sizes).rewrite(graph))
+
+
+class _Freezer(Rewriter):
+    def __init__(self, frozen: Mapping[Value, Array], sizes: Mapping[Symbol, int]) -> None:
+        super().__init__()
+        self.frozen, self.sizes = frozen, sizes
+
+    def input(self, graph: Graph, value: Value) -> Value:
+        if value in graph.state:
+            return super().input(graph, value)
+        if value not in self.frozen:
+            shape = (substitute(dim, self.sizes) for dim in value.type.shape)
+            return self.builder.input(value.name, TensorType(value.type.dtype, shape))
+        if value in graph.updates:
+            return self.builder.state_input(value.name, self.frozen[value])
+        self.builder.source = value.name
+        return self.builder.emit(Constant(self.frozen[value]))
+
+    def node(self, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+        op = map_regions(node, lambda region: _Freezer({}, self.sizes).rewrite(region))
+        return self.builder.emit_many(op.with_sizes(self.sizes), inputs)

@@ -1,0 +1,45 @@
+"""The walk that all passes share: re-emit a graph, node by node, into a new builder."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+from refimpl.ir.builder import Builder
+from refimpl.ir.graph import Graph, Node, Value
+from refimpl.ir.op import Op
+from refimpl.ir.trees import map_leaves
+
+
+class Rewriter:
+    """Copies a graph. A pass overrides `node` to emit something else in a node's place."""
+
+    def __init__(self) -> None:
+        self.builder = Builder()
+        #: What stands for each value of the old graph.
+        self.values: dict[Value, Value] = {}
+
+    def rewrite(self, graph: Graph) -> Graph:
+        for value in graph.inputs:
+            self.values[value] = self.input(graph, value)
+        for node in graph.nodes:
+            self.builder.source = node.source
+            outputs = self.node(node, [self.values[value] for value in node.inputs])
+            self.values.update(zip(node.outputs, outputs, strict=True))
+        return self.builder.finish(
+            map_leaves(lambda position: self.values[graph.outputs[position]], graph.structure),
+            {self.values[target]: self.values[value] for target, value in graph.updates.items()},
+            graph.output_names,
+        )
+
+    def input(self, graph: Graph, value: Value) -> Value:
+        if value in graph.state:
+            return self.builder.state_input(value.name, graph.state[value])
+        return self.builder.input(value.name, value.type)
+
+    def node(self, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+        return self.builder.emit_many(node.op, inputs)
+
+
+def map_regions(node: Node, transform: Callable[[Graph], Graph]) -> Op:
+    """The op of `node`, with `transform` applied to each of its regions."""
+    regions = {name: transform(region) for name, region in node.regions.items()}
+    return dataclasses.replace(node.op, **regions) if regions else node.op

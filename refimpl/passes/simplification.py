@@ -1,0 +1,122 @@
+"""Rewrites that keep every bit, and the merging of nodes that compute the same thing.
+
+Most of school algebra is false for floats: `x * 0` is NaN for an infinite x, and `x + 0.0` turns
+-0.0 into 0.0. A rule belongs here only if it holds for every input, NaN payloads aside.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from refimpl.ir.graph import Graph, Node, Value
+from refimpl.ir.op import Op, Pattern
+from refimpl.ops.movement import Broadcast, Concat, Movement, Reshape, Slice, Transpose
+from refimpl.ops.pointwise import Add, Cast, Div, Mul, Pointwise, Sub
+from refimpl.ops.sources import Constant
+from refimpl.ops.transcendental import Pow
+from refimpl.passes.dead_code import remove_dead_code
+from refimpl.passes.rewriting import Rewriter, map_regions
+
+
+def simplify(graph: Graph) -> Graph:
+    """`graph` after the rules below, common subexpression elimination and dead code removal."""
+    return remove_dead_code(Simplifier().rewrite(graph))
+
+
+class Simplifier(Rewriter):
+    def __init__(self) -> None:
+        super().__init__()
+        self._emitted: dict[tuple[Any, ...], Sequence[Value]] = {}
+
+    def node(self, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+        return self.emit_many(map_regions(node, simplify), inputs)
+
+    def emit(self, op: Op, *inputs: Value) -> Value:
+        return self.emit_many(op, inputs)[0]
+
+    def emit_many(self, op: Op, inputs: Sequence[Value]) -> Sequence[Value]:
+        key = (op, *inputs)
+        if key not in self._emitted:
+            attempts = (rule(self, op, *inputs) for kind, rule in RULES if isinstance(op, kind))
+            replacement = next(filter(None, attempts), None)
+            self._emitted[key] = (
+                [replacement] if replacement else self.builder.emit_many(op, inputs)
+            )
+        return self._emitted[key]
+
+    def made_by(self, value: Value, record: type[Op]) -> Any:
+        """The node that makes `value`, if its op is a `record`."""
+        node = self.builder.producers.get(value)
+        return node if node and isinstance(node.op, record) else None
+
+    def is_all(self, value: Value, number: float) -> bool:
+        """Whether `value` is one constant, with the bits of `number`, perhaps repeated."""
+        while (node := self.made_by(value, Movement)) and node.op.pattern is Pattern.VIEW:
+            value = node.inputs[0]
+        node = self.made_by(value, Constant)
+        expected = np.array(number).astype(value.type.dtype)
+        return (
+            bool(node) and node.op.value.size == 1 and node.op.value.tobytes() == expected.tobytes()
+        )
+
+
+def _changes_nothing(s: Simplifier, op: Any, x: Value, *others: Value) -> Value | None:
+    """A cast, reshape, broadcast or forward slice to the same type, or a concat of one, is x."""
+    is_forward = not isinstance(op, Slice) or (set(op.steps) <= {1} and set(op.starts) <= {0})
+    return x if not others and is_forward and op.infer(x.type) == x.type else None
+
+
+def _merge_alike(s: Simplifier, op: Reshape | Broadcast, x: Value) -> Value | None:
+    """reshape(reshape(x)) -> reshape(x), and the same for broadcasts."""
+    inner = s.made_by(x, type(op))
+    if inner and all(check.verdict() for check in op.conditions(x.type)):
+        return s.emit(op, inner.inputs[0])
+    return None
+
+
+def _merge_transposes(s: Simplifier, op: Transpose, x: Value) -> Value | None:
+    """transpose(transpose(x)) -> transpose(x), which is x if no axis moves."""
+    if inner := s.made_by(x, Transpose):
+        return s.emit(Transpose(tuple(inner.op.order[axis] for axis in op.order)), *inner.inputs)
+    return x if list(op.order) == sorted(op.order) else None
+
+
+def _neutral_operand(s: Simplifier, op: Op, x: Value, y: Value) -> Value | None:
+    """x + -0.0, x - 0.0, x * 1 and x / 1 are x."""
+    neutral = {Add: -0.0, Sub: 0.0, Mul: 1, Div: 1}[type(op)]  # type: ignore[index]
+    if s.is_all(y, neutral):
+        return x
+    return y if isinstance(op, Add | Mul) and s.is_all(x, neutral) else None
+
+
+def _square(s: Simplifier, op: Pow, x: Value, y: Value) -> Value | None:
+    """pow(x, 2) -> x * x, which is how pow is defined there."""
+    return s.emit(Mul(), x, x) if s.is_all(y, 2) else None
+
+
+def _compute_before_repeating(s: Simplifier, op: Pointwise, *operands: Value) -> Value | None:
+    """f(broadcast(x), broadcast(y)) -> broadcast(f(x, y)), along the axes where all repeat."""
+    repeaters = [s.made_by(operand, Broadcast) for operand in operands]
+    if not all(repeaters):
+        return None
+    shape, sources = operands[0].type.shape, [node.inputs[0] for node in repeaters]
+    small = tuple(
+        1 if all(source.type.shape[axis] == 1 for source in sources) else size
+        for axis, size in enumerate(shape)
+    )
+    if small == shape:
+        return None
+    return s.emit(Broadcast(shape), s.emit(op, *(s.emit(Broadcast(small), it) for it in sources)))
+
+
+RULES: list[tuple[Any, Callable[..., Value | None]]] = [
+    (Cast | Reshape | Broadcast | Slice | Concat, _changes_nothing),
+    (Reshape | Broadcast, _merge_alike),
+    (Transpose, _merge_transposes),
+    (Add | Sub | Mul | Div, _neutral_operand),
+    (Pow, _square),
+    (Pointwise, _compute_before_repeating),
+]
