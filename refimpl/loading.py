@@ -5,19 +5,18 @@ from __future__ import annotations
 import os
 import posixpath
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from refimpl.errors import InputError, LoadError, TruefoldError, needs_extra
+from refimpl.errors import InputError, LoadError, needs_extra
+from refimpl.files import blaming
 from refimpl.ir.graph import Graph
 from refimpl.ir.parser import parse
 
 if TYPE_CHECKING:
     import onnx
 
-_TEXT_FORM = re.compile(rb"(\xef\xbb\xbf)?(\s|#[^\n]*+)*+(truefold|graph)\b")
+_TEXT_FORM = re.compile(rb"(\xef\xbb\xbf)?(\s|#[^\n]*+)*+(truefold|graph)\b|\xff\xfe|\xfe\xff")
 _HUB = "hf://"
 
 
@@ -41,7 +40,7 @@ def read_file(path: str | os.PathLike[str]) -> Graph | onnx.ModelProto:
         raise InputError(f"expected a path, not {type(path).__name__}")
     with blaming(path):
         data = local_file(path).read_bytes()
-        if _TEXT_FORM.match(data):
+        if is_text_form(data):
             return parse(data.decode("utf-8-sig"))
         from refimpl.frontends.onnx.files import external_tensors, fill_tensors, parse_model
 
@@ -49,6 +48,10 @@ def read_file(path: str | os.PathLike[str]) -> Graph | onnx.ModelProto:
         for location, tensors in external_tensors(model).items():
             fill_tensors(tensors, _beside(os.fspath(path), location))
         return model
+
+
+def is_text_form(data: bytes) -> bool:
+    return bool(_TEXT_FORM.match(data))
 
 
 def local_file(path: str | os.PathLike[str]) -> Path:
@@ -71,17 +74,3 @@ def _beside(model: str, location: str) -> Path:
     if model.startswith(_HUB):
         return local_file(posixpath.join(posixpath.dirname(model), location))
     return Path(model).parent / location
-
-
-@contextmanager
-def blaming(path: Any) -> Iterator[None]:
-    """Put the file's name in front of whatever goes wrong."""
-    try:
-        yield
-    except TruefoldError as error:
-        error.args = (f"{path}: {error}",)
-        raise
-    except OSError as error:
-        raise LoadError(f"{error.filename or path}: {error.strerror or error}") from None
-    except UnicodeError as error:
-        raise LoadError(f"{path}: text must be UTF-8: {error}") from None

@@ -79,4 +79,4 @@ if __name__ == "__main__":
         "refimpl/ops/error_function_coefficients.py",
         {"ERF_NEAR_ZERO": fit(erf_correction, 0, 1, 12), "ERFC_PIECES": erfc_pieces()},
     )
-    write("fastpath/cpu/coefficients.py", vector_math())
+    write("fastpath/cpu/simd/coefficients.py", vector_math())

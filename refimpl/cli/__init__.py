@@ -1,1 +1,1 @@
-
+"""The `truefold` command."""

@@ -1,6 +1,6 @@
 """Backends: anything that turns a graph into a callable. They are found through entry points."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from importlib.metadata import entry_points
 from typing import Any, Protocol
 
@@ -8,9 +8,14 @@ from refimpl.errors import InputError
 from refimpl.interpreter.executor import Interpreter
 from refimpl.ir.graph import Graph, Node
 
+#: Wraps a list of slow steps, so that a terminal can show how far the work has got.
+Progress = Callable[[Sequence[Any]], Iterable[Any]]
+
 
 class Backend(Protocol):
-    def compile(self, graph: Graph, threads: int | None = None) -> Callable[..., Any]:
+    def compile(
+        self, graph: Graph, threads: int | None = None, progress: Progress = iter
+    ) -> Callable[..., Any]:
         """A callable that takes and returns what `Interpreter(graph)` does."""
 
     def supports(self, node: Node) -> bool:
@@ -18,7 +23,9 @@ class Backend(Protocol):
 
 
 class ReferenceBackend:
-    def compile(self, graph: Graph, threads: int | None = None) -> Interpreter:
+    def compile(
+        self, graph: Graph, threads: int | None = None, progress: Progress = iter
+    ) -> Interpreter:
         return Interpreter(graph)
 
     def supports(self, node: Node) -> bool:

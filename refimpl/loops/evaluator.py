@@ -38,14 +38,16 @@ def evaluate_kernel(kernel: Kernel, buffers: Sequence[Array], sizes: Sizes) -> N
             tiles += [{**tile, outer: tile[outer][half:]}, {**tile, outer: tile[outer][:half]}]
         else:
             with np.errstate(all="ignore"):
-                kernel.replay(EvaluatingHandler(buffers, sizes, tile))
+                kernel.replay(EvaluatingHandler(kernel, buffers, sizes, tile))
 
 
 class EvaluatingHandler(PointwiseByRecord):
     """Computes every step of one tile at once."""
 
-    def __init__(self, buffers: Sequence[Array], sizes: Sizes, tile: dict[Variable, range]) -> None:
-        self.buffers = buffers
+    def __init__(
+        self, kernel: Kernel, buffers: Sequence[Array], sizes: Sizes, tile: dict[Variable, range]
+    ) -> None:
+        self.variables, self.buffers = kernel.variables, buffers
         self.rank = 1 + max((variable.level for variable in tile), default=0)
         self.grids: dict[Atom, Any] = {**sizes}  # type: ignore[dict-item]
         for variable, steps in tile.items():
@@ -65,7 +67,8 @@ class EvaluatingHandler(PointwiseByRecord):
         return values
 
     def store(self, buffer: Buffer, index: Dim, value: Array, combine: str | None) -> None:
-        positions, values = np.broadcast_arrays(self._inside(buffer, self.index_expr(index)), value)
+        positions = self._spread(self._inside(buffer, self.index_expr(index)), *self.variables)
+        positions, values = np.broadcast_arrays(positions, value)
         target = self.buffers[buffer.number]
         if combine is None:
             target[positions] = values

@@ -1,0 +1,41 @@
+"""The fast path as a backend, which is how the command line reaches it."""
+
+from collections.abc import Iterator
+
+from fastpath.compiler import build, checked_threads, generate_all
+from fastpath.cpu.target import host
+from fastpath.plan.planning import Plan, make_plan
+from fastpath.runtime.program import Program
+from refimpl.interpreter.backend import Progress
+from refimpl.ir.graph import Graph, Node
+from refimpl.ir.op import Control
+from refimpl.loops.printer import format_kernel
+
+
+class FastBackend:
+    def compile(
+        self, graph: Graph, threads: int | None = None, progress: Progress = iter
+    ) -> Program:
+        return build(make_plan(graph), host(), checked_threads("cpu", threads), progress)
+
+    def supports(self, node: Node) -> bool:
+        return not isinstance(node.op, Control)
+
+    def kernels(self, graph: Graph) -> Iterator[str]:
+        plan = make_plan(graph)
+        return _listing(plan, [format_kernel(launch.kernel) for launch in plan.launches])
+
+    def code(self, graph: Graph) -> Iterator[str]:
+        plan = make_plan(graph)
+        sources = generate_all(plan, host(), checked_threads("cpu", None))
+        return _listing(plan, [source.text.rstrip() for source in sources])
+
+
+def _listing(plan: Plan, texts: list[str]) -> Iterator[str]:
+    """Each distinct text once, under the places in the user's model that it computes."""
+    users: dict[str, list[str]] = {}
+    for number, (launch, text) in enumerate(zip(plan.launches, texts, strict=True)):
+        sources = list(dict.fromkeys(node.source for node in launch.nodes if node.source))
+        shown = [*sources[:2], "...", sources[-1]] if len(sources) > 4 else sources
+        users.setdefault(text, []).append(f"# launch {number}: {', '.join(map(ascii, shown))}")
+    return ("\n".join([*comments, text]) for text, comments in users.items())

@@ -1,0 +1,59 @@
+"""The whole pipeline: plan, generate, compile or find in the cache, and link into a program."""
+
+import os
+from functools import cache
+
+from fastpath.cpu.cache import kernel_address
+from fastpath.cpu.generation import generate
+from fastpath.cpu.source import KernelSource
+from fastpath.cpu.target import Target, host
+from fastpath.plan.planning import Plan, make_plan
+from fastpath.runtime.program import Program
+from fastpath.runtime.team import available_cpus
+from refimpl.errors import InputError, UnsupportedError
+from refimpl.interpreter.backend import Progress
+from refimpl.interpreter.executor import require_graph
+from refimpl.ir.graph import Graph
+from refimpl.loading import load
+
+MAX_THREADS = 1024
+
+
+def compile(
+    graph: Graph | str | os.PathLike[str], /, device: str = "cpu", threads: int | None = None
+) -> Program:
+    """A program that computes `graph`, or the graph in a file, for any values of its sizes.
+
+    `threads` defaults to the number of CPUs that this process may use.
+    """
+    threads = checked_threads(device, threads)
+    graph = load(graph) if isinstance(graph, str | os.PathLike) else require_graph(graph)
+    return build(make_plan(graph), host(), threads)
+
+
+def checked_threads(device: str, threads: int | None) -> int:
+    if device != "cpu":
+        raise UnsupportedError(f"device {device!r} is not supported ('cpu' is)")
+    if threads is None:
+        return available_cpus()
+    if not hasattr(threads, "__index__") or not 1 <= threads <= MAX_THREADS:
+        raise InputError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
+    return int(threads)
+
+
+def build(plan: Plan, target: Target, threads: int, progress: Progress = iter) -> Program:
+    sources = generate_all(plan, target, threads)
+    distinct = list({id(source): source for source in sources}.values())
+    addresses = {id(source): kernel_address(source, target) for source in progress(distinct)}
+    return Program(plan, sources, [addresses[id(source)] for source in sources], threads)
+
+
+def generate_all(plan: Plan, target: Target, threads: int) -> list[KernelSource]:
+    """The source of each launch. Launches of the same structure share one."""
+    once = cache(generate)
+    sources = []
+    for launch in plan.launches:
+        pairs = zip(launch.kernel.buffers, launch.values, strict=True)
+        constants = frozenset(buffer for buffer, value in pairs if value in plan.constants)
+        sources.append(once(launch.kernel, constants, target, threads))
+    return sources

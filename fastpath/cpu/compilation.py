@@ -1,0 +1,87 @@
+"""From Python source to an object file, through Numba. Only a miss in the cache imports this."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+from numba import types
+from numba.core import compiler, registry
+from numba.core.compiler_lock import global_compiler_lock
+
+from fastpath.cpu.simd.binding import VOCABULARY, Pointer
+from fastpath.cpu.simd.lanes import I64
+from fastpath.cpu.source import KernelSource
+from fastpath.cpu.target import Target
+from refimpl.ir.types import INT64
+
+WORDS = I64.as_pointer()
+#: Every kernel is called as `entry(frame, slots, start, stop, scratch)`.
+KERNEL_ENTRY = ir.FunctionType(I64, [WORDS, WORDS, I64, I64, I64])
+
+
+def compile_kernel(source: KernelSource, symbol: str, target: Target) -> bytes:
+    """An object file whose `symbol` runs the kernel on the arguments `frame[slots[i]]`."""
+    namespace = dict(VOCABULARY, __name__=__name__)
+    exec(source.text, namespace)
+    taken = [*map(Pointer, source.dtypes), *[types.int64] * source.size_count]
+
+    def arguments(builder: Any, frame: Any, slots: Any, *others: Any) -> list[Any]:
+        positions = (builder.load(builder.gep(slots, [I64(at)])) for at in range(len(taken)))
+        return [*others, *(builder.load(builder.gep(frame, [at])) for at in positions)]
+
+    signature = [types.int64, types.int64, Pointer(INT64), *taken]
+    return compile_function(namespace["kernel"], signature, symbol, target, KERNEL_ENTRY, arguments)
+
+
+def compile_plain(function: Callable[..., int], symbol: str, target: Target) -> bytes:
+    """An object file whose `symbol` is a C function from 64-bit integers to one."""
+    count = function.__code__.co_argcount
+    entry = ir.FunctionType(I64, [I64] * count)
+    return compile_function(
+        function, [types.int64] * count, symbol, target, entry, lambda _, *given: given
+    )
+
+
+@global_compiler_lock
+def compile_function(
+    function: Any,
+    signature: Sequence[Any],
+    symbol: str,
+    target: Target,
+    entry_type: Any,
+    arguments: Any,
+) -> bytes:
+    # With no wrappers, no runtime and no exceptions, the code needs nothing but the C library.
+    flags = compiler.Flags()
+    flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_compile = flags.no_rewrites = True
+    flags.error_model, flags.nrt = "numpy", False
+    typing, context = registry.cpu_target.typing_context, registry.cpu_target.target_context
+    result = compiler.compile_extra(
+        typing, context, function, tuple(signature), types.int64, flags, {}
+    )
+
+    wrapper = context.create_module("entry")
+    inner = context.declare_function(wrapper, result.fndesc)
+    builder = ir.IRBuilder(ir.Function(wrapper, entry_type, symbol).append_basic_block())
+    values = [
+        builder.inttoptr(value, context.get_value_type(it)) if isinstance(it, Pointer) else value
+        for value, it in zip(arguments(builder, *builder.function.args), signature, strict=True)
+    ]
+    builder.ret(context.call_conv.call_function(builder, inner, types.int64, signature, values)[1])
+
+    module = llvm.parse_assembly(result.library.get_llvm_str())
+    for library in dict.fromkeys(result.library._linking_libraries):
+        module.link_in(library._get_module_for_linking(), preserve=True)
+    module.link_in(llvm.parse_assembly(str(wrapper)))
+    for definition in (*module.functions, *module.global_variables):
+        if not definition.is_declaration and definition.name != symbol:
+            definition.linkage = "internal"
+    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+        cpu=target.cpu, features=target.features, opt=2, jit=True
+    )
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    options.loop_vectorization = options.slp_vectorization = False  # the vectors are explicit
+    passes = llvm.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
+    return machine.emit_object(module)

@@ -1,0 +1,41 @@
+"""From a launch to its source, and from a constant to the layout that the source wants."""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from fastpath.cpu.loop_nest import write_loop_nest
+from fastpath.cpu.source import KernelSource, Packing
+from fastpath.cpu.target import Target
+from fastpath.cpu.tiling import write_matmul, write_transposing
+from fastpath.plan.memory import ALIGNMENT
+from refimpl.ir.types import Array
+from refimpl.loops.kernel import Buffer, Kernel
+
+
+def generate(
+    kernel: Kernel, constants: Collection[Buffer], target: Target, threads: int
+) -> KernelSource:
+    tiled = write_matmul(kernel, constants, target, threads) or write_transposing(kernel, target)
+    return tiled or write_loop_nest(kernel, target)
+
+
+def aligned_bytes(count: int) -> Array:
+    """Zeroed memory that starts on a cache line."""
+    raw = np.zeros(count + ALIGNMENT, np.uint8)
+    skip = -raw.ctypes.data % ALIGNMENT
+    return raw[skip : skip + count]
+
+
+def pack(array: Array, packing: Packing) -> Array:
+    """Panels of `width` columns, each with its rows one after the other."""
+    strides = [step * array.itemsize for step in packing.strides]
+    view = np.lib.stride_tricks.as_strided(
+        array.reshape(-1)[packing.offset :], packing.shape, strides
+    )
+    *batch, depth, columns = packing.shape
+    shape = (*batch, -(-columns // packing.width), depth, packing.width)
+    panels = aligned_bytes(int(np.prod(shape)) * array.itemsize).view(array.dtype).reshape(shape)
+    for number, first in enumerate(range(0, columns, packing.width)):
+        panels[..., number, :, : columns - first] = view[..., first : first + packing.width]
+    return panels

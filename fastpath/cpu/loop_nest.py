@@ -1,0 +1,215 @@
+"""The source of a kernel as nested loops.
+
+Each value is computed in the outermost loop that can, just before the first loop that needs it. A
+reduction is a loop of its own there, so a softmax is three passes over a row that stays in cache.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+from fastpath.cpu.accumulators import Accumulator
+from fastpath.cpu.rows import worth_keeping
+from fastpath.cpu.source import KernelSource, Writer, ceil_divide
+from fastpath.cpu.statements import Simd, name, write_statement
+from fastpath.cpu.target import Target
+from fastpath.cpu.vectorisation import choose_lanes, estimate_work
+from fastpath.plan.costs import typical
+from refimpl.ir.dims import Dim, product
+from refimpl.ir.types import INT64
+from refimpl.loops.indices import Variable
+from refimpl.loops.kernel import Instruction, Kernel
+
+#: The price of the work that a thread takes at a time, so that finding its place costs little.
+_UNIT_OF_WORK = 16384
+
+
+def write_loop_nest(kernel: Kernel, target: Target) -> KernelSource:
+    return _LoopNest(kernel, target).source()
+
+
+class _LoopNest:
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        self.kernel, self.out = kernel, Writer(kernel)
+        self.lanes = choose_lanes(kernel, target)
+        self.worth_keeping = worth_keeping(kernel, self.lanes)
+        self.simd = Simd()
+        self.open: set[Variable] = set()
+        #: The instructions whose results can be named here, and those that wait in scratch rows.
+        self.ready: set[int] = set()
+        self.kept: set[int] = set()
+        self.scans: dict[int, Accumulator] = {}
+
+    def source(self) -> KernelSource:
+        shared, effects = self.shared_loops(), self.effects(self.kernel.variables)
+        counts: dict[str, Dim] = {repr(it): it.extent for it in shared[:-1]}
+        spans = {}
+        if shared:
+            last, lanes = shared[-1], self.lanes.get(shared[-1], 1)
+            grain = (
+                max(_UNIT_OF_WORK // typical(estimate_work(self.kernel, last)) // lanes, 1) * lanes
+            )
+            counts["part"] = ceil_divide(last.extent, grain)
+            spans[last] = (
+                f"part*{grain}",
+                f"min(part*{grain} + {grain}, {self.out.dim(last.extent)})",
+            )
+        self.compute(effects)
+        with self.out.block("for unit in range(start, stop)"):
+            self.out.split_unit(counts)
+            self.open.update(shared[:-1])
+            remaining = self.kernel.variables[max(len(shared) - 1, 0) :]
+            self.nest(remaining, effects, partial(self.write_stores, effects), spans)
+        work = estimate_work(self.kernel) // (8 if self.lanes else 1)
+        return self.out.finish(product(counts.values()), work, {})
+
+    def shared_loops(self) -> tuple[Variable, ...]:
+        """The outer loops, whose steps are shared out among threads. The last is cut into parts."""
+        shared: tuple[Variable, ...] = ()
+        whole = {it for instruction in self.kernel.instructions for it in instruction.loops}
+        for variable in () if self.kernel.ordered else self.kernel.variables:
+            if variable in whole:
+                break
+            shared += (variable,)
+            work = estimate_work(self.kernel, variable)
+            is_small = isinstance(work, int) and work <= _UNIT_OF_WORK
+            if is_small or variable in self.lanes or any(it.parent == variable for it in whole):
+                break
+        return shared
+
+    def effects(self, loops: Sequence[Variable]) -> list[Instruction]:
+        """What these loops must do though nothing uses it: stores, and checks of indices."""
+        is_outermost = loops is self.kernel.variables
+        checks = self.kernel.find("indirect_indexing")
+        own = [
+            it for it in checks if it.result.home in loops or (is_outermost and not it.result.home)
+        ]
+        return own + (self.kernel.find("store") if is_outermost else [])
+
+    def write_stores(self, effects: list[Instruction]) -> None:
+        for store in (it for it in effects if it.op == "store"):
+            write_statement(self.out, store, self.simd)
+
+    def nest(
+        self,
+        variables: Sequence[Variable],
+        goals: list[Instruction],
+        body: Callable[[], None],
+        spans: dict[Variable, tuple[str, str]],
+    ) -> None:
+        """Write the loops over `variables`, and in them `goals` and then `body`."""
+        self.compute(goals)
+        if not variables:
+            return body()
+        variable = variables[0]
+        for instruction in self.needed(goals):
+            if instruction.op in ("scan", "sort") and instruction.loops == (variable,):
+                self.prepare(instruction)
+        with self.loop(variable, *spans.get(variable, ("0", self.out.dim(variable.extent)))):
+            return self.nest(variables[1:], goals, body, spans)
+
+    @contextmanager
+    def loop(self, variable: Variable, start: str, stop: str) -> Iterator[None]:
+        outer_simd, outer_ready, lanes = self.simd, set(self.ready), self.lanes.get(variable)
+        with self.out.block(
+            f"for {variable} in range({start}, {stop}{f', {lanes}' if lanes else ''})"
+        ):
+            if lanes and variable.extent % lanes == 0:
+                self.simd = Simd(variable, lanes, str(lanes))
+            elif lanes:
+                self.out.line(
+                    f"live = min({self.out.dim(variable.extent - variable.expr)}, {lanes})"
+                )
+                self.simd = Simd(variable, lanes, "live")
+            self.open.add(variable)
+            yield
+        self.open.remove(variable)
+        self.simd, self.ready = outer_simd, outer_ready
+
+    def needed(self, goals: Iterable[Instruction]) -> list[Instruction]:
+        """The goals and all that they wait for, in the kernel's order."""
+        found: set[int] = set()
+        waiting = [goal.result.number for goal in goals]
+        while waiting:
+            number = waiting.pop()
+            if number not in found and number not in self.ready:
+                found.add(number)
+                waiting += () if number in self.kept else self.inputs(number)
+        return [self.kernel.instructions[number] for number in sorted(found)]
+
+    def inputs(self, number: int) -> list[int]:
+        instruction = self.kernel.instructions[number]
+        checks = self.effects(instruction.loops) if instruction.op in ("reduction", "dot") else []
+        return [
+            *instruction.uses,
+            *(it.result.number for it in checks if it.result.number < number),
+        ]
+
+    def compute(self, goals: Iterable[Instruction]) -> None:
+        """Write all that the goals wait for and that needs no further loop to be open."""
+        for instruction in self.needed(goals):
+            result = instruction.result
+            if (
+                instruction.op != "store"
+                and result.variables <= self.open
+                and result.number not in self.ready
+            ):
+                self.write(instruction)
+                self.ready.add(result.number)
+
+    def write(self, instruction: Instruction) -> None:
+        result, number = instruction.result, instruction.result.number
+        row = f"row{number}, {result.home}, {self.simd.lanes}, {self.simd.lanes}"
+        if number in self.kept:
+            self.out.line(f"{name(result)} = load({row})")
+        elif instruction.op in ("reduction", "dot"):
+            self.write_reduction(instruction)
+        elif instruction.op == "scan":
+            self.scans[number].add(Simd())
+            self.scans[number].finish()
+        elif instruction.op == "sort":
+            self.out.line(
+                f"{name(result)} = load(row{number}, order{number} + {result.home}, 1, 1)"
+            )
+        else:
+            write_statement(self.out, instruction, self.simd)
+        if number in self.worth_keeping and number not in self.kept and result.home:
+            self.out.scratch(f"row{number}", result.dtype, result.home.extent + self.simd.lanes)
+            self.out.line(f"store({row}, {name(result)})")
+            self.kept.add(number)
+
+    def write_reduction(self, reduction: Instruction) -> None:
+        *outer, last = reduction.loops
+        across = next((self.lanes[it] for it in reduction.loops if it in self.lanes), None)
+        lanes = across or self.simd.of(reduction.result.variables).lanes
+        steps = product(ceil_divide(it.extent, self.lanes.get(it, 1)) for it in reduction.loops)
+        total = Accumulator(self.out, reduction, lanes, across is not None, steps)
+        goals = [
+            self.kernel.instructions[number] for number in self.inputs(reduction.result.number)
+        ]
+
+        def innermost() -> None:
+            with total.runs(last, self.lanes.get(last, 1)) as span:
+                self.nest(
+                    [last], goals, lambda: total.add(self.simd if across else Simd()), {last: span}
+                )
+
+        self.nest(outer, goals, innermost, {})
+        total.finish()
+
+    def prepare(self, instruction: Instruction) -> None:
+        """What comes before the loop of a scan or a sort."""
+        number, (variable,) = instruction.result.number, instruction.loops
+        if instruction.op == "scan":
+            lanes = self.simd.of(instruction.result.variables).lanes
+            self.scans[number] = Accumulator(self.out, instruction, lanes, False, 1)
+            return
+        room = self.out.scratch(f"row{number}", INT64, 3 * variable.extent)
+        key = f"store({room}, {variable}, 1, 1, sort_key({name(instruction.arguments[1])}))"
+        self.nest(
+            [variable],
+            [self.kernel.instructions[instruction.uses[0]]],
+            partial(self.out.line, key),
+            {},
+        )
+        self.out.line(f"order{number} = merge_sort({room}, {self.out.dim(variable.extent)})")

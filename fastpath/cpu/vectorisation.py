@@ -1,0 +1,102 @@
+"""Choosing which loops run in SIMD lanes, and in how many.
+
+At most one loop of any nest does. The innermost is not always best: a sum down the columns, or over
+three coordinates, is better done for many results at once.
+"""
+
+import math
+
+from fastpath.cpu.source import ceil_divide
+from fastpath.cpu.statements import SHORT_STRIDES
+from fastpath.cpu.target import Target
+from fastpath.plan.costs import price, typical
+from fastpath.plan.indices import stride
+from refimpl.ir.dims import Dim, product
+from refimpl.loops.indices import Variable
+from refimpl.loops.kernel import Instruction, Kernel
+
+_FOLD_ACROSS_LANES = 12
+
+
+def choose_lanes(kernel: Kernel, target: Target) -> dict[Variable, int]:
+    if kernel.ordered or kernel.find("sort"):
+        return {}
+    sequential = {scan.loops[0] for scan in kernel.find("scan")}
+
+    def best(variable: Variable | None) -> tuple[float, dict[Variable, int]]:
+        """The least cost of everything in this loop, and the choice that gives it."""
+        inner = [best(it) for it in kernel.all_variables if it.parent == variable]
+        own = sum(price(it.op) * _steps(it) for it in kernel.instructions if _place(it) == variable)
+        scalar = (
+            own + sum(cost for cost, _ in inner),
+            {k: v for _, it in inner for k, v in it.items()},
+        )
+        if variable is None or variable in sequential:
+            return scalar
+        lanes = _lanes(kernel, variable, target)
+        return min(
+            scalar,
+            (_vector_cost(kernel, variable, target), {variable: lanes}),
+            key=lambda it: it[0],
+        )
+
+    return best(None)[1]
+
+
+def estimate_work(kernel: Kernel, inside: Variable | None = None) -> Dim:
+    """The price of everything in one step of a loop, or in the whole kernel, lane by lane."""
+    total: Dim = 0
+    for instruction in kernel.instructions:
+        nest = place.nest if (place := _place(instruction)) else ()
+        if inside is None or inside in nest:
+            below = nest[inside.level + 1 :] if inside else nest
+            total = total + price(instruction.op) * product(it.extent for it in below)
+    return total
+
+
+def _place(instruction: Instruction) -> Variable | None:
+    """The loop in each step of which the instruction does something."""
+    return instruction.loops[-1] if instruction.loops else instruction.result.home
+
+
+def _steps(instruction: Instruction) -> int:
+    place = _place(instruction)
+    return math.prod(typical(it.extent) for it in place.nest) if place else 1
+
+
+def _within(kernel: Kernel, variable: Variable) -> list[Instruction]:
+    return [it for it in kernel.instructions if (place := _place(it)) and variable in place.nest]
+
+
+def _per_register(kernel: Kernel, variable: Variable, target: Target) -> int:
+    varying = (it.result for it in kernel.instructions if variable in it.result.variables)
+    return target.vector_bytes // max([4, *(temp.dtype.itemsize for temp in varying)])
+
+
+def _lanes(kernel: Kernel, variable: Variable, target: Target) -> int:
+    """Several registers at once, so that no step waits for the one before."""
+    has_inner_loops = any(it.parent == variable for it in kernel.all_variables)
+    is_light = all(price(it.op) == 1 for it in _within(kernel, variable))
+    lanes = _per_register(kernel, variable, target) * (4 if has_inner_loops and is_light else 2)
+    if isinstance(variable.extent, int):
+        return min(lanes, 1 << max(variable.extent - 1, 1).bit_length())
+    return lanes
+
+
+def _vector_cost(kernel: Kernel, variable: Variable, target: Target) -> float:
+    lanes, extent = _per_register(kernel, variable, target), typical(variable.extent)
+    share = typical(ceil_divide(extent, lanes)) / extent
+    total = 0.0
+    for instruction in _within(kernel, variable):
+        cost: float = price(instruction.op)
+        if instruction.op in ("load", "store"):
+            step = stride(instruction.indices[0], variable)
+            is_short = step in SHORT_STRIDES and instruction.op == "load"
+            cost = 1 if step in (0, 1) else 4 if is_short else 2 * min(lanes, extent)
+        total += cost * _steps(instruction) * share
+        if variable in instruction.loops:
+            results = _steps(instruction) / math.prod(
+                typical(it.extent) for it in instruction.loops
+            )
+            total += _FOLD_ACROSS_LANES * results
+    return total

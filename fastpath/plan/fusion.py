@@ -1,0 +1,196 @@
+"""Choosing which nodes share a kernel.
+
+The graph is walked backwards. Each value collects *demands*: a kernel wants it at some index. A
+node is then either computed inside the kernels that want it, which passes demands on to its
+operands, or it is stored by a kernel of its own. Ops are known only by their `Pattern`, so a
+softmax or a norm becomes one kernel however it was spelt.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from functools import partial
+
+from fastpath.plan.costs import price
+from fastpath.plan.indices import is_affine, simplify
+from refimpl.ir.dims import Dim, never_negative, product
+from refimpl.ir.graph import Graph, Node, Value
+from refimpl.ir.op import Pattern
+from refimpl.loops.handlers import ops
+from refimpl.loops.indices import Index, Variable, deepest, flatten_index, loops_over, variables_in
+from refimpl.loops.kernel import Buffer
+from refimpl.loops.lowering import Group, operands_of, primitive_of, stages_of
+from refimpl.loops.operands import Scalar
+from refimpl.loops.recorder import Recorder
+from refimpl.ops.sources import Constant
+
+#: Lowering recurses through fused nodes, and Numba's time grows faster than a kernel's length.
+_MAX_DEPTH, _MAX_NODES = 48, 160
+#: The price up to which a value is computed again by each kernel that reads it.
+_CHEAP = 5
+
+
+@dataclass(eq=False)
+class _Kernel:
+    group: Group
+    order: tuple[int, int]
+    variables: tuple[Variable, ...]
+    #: The patterns of its nodes so far.
+    patterns: set[Pattern]
+    probe: Recorder = field(default_factory=Recorder)
+    size: int = 0
+
+
+@dataclass(frozen=True)
+class _Demand:
+    kernel: _Kernel
+    index: Index
+    masked: bool
+    #: A matrix product wants to read memory, with a fixed stride for each loop.
+    strided: bool
+
+    @property
+    def loops(self) -> tuple[Variable, ...]:
+        """The loops that the value would be computed in."""
+        innermost = deepest(variables_in(*self.index))
+        return innermost.nest if innermost else ()
+
+    def repeats_work(self, value: Value) -> bool:
+        return not never_negative(value.type.size - product(it.extent for it in self.loops))
+
+    def visits_each_once(self, value: Value) -> bool:
+        extents = tuple(it.extent for it in self.loops)
+        in_order = flatten_index(tuple(it.expr for it in self.loops), extents)
+        whole = product(extents) == value.type.size
+        return whole and not self.masked and _position(value, self.index) == in_order
+
+
+def fuse(graph: Graph, stored: Collection[Value]) -> list[Group]:
+    """Groups, in an order that can run, which store the `stored` values of a graph of primitives."""
+    return _Fuser(graph, stored).groups()
+
+
+class _Fuser:
+    def __init__(self, graph: Graph, stored: Collection[Value]) -> None:
+        self.graph, self.stored = graph, stored
+        self.prices = _prices_if_fused(graph)
+        #: The demands on each value, with the depth of the deepest way in which each was made.
+        self.demands: dict[Value, dict[_Demand, int]] = defaultdict(dict)
+        self.kernels: list[_Kernel] = []
+
+    def groups(self) -> list[Group]:
+        for position, node in reversed(list(enumerate(self.graph.nodes))):
+            if node.outputs:
+                self.place(node, position, self.demands.pop(node.outputs[0], {}))
+        return [kernel.group for kernel in sorted(self.kernels, key=lambda kernel: kernel.order)]
+
+    def place(self, node: Node, position: int, demands: dict[_Demand, int]) -> None:
+        value, op = node.outputs[0], primitive_of(node)
+        if not demands and value not in self.stored:
+            return None
+        if isinstance(op, Constant):
+            return self.inline(node, demands if value.type.size == 1 else {})
+
+        willing = {it: depth for it, depth in demands.items() if self.can_inline(node, it, depth)}
+        if value not in self.stored and len(willing) == len(demands):
+            if self.is_worth_inlining(node, list(demands)):
+                return self.inline(node, demands)
+        # The first kernel to want the value may store it for the others, if it visits all of it.
+        first = min((it.kernel for it in demands), key=lambda kernel: kernel.order, default=None)
+        match [demand for demand in demands if demand.kernel is first]:
+            case [only] if only in willing and only.loops == only.kernel.variables:
+                if only.visits_each_once(value) and op.pattern is not Pattern.VIEW:
+                    only.kernel.group.also_stored.add(value)
+                    return self.inline(node, {only: demands[only]})
+        return self.add_kernels(node, position)
+
+    def can_inline(self, node: Node, demand: _Demand, depth: int) -> bool:
+        kernel, value, pattern = demand.kernel, node.outputs[0], primitive_of(node).pattern
+        if depth > _MAX_DEPTH:
+            return False
+        if pattern is Pattern.VIEW:
+            return not demand.strided or _stays_strided(node, demand.index)
+        if pattern is Pattern.STAGED or demand.strided or kernel.size > _MAX_NODES:
+            return False
+        if pattern is Pattern.POINTWISE:
+            return True
+        if pattern is Pattern.GATHER:  # it must meet every index, to raise for a bad one
+            return demand.visits_each_once(value)
+        if demand.masked or demand.repeats_work(value) or Pattern.CONTRACTION in kernel.patterns:
+            return False
+        if pattern is Pattern.REDUCTION:  # in a kernel's own loops, which threads can share
+            return bool(demand.loops) and demand.loops[-1] in kernel.variables
+        is_epilogue = kernel.patterns.isdisjoint([Pattern.REDUCTION, Pattern.STAGED])
+        in_every_loop = variables_in(*demand.index) == set(kernel.variables)
+        return is_epilogue and in_every_loop and all(map(is_affine, demand.index))
+
+    def is_worth_inlining(self, node: Node, demands: list[_Demand]) -> bool:
+        value, pattern = node.outputs[0], primitive_of(node).pattern
+        repeats = any(demand.repeats_work(value) for demand in demands)
+        if pattern is Pattern.VIEW or (len(demands) == 1 and not repeats):
+            return True
+        return pattern is Pattern.POINTWISE and self.prices[value] <= (2 if repeats else _CHEAP)
+
+    def inline(self, node: Node, demands: dict[_Demand, int]) -> None:
+        op = primitive_of(node)
+        for demand, depth in demands.items():
+            kernel = demand.kernel
+            kernel.group.fused[node.outputs[0]] = node
+            kernel.patterns.add(op.pattern)
+            kernel.size += op.pattern is not Pattern.VIEW
+            strided = demand.strided or op.pattern is Pattern.CONTRACTION
+            read = partial(self.read, kernel, depth + 1, demand.masked, strided)
+            with ops.set_handler(kernel.probe):
+                op.lower(demand.index, *operands_of(node, read))
+
+    def add_kernels(self, node: Node, position: int) -> None:
+        pattern = primitive_of(node).pattern
+        for number, stage in enumerate(stages_of(node, lambda *_: None, lambda *_: None)):
+            index, variables = loops_over(stage.shape)
+            kernel = _Kernel(Group(node, number), (position, number), variables, {pattern})
+            self.kernels.append(kernel)
+            read = partial(self.read, kernel, 0, False, pattern is Pattern.CONTRACTION)
+            with ops.set_handler(kernel.probe):
+                stages_of(node, read, lambda *_: None)[number].body(index)
+
+    def read(
+        self, kernel: _Kernel, depth: int, masked: bool, strided: bool, value: Value, index: Index
+    ) -> Scalar:
+        """Note the demand, and stand in for the element with a load."""
+        index = tuple(map(simplify, index))
+        if value.type.size != 0:
+            demand = _Demand(kernel, index, masked or kernel.probe.mask is not None, strided)
+            self.demands[value][demand] = max(depth, self.demands[value].get(demand, 0))
+        return ops.load(Buffer(id(value), value.type.dtype), flatten_index(index, value.type.shape))
+
+
+def _position(value: Value, index: Index) -> Dim:
+    return simplify(flatten_index(index, value.type.shape))
+
+
+def _stays_strided(view: Node, index: Index) -> bool:
+    positions: list[Dim] = []
+    with ops.set_handler(Recorder()):
+        operands = operands_of(view, lambda value, at: positions.append(_position(value, at)))
+        primitive_of(view).lower(index, *operands)
+    return all(map(is_affine, positions))
+
+
+def _prices_if_fused(graph: Graph) -> dict[Value, int]:
+    """What an element of each value would cost, from the nearest values that are surely stored."""
+    prices = dict.fromkeys(graph.inputs, 1)
+    for node in graph.nodes:
+        for value in node.outputs:
+            pattern = primitive_of(node).pattern
+            operands = sum(prices[operand] for operand in set(node.inputs))
+            if pattern is Pattern.POINTWISE:
+                prices[value] = min(operands + price(node.op.name), 1000)
+            elif pattern is Pattern.VIEW and node.inputs:
+                # What a view repeats will be stored, unless it costs no more than a load.
+                repeats = not never_negative(node.inputs[0].type.size - value.type.size)
+                prices[value] = min(operands, 1) if repeats else operands
+            else:
+                prices[value] = int(value.type.size != 1)
+    return prices

@@ -1,0 +1,153 @@
+"""Index algebra: removing floor division and modulo under the ranges of loops, and finding strides.
+
+A reshape reads `x[i // n, i % n]`. Through a chain of views these pile up, and yet most chains are
+plain strided accesses. Every rule here is an identity for all steps that the loops take.
+"""
+
+from functools import lru_cache
+from typing import Any
+
+from refimpl.ir import dims
+from refimpl.ir.dims import Apply, Atom, Dim, atoms, polynomial, substitute, terms
+from refimpl.loops.indices import Indirect, Variable, variables_in
+
+
+def divisions(index: Dim) -> list[Apply]:
+    """The floor divisions and modulos in `index` that change from step to step."""
+    found = (atom for atom in atoms(index) if isinstance(atom, Apply) and atom.divides)
+    return [atom for atom in dict.fromkeys(found) if _varies(atom.expr)]
+
+
+def is_affine(index: Dim) -> bool:
+    """Whether `index` is an offset plus a fixed stride for each loop."""
+    return not divisions(index) and not any(isinstance(atom, Indirect) for atom in atoms(index))
+
+
+def stride(index: Dim, variable: Variable) -> Dim | None:
+    """How much `index` grows with each step of `variable`, or None if that is not constant."""
+    for atom in atoms(index):
+        if atom != variable and variable in variables_in(atom.expr):
+            return None
+    return substitute(index, {variable: 1}) - substitute(index, {variable: 0})
+
+
+@lru_cache(maxsize=1 << 14)
+def simplify(index: Dim) -> Dim:
+    if not divisions(index):
+        return index
+    simpler: dict[Atom, Dim] = {}
+    for atom in divisions(index):  # inner ones come first
+        simpler[atom] = _divide(atom.function, substitute(atom.left, simpler), atom.right)
+    return _recombine(substitute(index, simpler))
+
+
+def _divide(function: str, dividend: Dim, divisor: Dim) -> Dim:
+    whole, rest = _long_division(dividend, divisor)
+    if _is_below(rest, divisor):
+        return whole if function == "//" else rest
+    # With 0 <= low < g: (g*high + low) // (g*d) is high // d, and the remainder g*(high % d) + low.
+    for common in _common_factors(rest, divisor):
+        high, low = _long_division(rest, common)
+        if _is_below(low, common):
+            inner = _divide(function, high, _long_division(divisor, common)[0])
+            return whole + inner if function == "//" else common * inner + low
+    return whole + rest // divisor if function == "//" else rest % divisor
+
+
+def _recombine(index: Dim) -> Dim:
+    """n * (i // n) + i % n is i. Each modulo is written out, if that leaves fewer divisions."""
+    for atom in reversed(divisions(index)):
+        if atom.function == "%":
+            written_out = atom.left - atom.right * _divide("//", atom.left, atom.right)
+            candidate = substitute(index, {atom: written_out})
+            if _count(candidate) < _count(index):
+                return _recombine(candidate)
+    return index
+
+
+def _count(index: Dim) -> int:
+    return sum(bool(divisions(atom.expr)) for monomial, _ in terms(index) for atom in monomial)
+
+
+def _is_below(index: Dim, limit: Dim) -> bool:
+    """Whether 0 <= index < limit at every step."""
+    return all(dims.never_negative(-_largest(-slack)) for slack in (index, limit - 1 - index))
+
+
+def _largest(index: Dim) -> Dim:
+    """An upper bound: each term that grows with a loop is taken at the loop's last step."""
+    total: Dim = 0
+    for monomial, coefficient in terms(index):
+        moving = [atom for atom in monomial if _varies(atom.expr)]
+        term = polynomial([(monomial, coefficient)])
+        if moving and all(dims.never_negative(atom.expr) for atom in monomial):
+            term = substitute(term, {it: _last(it) if coefficient > 0 else 0 for it in moving})
+        total = total + term
+    return total
+
+
+def _last(atom: Atom) -> Dim:
+    if isinstance(atom, Variable):
+        return atom.extent - 1
+    if not isinstance(atom, Apply) or not atom.divides:
+        return atom.expr
+    if atom.function == "%":
+        return atom.right - 1
+    count, rest = _long_division(_largest(atom.left) + 1, atom.right)
+    return count - 1 if rest == 0 else _largest(atom.left) // atom.right
+
+
+def _varies(index: Dim) -> bool:
+    return any(isinstance(atom, Variable | Indirect) for atom in atoms(index))
+
+
+def _long_division(dividend: Dim, divisor: Dim) -> tuple[Dim, Dim]:
+    """(whole, rest), where whole holds all that `divisor` divides exactly."""
+    ring, factors = _ring(dividend, divisor)
+    whole, rest = ring(_to_powers(dividend, factors)), ring.zero
+    wanted = ring(_to_powers(divisor, factors))
+    if not wanted:
+        return 0, dividend
+    # Like terms of one loop variable are divided together: i*(n - 2) is a multiple of n - 2.
+    groups: dict[Any, Any] = {}
+    for powers, coefficient in whole.terms():
+        key = tuple(
+            power for power, atom in zip(powers, factors, strict=False) if _varies(atom.expr)
+        )
+        groups[key] = groups.get(key, ring.zero) + ring({powers: coefficient})
+    whole = ring.zero
+    for group in groups.values():
+        quotient, remainder = group.div(wanted)
+        whole, rest = (whole, rest + group) if remainder else (whole + quotient, rest)
+    return _from_powers(whole, factors), _from_powers(rest, factors)
+
+
+def _common_factors(index: Dim, divisor: Dim) -> list[Dim]:
+    """What `divisor` shares with the stride of each term, less 1 and itself."""
+    ring, factors = _ring(index, divisor)
+    wanted = ring(_to_powers(divisor, factors))
+    strides = (ring(_to_powers(polynomial([term]), factors)) for term in terms(index))
+    shared = dict.fromkeys(_from_powers(wanted.gcd(it), factors) for it in strides)
+    return [factor for factor in shared if factor not in (1, divisor, -divisor)]
+
+
+def _ring(*indices: Dim) -> tuple[Any, list[Atom]]:
+    """sympy's integer polynomials, over the atoms of `indices`."""
+    import sympy  # slow to import, and many graphs never divide an index
+
+    factors = sorted({atom for it in indices for monomial, _ in terms(it) for atom in monomial})
+    return sympy.ring([f"x{number}" for number in range(len(factors) or 1)], sympy.ZZ)[0], factors
+
+
+def _to_powers(index: Dim, factors: list[Atom]) -> dict[tuple[int, ...], int]:
+    return {tuple(map(monomial.count, factors)) or (0,): scale for monomial, scale in terms(index)}
+
+
+def _from_powers(element: Any, factors: list[Atom]) -> Dim:
+    return polynomial(
+        (
+            tuple(atom for atom, power in zip(factors, powers, strict=False) for _ in range(power)),
+            int(scale),
+        )
+        for powers, scale in element.terms()
+    )

@@ -1,0 +1,100 @@
+"""The arrays that a command reads, generates and writes."""
+
+import argparse
+import math
+import sys
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from refimpl.errors import InputError, LoadError
+from refimpl.files import blaming, replacing
+from refimpl.ir.graph import Graph
+from refimpl.ir.types import Array, TensorType
+
+#: What an unset size gets, unless it is only ever the first axis, which is taken for a batch of 1.
+_DEFAULT_SIZE = 16
+_MAX_GENERATED_ELEMENTS = 2**32
+
+
+def inputs_for(graph: Graph, arguments: argparse.Namespace) -> dict[str, Array]:
+    if not arguments.input:
+        return _generate(graph, dict(arguments.dim), arguments.seed)
+    if arguments.dim:
+        raise InputError("--dim sets the sizes of generated inputs, so it cannot go with --input")
+    names, arrays = [value.name for value in graph.parameters], {}
+    for given in arguments.input:
+        name, _, path = ("", "", given) if Path(given).is_file() else given.partition("=")
+        for key, array in _read(path or given).items():
+            key = key or (
+                name if path and name else names[0] if len(names) == 1 else Path(given).stem
+            )
+            if key in arrays:
+                raise InputError(f"input {key!r} is given twice")
+            arrays[key] = array
+    return arrays
+
+
+def _generate(graph: Graph, given: Mapping[str, int], seed: int) -> dict[str, Array]:
+    names = [symbol.name for symbol in graph.symbols]
+    for name in given.keys() - names:
+        raise InputError(f"--dim {name}: the model's sizes are {', '.join(names) or 'all fixed'}")
+    sizes = {}
+    for symbol in graph.symbols:
+        shapes = (value.type.shape for value in graph.parameters)
+        is_batch = all(symbol.expr not in shape[1:] for shape in shapes) and any(
+            it.type.rank > 1 for it in graph.parameters
+        )
+        sizes[symbol] = given.get(symbol.name, 1 if is_batch else _DEFAULT_SIZE)
+        if symbol.name not in given:
+            print(f"using --dim {symbol.name}={sizes[symbol]}", file=sys.stderr)
+    random = np.random.default_rng(seed)
+    return {
+        value.name: _random_array(
+            value.name, TensorType(value.type.dtype, value.type.shape_at(sizes)), random
+        )
+        for value in graph.parameters
+    }
+
+
+def _random_array(name: str, wanted: TensorType, random: np.random.Generator) -> Array:
+    """Integers are 0 or 1, which serves as a token, an index and a mask."""
+    shape = wanted.shape_at({})
+    if math.prod(max(size, 1) for size in shape) > _MAX_GENERATED_ELEMENTS:
+        raise InputError(f"input {name!r} would be {wanted}, past the limit of 2**32 elements")
+    elements = (
+        random.standard_normal(shape) if wanted.dtype.kind == "f" else random.integers(0, 2, shape)
+    )
+    return np.array(elements, wanted.dtype)
+
+
+def _read(path: str) -> dict[str, Array]:
+    """The arrays of an .npz by name, or that of an .npy under the empty name."""
+    with blaming(path), open(path, "rb") as file:
+        try:
+            if not zipfile.is_zipfile(file):
+                file.seek(0)
+                return {"": _read_array(file)}
+            with zipfile.ZipFile(file) as archive:
+                return {
+                    name.removesuffix(".npy"): _read_array(archive.open(name))
+                    for name in archive.namelist()
+                }
+        except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+            raise LoadError(f"this is not a whole .npy or .npz file: {error}") from None
+
+
+def _read_array(file: IO[bytes]) -> Array:
+    return np.lib.format.read_array(file, allow_pickle=False)
+
+
+def write_arrays(path: str, arrays: Mapping[str, Array]) -> None:
+    """An .npz. `np.savez` would take some names for its own options."""
+    with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                np.lib.format.write_array(file, array)

@@ -1,0 +1,60 @@
+"""The command that races a model against ONNX Runtime."""
+
+import argparse
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+from refimpl.cli.arrays import inputs_for
+from refimpl.cli.models import compile_graph, load_model
+from refimpl.cli.terminal import print_table
+from refimpl.cli.timing import cpus, format_seconds, on_cpus, race, relative_difference
+from refimpl.errors import UnsupportedError
+from refimpl.interpreter.executor import Interpreter
+from refimpl.ir.types import Array
+from refimpl.loading import is_text_form, local_file
+
+
+def bench(arguments: argparse.Namespace) -> None:
+    """time a model beside ONNX Runtime, or beside the interpreter if that is not installed"""
+    started = time.perf_counter()
+    graph = load_model(arguments)
+    inputs = inputs_for(graph, arguments)
+    path = local_file(arguments.model)
+    has_peer = find_spec("onnxruntime") and not is_text_form(path.read_bytes())
+    peer_name = "ONNX Runtime" if has_peer else "interpreter"
+    rows = [["threads", "truefold", peer_name, "speed ratio", "difference"]]
+    for threads in arguments.threads or sorted({1, len(cpus())}):
+        with on_cpus(threads):
+            ours = partial(compile_graph(graph, "fastpath", threads), inputs=inputs)
+            answer = ours()
+            if len(rows) == 1:
+                print(f"first answer after {format_seconds(time.perf_counter() - started)}")
+            peer = (
+                onnx_runtime(str(path), threads, inputs)
+                if has_peer
+                else partial(Interpreter(graph), inputs=inputs)
+            )
+            difference = relative_difference(answer, peer())
+            mine, theirs = race({"truefold": ours, peer_name: peer}, arguments.rounds).values()
+        times = map(format_seconds, (mine, theirs))
+        rows.append([str(threads), *times, f"{theirs / mine:.2f}x", f"{difference:.1e}"])
+    print_table(rows)
+    print(
+        "A ratio above 1 means truefold is faster. The difference is relative to the largest output."
+    )
+
+
+def onnx_runtime(path: str, threads: int, inputs: Mapping[str, Array]) -> Callable[[], Any]:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 4
+    try:
+        session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        session.run(None, inputs)
+    except Exception as error:  # its errors have no base of their own
+        raise UnsupportedError(f"ONNX Runtime cannot run this model: {error}") from None
+    return partial(session.run, None, inputs)

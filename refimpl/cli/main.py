@@ -1,0 +1,122 @@
+"""The arguments of the `truefold` command, and how it ends."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+
+from refimpl.cli import bench, demo, models
+from refimpl.errors import TruefoldError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        arguments.command(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as in `truefold show model | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except (TruefoldError, MemoryError) as error:
+        return _fail(str(error) or "out of memory")
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _fail(cause: str) -> int:
+    print(f"truefold: {cause}", file=sys.stderr)
+    return 1
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="truefold",
+        description="A small tensor compiler that is checked against its own reference.",
+    )
+    parser.add_argument("--version", action="version", version=f"truefold {version('truefold')}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    model = argparse.ArgumentParser(add_help=False)
+    model.add_argument(
+        "model", metavar="MODEL", help="an ONNX or text-form file, or hf://owner/repo/file"
+    )
+    inputs = argparse.ArgumentParser(add_help=False)
+    inputs.add_argument(
+        "-i",
+        "--input",
+        action="append",
+        default=[],
+        metavar="[NAME=]FILE",
+        help="an .npy file for one input, or an .npz of named arrays; with none, inputs are generated",
+    )
+    inputs.add_argument(
+        "--dim",
+        action="append",
+        default=[],
+        type=_named_size,
+        metavar="NAME=SIZE",
+        help="a size of the generated inputs",
+    )
+    inputs.add_argument("--seed", type=_natural, default=0, help="for generated inputs (default 0)")
+
+    def command(
+        function: Callable[..., None], *parents: argparse.ArgumentParser
+    ) -> argparse.ArgumentParser:
+        name, summary = function.__name__, function.__doc__
+        added = commands.add_parser(name, parents=list(parents), help=summary, description=summary)
+        added.set_defaults(command=function)
+        return added
+
+    command(demo.demo)
+    command(models.info, model)
+    run = command(models.run, model, inputs)
+    run.add_argument("--backend", default="fastpath", help="fastpath (the default) or reference")
+    run.add_argument("--threads", type=_positive, help="default: every CPU")
+    run.add_argument("-o", "--output", metavar="FILE.npz", help="save the outputs, by name")
+    show = command(models.show, model)
+    show.add_argument(
+        "level",
+        nargs="?",
+        choices=["graph", "kernels", "code"],
+        default="graph",
+        help="what to print (default graph)",
+    )
+    show.add_argument("--fold", action="store_true", help="fold the graph first")
+    show.add_argument(
+        "--weights",
+        action="store_true",
+        help="print large constants too, so that the text loads again",
+    )
+    race = command(bench.bench, model, inputs)
+    race.add_argument(
+        "--threads",
+        type=_positive,
+        action="append",
+        help="may be repeated (default: 1, and every CPU)",
+    )
+    race.add_argument(
+        "--rounds", type=_positive, default=7, help="turns that each side takes (default 7)"
+    )
+    return parser
+
+
+def _natural(text: str) -> int:
+    if not text.strip().isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def _positive(text: str) -> int:
+    if _natural(text) == 0:
+        raise argparse.ArgumentTypeError("it must be at least 1")
+    return int(text)
+
+
+def _named_size(text: str) -> tuple[str, int]:
+    name, _, size = text.rpartition("=")
+    if not name:
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=SIZE")
+    return name, _natural(size)

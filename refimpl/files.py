@@ -1,0 +1,36 @@
+"""Writing files that appear whole or not at all, and naming the file when something goes wrong."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from refimpl.errors import LoadError, TruefoldError
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """A place to write to, which becomes `path` if the block ends well."""
+    target = Path(path).resolve()
+    try:
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".truefold-") as folder:
+            yield Path(folder, target.name)
+            Path(folder, target.name).replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+
+
+@contextmanager
+def blaming(path: Any) -> Iterator[None]:
+    """Put the file's name in front of whatever goes wrong."""
+    try:
+        yield
+    except TruefoldError as error:
+        error.args = (f"{path}: {error}",)
+        raise
+    except OSError as error:
+        raise LoadError(f"{error.filename or path}: {error.strerror or error}") from None
+    except UnicodeError as error:
+        raise LoadError(f"{path}: text must be UTF-8: {error}") from None
