@@ -8,6 +8,7 @@ from fastpath.cpu.generation import generate
 from fastpath.cpu.source import KernelSource
 from fastpath.cpu.target import Target, host
 from fastpath.plan.planning import Plan, make_plan
+from fastpath.runtime.linking import Linkage
 from fastpath.runtime.program import Program
 from fastpath.runtime.team import available_cpus
 from refimpl.errors import InputError, UnsupportedError
@@ -45,7 +46,7 @@ def build(plan: Plan, target: Target, threads: int, progress: Progress = iter) -
     sources = generate_all(plan, target, threads)
     distinct = list({id(source): source for source in sources}.values())
     addresses = {id(source): kernel_address(source, target) for source in progress(distinct)}
-    return Program(plan, sources, [addresses[id(source)] for source in sources], threads)
+    return Program(Linkage(plan, sources, [addresses[id(it)] for it in sources], threads))
 
 
 def generate_all(plan: Plan, target: Target, threads: int) -> list[KernelSource]:

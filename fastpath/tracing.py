@@ -63,7 +63,7 @@ class _Specialisations:
             elif isinstance(argument, Tracer):
                 return self.function(*args, **kwargs)  # called from a function that is being traced
             elif name not in self.needed and (
-                kind is float or (kind is int and abs(argument) < 2**63)
+                kind is float or (kind is int and abs(argument) < 2**31)
             ):
                 key.append((name, kind))
             elif hasattr(argument, "__array__") and not isinstance(argument, type):
@@ -91,7 +91,7 @@ class _Specialisations:
 
 
 def _fixed_key(name: str, argument: Any) -> Any:
-    """Equal only for arguments that no function can tell apart, unlike 1 and 1.0, or 0.0 and -0.0."""
+    """Equal only for arguments that nothing can tell apart, unlike 1 and 1.0, or 0.0 and -0.0."""
     if type(argument) in (tuple, list):
         return type(argument), *(_fixed_key(name, item) for item in argument)
     if isinstance(argument, np.ndarray | dict | set) or type(argument).__hash__ is None:

@@ -1,4 +1,4 @@
-"""truefold's reference: graphs, and the interpreter that defines what they mean. It needs NumPy alone."""
+"""truefold's reference: graphs, and the interpreter that defines them. It needs NumPy alone."""
 
 from refimpl.errors import (
     BadIndexError,

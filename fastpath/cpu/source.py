@@ -14,6 +14,16 @@ from refimpl.loops.indices import Indirect
 from refimpl.loops.kernel import Kernel
 
 
+class Local(Atom):
+    """A variable of the generated source, for use in an index."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.key = name, f"<{name}>"
+
+    def __repr__(self) -> str:
+        return self.name
+
+
 @dataclass(frozen=True)
 class Packing:
     """A constant buffer that a kernel wants as panels: a view of it, cut along the last axis."""

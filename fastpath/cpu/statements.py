@@ -56,7 +56,8 @@ def name(temp: Temp) -> str:
 
 def write_statement(out: Writer, instruction: Instruction, simd: Simd) -> None:
     result, simd = name(instruction.result), simd.of(instruction.result.variables)
-    match instruction.op, *instruction.arguments:
+    call: tuple[Any, ...] = (instruction.op, *instruction.arguments)
+    match call:
         case "constant", bits, dtype:
             out.line(f"{result} = {literal(bits.value, dtype)}")
         case "index_expr", index:

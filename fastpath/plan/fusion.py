@@ -68,7 +68,7 @@ class _Demand:
 
 
 def fuse(graph: Graph, stored: Collection[Value]) -> list[Group]:
-    """Groups, in an order that can run, which store the `stored` values of a graph of primitives."""
+    """Groups, in an order that can run, that store these values of a graph of primitives."""
     return _Fuser(graph, stored).groups()
 
 
@@ -94,9 +94,9 @@ class _Fuser:
             return self.inline(node, demands if value.type.size == 1 else {})
 
         willing = {it: depth for it, depth in demands.items() if self.can_inline(node, it, depth)}
-        if value not in self.stored and len(willing) == len(demands):
-            if self.is_worth_inlining(node, list(demands)):
-                return self.inline(node, demands)
+        may_vanish = value not in self.stored and len(willing) == len(demands)
+        if may_vanish and self.is_worth_inlining(node, list(demands)):
+            return self.inline(node, demands)
         # The first kernel to want the value may store it for the others, if it visits all of it.
         first = min((it.kernel for it in demands), key=lambda kernel: kernel.order, default=None)
         match [demand for demand in demands if demand.kernel is first]:

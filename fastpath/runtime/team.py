@@ -36,7 +36,7 @@ class Team:
     def __init__(self, threads: int) -> None:
         self.board = aligned_bytes(8 * (layout.CURSORS + threads * layout.LINE)).view(np.int64)
         self.board[layout.THREADS] = threads
-        self.board[layout.YIELD] = ctypes.cast(_yield_function(), ctypes.c_void_p).value
+        self.board[layout.YIELD] = ctypes.cast(_yield_function(), ctypes.c_void_p).value or 0
         self._address, self._busy = self.board.ctypes.data, threading.Lock()
         self._follow_natively = native("follow", 2)
         #: A follower sleeps by waiting for its alarm to be released.

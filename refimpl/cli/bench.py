@@ -42,9 +42,7 @@ def bench(arguments: argparse.Namespace) -> None:
         times = map(format_seconds, (mine, theirs))
         rows.append([str(threads), *times, f"{theirs / mine:.2f}x", f"{difference:.1e}"])
     print_table(rows)
-    print(
-        "A ratio above 1 means truefold is faster. The difference is relative to the largest output."
-    )
+    print("Above 1x, truefold is faster. The difference is relative to the largest output.")
 
 
 def onnx_runtime(path: str, threads: int, inputs: Mapping[str, Array]) -> Callable[[], Any]:

@@ -65,32 +65,22 @@ def demo(arguments: argparse.Namespace) -> None:
     tokens = random.integers(0, VOCABULARY, (4, 64))
 
     traced = trace(transformer, TensorType("int64", ("batch", "length")), **weights)
-    print(
-        f"trace    a {LAYERS}-layer NumPy transformer, for any batch and length: {len(traced.nodes)} nodes"
-    )
+    print(f"trace    a NumPy transformer, for any batch and length: {len(traced.nodes)} nodes")
     folded = constant_fold(freeze(traced, **weights))
     reference = run(folded, tokens)
-    same_bits = reference.tobytes() == run(traced, tokens, **weights).tobytes()
-    print(
-        f"fold     with its weights frozen: {len(folded.nodes)} nodes, {'the same' if same_bits else 'OTHER'} bits"
-    )
+    if reference.tobytes() != run(traced, tokens, **weights).tobytes():
+        raise TruefoldError("folding changed the result, which is a fault in truefold")
+    print(f"fold     with its weights frozen: {len(folded.nodes)} nodes, and the same bits")
     started = time.perf_counter()
     program = compile_graph(folded, "fastpath", None)
-    print(
-        f"compile  for {program.threads} thread(s), in {format_seconds(time.perf_counter() - started)}"
-    )
+    elapsed = format_seconds(time.perf_counter() - started)
+    print(f"compile  for {program.threads} thread(s), in {elapsed}")
 
-    runners = {
-        "truefold": partial(program, tokens),
-        "NumPy": partial(transformer, tokens, **weights),
-    }
+    runners = {"ours": partial(program, tokens), "NumPy": partial(transformer, tokens, **weights)}
     ours, numpys = (relative_difference(runner(), reference) for runner in runners.values())
-    print(
-        f"compare  with the interpreter: compiled code is off by {ours:.1e}, NumPy by {numpys:.1e}"
-    )
-    if ours > _TOLERANCE or not same_bits:
-        raise TruefoldError("the results disagree, which is a fault in truefold")
+    print(f"compare  with the interpreter: compiled code is {ours:.1e} off, NumPy {numpys:.1e}")
+    if ours > _TOLERANCE:
+        raise TruefoldError("compiled code is too far off, which is a fault in truefold")
     fast, plain = race(runners, rounds=3).values()
-    print(
-        f"time     {format_seconds(fast)} against NumPy's {format_seconds(plain)}: {plain / fast:.1f}x"
-    )
+    times = f"{format_seconds(fast)} against NumPy's {format_seconds(plain)}"
+    print(f"time     {times}: {plain / fast:.1f} times as fast")

@@ -50,7 +50,7 @@ def _parser() -> argparse.ArgumentParser:
         action="append",
         default=[],
         metavar="[NAME=]FILE",
-        help="an .npy file for one input, or an .npz of named arrays; with none, inputs are generated",
+        help="an .npy for one input, or an .npz of named arrays (default: generate inputs)",
     )
     inputs.add_argument(
         "--dim",

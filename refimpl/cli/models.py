@@ -56,7 +56,7 @@ def _describe(
 ) -> None:
     dims = (dim for it in inputs.values() for dim in it.shape)
     sizes = dict.fromkeys(atom for dim in dims for atom in atoms(dim) if isinstance(atom, Symbol))
-    sections = {
+    sections: dict[str, list[Any]] = {
         "inputs": list(inputs.items()),
         "outputs": list(outputs.items()),
         "dimensions": [(size.name,) for size in sizes],

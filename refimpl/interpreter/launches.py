@@ -14,11 +14,13 @@ from refimpl.ops.sources import Constant
 
 
 class KernelInterpreter(Executor):
-    """Evaluates `launches`, which must compute the results of `graph`."""
+    """Evaluates `launches`, which store the results of `graph`, or `holders` in their place."""
 
-    def __init__(self, graph: Graph, launches: Sequence[Launch]) -> None:
+    def __init__(
+        self, graph: Graph, launches: Sequence[Launch], holders: Sequence[Value] = ()
+    ) -> None:
         super().__init__(graph)
-        self.launches = launches
+        self.launches, self.holders = launches, holders or graph.results
 
     def _execute(self, arrays: Sequence[Array], sizes: Sizes) -> list[Array]:
         memory = {it: np.ravel(array) for it, array in zip(self.graph.inputs, arrays, strict=True)}
@@ -35,4 +37,7 @@ class KernelInterpreter(Executor):
 
         for launch in self.launches:
             evaluate_kernel(launch.kernel, list(map(buffer, launch.values)), sizes)
-        return [buffer(it).reshape(it.type.shape_at(sizes)).copy() for it in self.graph.results]
+        shapes = (value.type.shape_at(sizes) for value in self.graph.results)
+        return [
+            buffer(it).reshape(shape).copy() for it, shape in zip(self.holders, shapes, strict=True)
+        ]

@@ -16,7 +16,7 @@ from refimpl.ir import dims
 from refimpl.ir.builder import Builder
 from refimpl.ir.dims import Dim
 from refimpl.ir.graph import MAX_REGION_DEPTH, Graph, Value
-from refimpl.ir.op import OPS, Op, require
+from refimpl.ir.op import OPS, require
 from refimpl.ir.printer import FORMAT_VERSION
 from refimpl.ir.tokens import Tokens
 from refimpl.ir.types import DTYPES, Array, DType, TensorType, read_only_copy
@@ -112,7 +112,7 @@ class _Parser:
             self.define(name, value)
         self.statement = None
 
-    def argument(self, record: type[Op]) -> Value | tuple[str, Any]:
+    def argument(self, record: Any) -> Value | tuple[str, Any]:
         if self.tokens.text == "%":
             return self.value()
         name = self.tokens.take("word", "an operand or an attribute")

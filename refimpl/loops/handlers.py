@@ -1,4 +1,4 @@
-"""The `ops` slot. A lowering calls `ops.load`, `ops.add`...; the installed handler gives them meaning.
+"""The `ops` slot. A lowering calls `ops.load` or `ops.add`, and a handler gives that meaning.
 
 A handler has a method for each pointwise primitive (operands first, then attributes), and these:
 
@@ -24,7 +24,7 @@ from refimpl.ir.op import OPS, Pattern, Primitive
 
 
 class Virtualized:
-    """A named slot that forwards attributes to its handler. Threads and tasks each have their own."""
+    """A named slot that forwards attributes to its handler. Each thread and task has its own."""
 
     def __init__(self, name: str) -> None:
         self._handler: ContextVar[Any] = ContextVar(name, default=None)

@@ -13,7 +13,7 @@ Scalar: TypeAlias = Any
 
 @dataclass(frozen=True)
 class Operand:
-    """`x[index]` is a load or, when the producer is fused in, the calls that compute the element."""
+    """`x[index]` is a load or, if the producer is fused in, the calls that compute the element."""
 
     dtype: DType
     shape: Shape

@@ -15,7 +15,7 @@ from refimpl.ops.combining import combine, identity, require_combiner
 
 
 def _widened(x: Array, copy: bool = False) -> Array:
-    """`x` in row-major order, so that its layout cannot change a sum, and with floats as float64."""
+    """`x` in row-major order, so that its layout cannot change a sum, with floats as float64."""
     return x.astype(FLOAT64 if x.dtype.kind == "f" else x.dtype, order="C", copy=copy)
 
 

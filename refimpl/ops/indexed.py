@@ -71,7 +71,7 @@ class Gather(Indexed):
 class Scatter(Indexed):
     """x with `updates` combined into `x[:, ..., :, i, j, ...]`, one by one in row-major order.
 
-    The kind is "set" (the last write wins), "add", "mul", "max" or "min". Indices are as for gather.
+    The kind is "set" (the last write wins), "add", "mul", "max" or "min". Indices are as in gather.
     """
 
     kind: str

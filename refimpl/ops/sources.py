@@ -40,7 +40,7 @@ class Constant(Source):
 
     @cached_property
     def _checksum(self) -> int:
-        return zlib.crc32(self.value.reshape(-1).view(np.uint8))
+        return zlib.crc32(self.value.reshape(-1).view(np.uint8).data)
 
     def infer(self) -> TensorType:
         return type_of(self.value)

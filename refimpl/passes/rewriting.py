@@ -1,6 +1,5 @@
 """The walk that all passes share: re-emit a graph, node by node, into a new builder."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 
 from refimpl.ir.builder import Builder
@@ -42,4 +41,4 @@ class Rewriter:
 def map_regions(node: Node, transform: Callable[[Graph], Graph]) -> Op:
     """The op of `node`, with `transform` applied to each of its regions."""
     regions = {name: transform(region) for name, region in node.regions.items()}
-    return dataclasses.replace(node.op, **regions) if regions else node.op
+    return type(node.op)(**node.op.attributes | regions) if regions else node.op

@@ -1,4 +1,4 @@
-"""The exact pointwise ops. No instruction here has a fast-math flag, so LLVM keeps every rounding."""
+"""The exact pointwise ops. Nothing here has a fast-math flag, so LLVM keeps every rounding."""
 
 from collections.abc import Callable
 from typing import Any

@@ -36,13 +36,14 @@ def multiply_tile(
     panel: Memory,
     panel_start: Any,
     depth: Any,
+    upcoming: Memory,
     ahead: Any,
     pace: Any,
 ) -> None:
-    """tile[:rows] = left[:rows, :depth] @ panel[:depth], where a row of the panel is one wide vector.
+    """tile[:rows] = left[:rows, :depth] @ panel[:depth], where a panel's row is one wide vector.
 
     The sums stay in registers, and an element of `left` is broadcast to meet a whole row of the
-    panel. Meanwhile the panel's memory from `ahead` on is prefetched, `pace` elements at each step.
+    panel. Meanwhile `upcoming` is prefetched from `ahead` on, `pace` elements further at each step.
     """
     builder = tile.builder
     zeros = ir.VectorType(tile.stored_type, columns)(None)
@@ -51,7 +52,7 @@ def multiply_tile(
         row_of_panel = builder.load(
             panel.at(_offset(builder, panel_start, k, I64(columns)), columns), align=1
         )
-        soon = builder.bitcast(panel.at(_offset(builder, ahead, k, pace)), panel.start.type)
+        soon = builder.bitcast(upcoming.at(_offset(builder, ahead, k, pace)), panel.start.type)
         call(builder, "llvm.prefetch.p0", ir.VoidType(), soon, I32(0), I32(2), I32(1))
         for row, total in enumerate(sums):
             position = _offset(

@@ -9,9 +9,10 @@ import numpy as np
 
 from refimpl import tensor
 from refimpl.errors import UnsupportedError
+from refimpl.frontends.numpy.indexing import take
 from refimpl.frontends.numpy.promotion import deliver, promoted, result_dtype, to_tensor
 from refimpl.frontends.numpy.recording import Recording
-from refimpl.frontends.numpy.sizes import as_shape, as_size
+from refimpl.frontends.numpy.sizes import as_shape, as_size, present
 from refimpl.frontends.numpy.tracer import FUNCTIONS, Tracer, implements
 from refimpl.frontends.numpy.views import at_least, traced
 from refimpl.frontends.shared import shapes
@@ -156,7 +157,8 @@ def repeat(recording: Recording, a: Any, repeats: Any, axis: Any = None) -> Trac
     x = to_tensor(recording, a)
     x, axis = (x.reshape([x.type.size]), 0) if axis is None else (x, normal_axis(axis, x.rank))
     if np.ndim(repeats):
-        return np.take(Tracer.of(recording, x), np.repeat(np.arange(x.shape[axis]), repeats), axis)  # type: ignore[call-overload]
+        positions = np.repeat(np.arange(operator.index(present(recording, x.shape[axis]))), repeats)
+        return take(recording, Tracer.of(recording, x), positions, axis)
     before, size, after, count = (
         x.shape[:axis],
         x.shape[axis],

@@ -15,7 +15,7 @@ from refimpl.errors import TraceError
 from refimpl.ir.dims import Symbol, substitute
 from refimpl.ir.types import Array, Shape
 from refimpl.ops.indexed import UpdateSlice
-from refimpl.ops.movement import Movement, Reshape, Slice, Transpose
+from refimpl.ops.movement import Movement, Reshape, Slice, Transpose, concrete
 from refimpl.ops.pointwise import Bitcast
 from refimpl.tensor import Tensor
 
@@ -121,7 +121,7 @@ class View:
         for view in self._path():
             op: Any = view.op and view.op.with_sizes(_TypicalSizes())
             if isinstance(op, Reshape):
-                layout = np.reshape(layout, op.shape, copy=False)  # type: ignore[arg-type]
+                layout = np.reshape(layout, concrete(op.shape), copy=False)
             elif isinstance(op, Movement):
                 layout = op.evaluate(layout)
         return layout

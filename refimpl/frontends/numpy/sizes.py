@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from refimpl.frontends.numpy.recording import Recording
 from refimpl.frontends.numpy.tracer import Number
@@ -73,5 +75,4 @@ def as_size(size: Any) -> Dim:
 
 
 def as_shape(shape: Any) -> Shape:
-    is_sequence = isinstance(shape, Iterable) and getattr(shape, "ndim", 1)
-    return tuple(map(as_size, shape if is_sequence else [shape]))
+    return tuple(map(as_size, shape if np.iterable(shape) else [shape]))

@@ -157,7 +157,8 @@ class Tracer(NDArrayOperatorsMixin):
     def __index__(self) -> NoReturn:
         self._needs_value(
             "a Python number, a size or an index into a real array",
-            f"Use NumPy's functions, not math's; pass the array as an argument; or {_NAMESPACE_ADVICE}",
+            "Use NumPy's functions, not math's; pass the array as an argument; "
+            f"or {_NAMESPACE_ADVICE}",
         )
 
     __int__ = __float__ = __complex__ = __index__
@@ -205,36 +206,30 @@ def _stays_python(name: str) -> Any:
         operands = (self, *others)
         if not all(isinstance(it, Number) or type(it) in (bool, int, float) for it in operands):
             return getattr(Tracer, name)(*operands)
-        are_whole = all(isinstance(it, int) for it in operands)
-        if any(isinstance(it, bool) for it in operands) or (
-            are_whole and name.endswith(("pow__", "shift__"))
-        ):
-            self._needs_value("Python's own arithmetic")  # where int64 would give another answer
+        if _may_differ_from_python(name, operands):
+            self._needs_value("Python's own arithmetic")
         arguments = frozenset().union(*(it.arguments for it in operands if isinstance(it, Number)))
         return Number(self.recording, getattr(Tracer, name)(*operands).tensor, arguments)
 
     return method
 
 
+def _may_differ_from_python(name: str, operands: tuple[Any, ...]) -> bool:
+    """Python adds bools as ints, and its ints never overflow."""
+    if not all(isinstance(it, int) for it in operands):
+        return any(isinstance(it, bool) for it in operands)
+    is_small = any(type(it) is int and abs(it) < 2**10 for it in operands)
+    grows = name.endswith(("pow__", "shift__")) or (name.endswith("mul__") and not is_small)
+    return grows or any(isinstance(it, bool) for it in operands)
+
+
 for _name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift"]:
     setattr(Number, f"__{_name}__", _stays_python(f"__{_name}__"))
     setattr(Number, f"__r{_name}__", _stays_python(f"__r{_name}__"))
     setattr(Number, f"__i{_name}__", _stays_python(f"__{_name}__"))
-for _name in [
-    "neg",
-    "pos",
-    "abs",
-    "invert",
-    "and",
-    "or",
-    "xor",
-    "lt",
-    "le",
-    "gt",
-    "ge",
-    "eq",
-    "ne",
-]:
+for _name in ["neg", "pos", "abs", "invert", "and", "or", "xor"]:
+    setattr(Number, f"__{_name}__", _stays_python(f"__{_name}__"))
+for _name in ["lt", "le", "gt", "ge", "eq", "ne"]:
     setattr(Number, f"__{_name}__", _stays_python(f"__{_name}__"))
 
 

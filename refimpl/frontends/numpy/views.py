@@ -57,7 +57,7 @@ def result_type(recording: Recording, *operands: Any) -> Any:
 @implements(np.reshape)
 def reshape(recording: Recording, a: Any, shape: Any, order: str = "C") -> Tracer:
     if order == "F":
-        reversed_shape = shape[::-1] if np.iterable(shape) else shape
+        reversed_shape = list(shape)[::-1] if np.iterable(shape) else shape
         return reshape(recording, traced(recording, a).T, reversed_shape).T
     if order != "C":
         raise UnsupportedError(f"order {order!r} depends on memory layout, and cannot be traced")

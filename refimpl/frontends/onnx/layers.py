@@ -10,10 +10,11 @@ from refimpl.frontends.shared import shapes
 from refimpl.frontends.shared.shapes import normal_axes, normal_axis
 from refimpl.ir.dims import product
 from refimpl.ir.op import require
+from refimpl.ir.types import accumulator_dtype
 from refimpl.ops.along_axes import ArgReduce
 from refimpl.ops.pointwise import Quot, Sqrt
-from refimpl.ops.transcendental import Exp, Log
-from refimpl.tensor import Tensor, apply
+from refimpl.ops.transcendental import Exp, Log1p
+from refimpl.tensor import Tensor, apply, where
 
 Axes = tuple[int, ...]
 
@@ -49,7 +50,7 @@ def _reduce(
     chosen = tuple(
         sorted(normal_axes(listed if listed or noop_with_empty_axes else None, data.rank))
     )
-    result = function(data, chosen)
+    result = function(data.astype(accumulator_dtype(data.dtype)), chosen).astype(data.dtype)
     return result if keepdims else result.without_axes(chosen)
 
 
@@ -78,8 +79,12 @@ CONVERTERS |= {"ArgMax": partial(_position, "max"), "ArgMin": partial(_position,
 
 
 def _log_softmax(x: Tensor, axis: int) -> Tensor:
-    shifted = x - x.reduce("max", [axis])
-    return shifted - shifted.then(Exp()).reduce("add", [axis]).then(Log())
+    wide = x.astype(accumulator_dtype(x.dtype))
+    shifted = wide - wide.reduce("max", [axis])
+    # The largest term is 1. Summing the others alone keeps what adding them to it would lose.
+    others = where(shifted.equals(0), 0, shifted.then(Exp())).reduce("add", [axis])
+    ties = shifted.equals(0).astype(wide.dtype).reduce("add", [axis]) - 1
+    return (shifted - (others + ties).then(Log1p())).astype(x.dtype)
 
 
 def _normalised(

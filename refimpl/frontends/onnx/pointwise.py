@@ -13,7 +13,8 @@ from refimpl.ops.pointwise import Quot, Rem
 from refimpl.ops.transcendental import Erf, Pow, Tanh
 from refimpl.tensor import Tensor, apply, maximum, minimum, where
 
-_SAME_NAME = "Abs Acos Acosh Add And Asin Asinh Atan Atanh Ceil Cos Cosh Exp Floor Log Mul Neg Not Or Sin Sinh Sqrt Sub Tan Tanh Xor"
+_SAME_NAME = """Abs Acos Acosh Add And Asin Asinh Atan Atanh Ceil Cos Cosh Exp Floor Log Mul Neg Not
+    Or Sin Sinh Sqrt Sub Tan Tanh Xor"""
 _PRIMITIVES = {name: name.lower() for name in _SAME_NAME.split()}
 _PRIMITIVES |= {f"Bitwise{name}": name.lower() for name in ("And", "Not", "Or", "Xor")}
 _PRIMITIVES |= {

@@ -1,8 +1,10 @@
 """Axes, slices, reshapes and matrix products, by the rules that NumPy and ONNX agree on."""
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from refimpl.ir import dims
 from refimpl.ir.dims import Dim, product
@@ -25,7 +27,7 @@ def normal_axes(axes: Any, rank: int) -> tuple[int, ...]:
     """One axis or several, each counted from the front. None means all."""
     if axes is None:
         return tuple(range(rank))
-    listed = axes if isinstance(axes, Iterable) and getattr(axes, "ndim", 1) else [axes]
+    listed = axes if np.iterable(axes) else [axes]
     normal = tuple(normal_axis(axis, rank) for axis in listed)
     require(len(set(normal)) == len(normal), f"axes {list(normal)} repeat")
     return normal

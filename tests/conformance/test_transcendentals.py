@@ -1,0 +1,75 @@
+"""The interpreter and compiled code against mpmath, over each function's whole range."""
+
+import mpmath
+import numpy as np
+import pytest
+
+import fastpath
+import refimpl
+from refimpl.ir.op import OPS, Accuracy
+from refimpl.tensor import apply
+from tests.contract import assert_within_ulps, build
+
+NAMES = [name for name, it in OPS.items() if getattr(it, "accuracy", None) is Accuracy.BOUNDED]
+#: The documented bounds. Rounding a float64 result once more can cost a hair over half an ulp.
+REFERENCE_ULPS = {"float16": 0.501, "float32": 0.501, "float64": 3}
+COMPILED_ULPS = 4
+
+
+def samples(dtype, count, seed=0):
+    random, info = np.random.default_rng(seed), np.finfo(dtype)
+    any_size = 2 ** random.uniform(np.log2(info.smallest_subnormal), info.maxexp - 0.01, count)
+    limit = np.log(float(info.max)) * 1.2
+    ranges = [random.uniform(-size, size, count) for size in (1, 6, 28, limit)]
+    near_one = 1 + random.uniform(-1, 1, count) ** 9
+    return np.concatenate([any_size * random.choice([-1, 1], count), *ranges, near_one]).astype(
+        dtype
+    )
+
+
+def exact_value(name, *operands):
+    """An mpf, or None where the result is not real or is too far from 1 for mpmath to be quick."""
+    if name in ("exp", "expm1", "sinh", "cosh", "erfc", "pow") and abs(operands[-1]) > 2000:
+        return None
+    if name == "pow" and operands[0] == 0:
+        return None
+    value = getattr(mpmath, "power" if name == "pow" else name)(*map(mpmath.mpf, operands))
+    return value if isinstance(value, mpmath.mpf) and mpmath.isfinite(value) else None
+
+
+def error_in_ulps(found, exact):
+    info = np.finfo(found.dtype)
+    if abs(exact) > float(info.max):
+        return 0 if abs(found) >= info.max else np.inf
+    exponent = max(mpmath.frexp(exact)[1] - 1, info.minexp) if exact else info.minexp
+    return float(
+        abs(mpmath.mpf(float(found)) - exact) / mpmath.ldexp(1, int(exponent) - info.nmant)
+    )
+
+
+@pytest.mark.parametrize("dtype", REFERENCE_ULPS)
+@pytest.mark.parametrize("name", NAMES)
+def test_against_mpmath(name, dtype):
+    operands = [samples(dtype, 100, seed) for seed in range(OPS[name].arity)]
+    graph = build(lambda *tensors: apply(OPS[name](), *tensors), *operands)
+    reference, compiled = refimpl.run(graph, *operands), fastpath.compile(graph)(*operands)
+    judged = 0
+    with mpmath.workprec(200):
+        for position, point in enumerate(zip(*(it.tolist() for it in operands), strict=True)):
+            if (exact := exact_value(name, *point)) is not None:
+                judged += 1
+                assert error_in_ulps(reference[position], exact) <= REFERENCE_ULPS[dtype], point
+                assert error_in_ulps(compiled[position], exact) <= COMPILED_ULPS, point
+    assert judged > 100
+
+
+@pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos"])
+def test_own_float32_functions_on_a_dense_sweep(name):
+    sweep = np.arange(0, 2**32, 4099).astype(np.uint32).view(np.float32)
+    x = np.concatenate(
+        [sweep, samples("float32", 100_000), np.float32(np.arange(9999) * np.pi / 2)]
+    )
+    wide = x.astype(np.float64)
+    exact = refimpl.run(build(lambda x: x.then(OPS[name]()), wide), wide)
+    found = fastpath.compile(build(lambda x: x.then(OPS[name]()), x))(x)
+    assert_within_ulps(found, exact, COMPILED_ULPS)

@@ -1,0 +1,99 @@
+"""The numeric contract as assertions, the values that strain it, and every way to run a graph."""
+
+import numpy as np
+
+import fastpath
+import refimpl
+from fastpath.plan.planning import make_plan
+from refimpl.interpreter.launches import KernelInterpreter
+from refimpl.ir.builder import Builder
+from refimpl.ir.trees import flatten, map_leaves
+from refimpl.ir.types import type_of
+from refimpl.loops.lowering import lower, unfused_groups
+from refimpl.passes.decomposition import decompose
+from refimpl.tensor import Tensor
+
+
+def evaluate_unfused(graph):
+    graph = decompose(graph)
+    return KernelInterpreter(graph, [lower(group) for group in unfused_groups(graph)])
+
+
+def evaluate_fused(graph):
+    plan = make_plan(graph)
+    return KernelInterpreter(plan.graph, plan.launches, plan.holders)
+
+
+EXECUTORS = {
+    "interpreted": refimpl.Interpreter,
+    "folded": lambda graph: refimpl.Interpreter(refimpl.constant_fold(graph)),
+    "reparsed": lambda graph: refimpl.Interpreter(refimpl.parse(str(graph))),
+    "unfused kernels": evaluate_unfused,
+    "fused kernels": evaluate_fused,
+    "compiled": lambda graph: fastpath.compile(graph, threads=2),
+}
+
+
+def build(function, *examples):
+    """The graph of a function on `Tensor`s, for these arrays or types."""
+    builder = Builder()
+    types = [it if isinstance(it, refimpl.TensorType) else type_of(it) for it in examples]
+    inputs = [Tensor(builder, builder.input(f"x{number}", it)) for number, it in enumerate(types)]
+    return builder.finish(map_leaves(lambda tensor: tensor.value, function(*inputs)))
+
+
+def special_values(dtype):
+    dtype = np.dtype(dtype)
+    if dtype.kind == "b":
+        return np.array([False, True])
+    if dtype.kind == "f":
+        info = np.finfo(dtype)
+        sizes = [0, info.smallest_subnormal, info.smallest_normal, 0.1, 0.5, 1, 1.5, 2, 2.5, 3, 4]
+        sizes += [1 + info.eps, 127.5, 300, 65519, 65520, 3e9, 2.0**63, 2.0**64, info.max, np.inf]
+        return np.array([np.nan, *sizes, *(-float(size) for size in sizes)]).astype(dtype)
+    info = np.iinfo(dtype)
+    numbers = [0, 1, 2, 3, 7, 8, 31, 32, 63, 64, 100, 2049, 2**24 + 1, 2**53 + 1, -1, -2, -7]
+    numbers += [info.min, info.min + 1, info.max, info.max - 1]
+    return np.array([it for it in numbers if info.min <= it <= info.max], dtype)
+
+
+def pairs_of_outputs(found, expected):
+    (left, structure), (right, expected_structure) = flatten(found), flatten(expected)
+    assert structure == expected_structure
+    for a, b in zip(map(np.asarray, left), map(np.asarray, right), strict=True):
+        assert (a.dtype, a.shape) == (b.dtype, b.shape)
+        yield a, b
+
+
+def assert_same_bits(found, expected, note=""):
+    """NaN payloads aside."""
+    for a, b in pairs_of_outputs(found, expected):
+        np.testing.assert_array_equal(a, b, note)
+        if a.dtype.kind == "f":
+            signs = np.signbit(a) & (a == 0), np.signbit(b) & (b == 0)
+            np.testing.assert_array_equal(*signs, f"the sign of a zero: {note}")
+
+
+def ulps(found, exact):
+    """The error in units of the last place of `found`'s dtype. `exact` may be of a wider one."""
+    rounded = exact.astype(found.dtype)
+    spacing = np.spacing(np.minimum(np.abs(rounded), np.nextafter(np.finfo(found.dtype).max, 0)))
+    error = np.abs(found.astype(exact.dtype) - exact) / spacing
+    is_special = ~np.isfinite(rounded) | (exact == 0)
+    agrees = np.where(np.isnan(rounded), np.isnan(found), found == rounded)
+    agrees &= (exact != 0) | (np.signbit(found) == np.signbit(exact))
+    return np.where(is_special, np.where(agrees, 0, np.inf), np.nan_to_num(error, nan=np.inf))
+
+
+def assert_within_ulps(found, exact, limit, note=""):
+    errors = ulps(found, exact).reshape(-1)
+    worst = errors.argmax() if errors.size else None
+    assert errors.max(initial=0) <= limit, (note, worst, found.flat[worst], exact.flat[worst])
+
+
+def assert_any_order(found, exact, magnitudes, terms, note=""):
+    """The textbook bound for a sum of `terms` whose absolute values add up to `magnitudes`."""
+    unit = np.finfo(np.result_type(found.dtype, np.float32)).eps / 2
+    bound = terms * unit * magnitudes + np.spacing(np.abs(exact).astype(found.dtype))
+    assert found.shape == exact.shape
+    assert (np.abs(found - exact) <= bound).all(), note

@@ -1,0 +1,95 @@
+import numpy as np
+import onnx
+import pytest
+
+import refimpl
+from refimpl.cli.main import main
+from tests.contract import assert_same_bits
+
+TABLE = np.float32([[1, 2], [3, 4], [5, 6]])
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = """<ir_version: 8, opset_import: ["" : 13]>
+        m (int64[batch, length] ids, float[2] scale) => (float[batch, length, 2] y)
+        <float[3, 2] table = {1, 2, 3, 4, 5, 6}>
+        { [lookup] e = Gather(table, ids) y = Mul(e, scale) }"""
+    onnx.save(onnx.parser.parse_model(text), "m.onnx")
+    onnx.save(onnx.parser.parse_model(text.replace("Mul", "PRelu")), "odd.onnx")
+    (tmp_path / "cut.onnx").write_bytes((tmp_path / "m.onnx").read_bytes()[:60])
+    np.save("ids.npy", [[0, 2]])
+    np.save("far.npy", [[0, 3]])
+    np.savez("rest.npz", scale=np.float32([1, -1]))
+
+
+@pytest.fixture
+def truefold(capsys):
+    def run(line, status=0):
+        assert main(line.split()) == status
+        return capsys.readouterr()
+
+    return run
+
+
+def test_demo(truefold):
+    steps = [line.split()[0] for line in truefold("demo").out.splitlines()]
+    assert steps == ["trace", "fold", "compile", "compare", "time"]
+
+
+def test_info(truefold):
+    out = truefold("info m.onnx").out
+    assert "ids    i64[batch, length]" in out and "y  f32[batch, length, 2]" in out
+    assert "dimensions:\n  batch\n  length\nunsupported ops: none" in out
+    assert "unsupported ops:\n  PRelu  1 node(s)" in truefold("info odd.onnx").out
+
+
+@pytest.mark.parametrize("backend", ["fastpath", "reference"])
+def test_run_from_files(truefold, backend):
+    truefold(f"run m.onnx -i ids.npy -i rest.npz -o out.npz --backend {backend}")
+    assert_same_bits(dict(np.load("out.npz")), {"y": TABLE[[[0, 2]],] * np.float32([1, -1])})
+
+
+def test_run_on_generated_inputs(truefold):
+    first = truefold("run m.onnx --dim length=5")
+    assert "f32[1, 5, 2]" in first.out and first.err == "using --dim batch=1\n"
+    assert truefold("run m.onnx --dim length=5").out == first.out
+    assert truefold("run m.onnx --dim length=5 --seed 1").out != first.out
+
+
+def test_show(truefold):
+    assert truefold("show m.onnx").out == str(refimpl.load("m.onnx"))
+    assert "ops.indirect_indexing" in truefold("show m.onnx kernels").out
+    assert "def kernel(" in truefold("show m.onnx code").out
+
+
+def test_bench(truefold):
+    *_, header, row, _ = truefold("bench m.onnx --threads 1 --rounds 1").out.splitlines()
+    assert "ONNX Runtime" in header and row.startswith("1 ") and row.endswith("0.0e+00")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("info none.onnx", "none.onnx: No such file"),
+        ("info cut.onnx", "cut.onnx: this is not an ONNX model"),
+        ("info ids.npy", "ids.npy: this is not an ONNX model"),
+        ("info hf://owner", "hf://owner/repo/file"),
+        ("run odd.onnx", "unsupported ops: PRelu"),
+        ("run m.onnx -i ids.npy", "input 'scale' is missing"),
+        (
+            "run m.onnx -i ids=far.npy -i rest.npz",
+            "index 3 is out of range for an axis of size 3, at lookup",
+        ),
+        ("run m.onnx -i ids.npy -i scale=ids.npy", "'scale' must have dtype float32, not int64"),
+        ("run m.onnx -i ids=m.onnx", "m.onnx: this is not a whole .npy"),
+        ("run m.onnx --dim size=3", "sizes are batch, length"),
+        ("run m.onnx --dim batch=99999999 --dim length=99999999", "past the limit"),
+        ("run m.onnx -i ids.npy -i rest.npz -o none/out.npz", "none/out.npz: No such file"),
+        ("run m.onnx -i ids.npy -i rest.npz --backend gpu", "no backend named 'gpu'"),
+    ],
+)
+def test_bad_input_gets_one_line(truefold, line, message):
+    (error,) = truefold(line, status=1).err.splitlines()
+    assert message in error

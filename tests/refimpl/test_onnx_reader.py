@@ -1,0 +1,115 @@
+"""What ONNX's node tests leave out: old opsets, dynamic shapes, files, and bad input."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+import refimpl
+from tests.contract import assert_same_bits
+
+
+def model(text, opset=13):
+    return onnx.parser.parse_model(
+        f'<ir_version: 8, opset_import: ["" : {opset}, "my" : 1]> {text}'
+    )
+
+
+def assert_like_onnx_runtime(proto, *arrays):
+    session = onnxruntime.InferenceSession(proto.SerializeToString())
+    expected = session.run(
+        None, {it.name: array for it, array in zip(proto.graph.input, arrays, strict=True)}
+    )
+    for a, b in zip(refimpl.run(refimpl.from_onnx(proto), *arrays), expected, strict=True):
+        np.testing.assert_allclose(a, b, 1e-6, strict=True)
+
+
+X = np.random.default_rng(0).random((2, 3, 4), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("opset", "body"),
+    [
+        (11, "y = Softmax(x)"),
+        (13, "y = Softmax(x)"),
+        (12, "y = Softmax<axis = 0>(x)"),
+        (11, "y = ReduceMean<axes = [-1, 0]>(x)"),
+        (18, "a = Constant<value_ints = [1]>() y = ReduceMean(x, a)"),
+        (9, "y = Slice<starts = [1, -3], ends = [1000, -1], axes = [0, 2]>(x)"),
+        (11, "u = Unsqueeze<axes = [0, -1]>(x) y = Squeeze<axes = [4, 0]>(u)"),
+        (7, "y = Clip<min = 0.2, max = 0.6>(x)"),
+        (
+            13,
+            "s = Constant<value_ints = [-9]>() e = Constant<value_ints = [-99]>() "
+            "a = Constant<value_ints = [2]>() d = Constant<value_ints = [-1]>() "
+            "y = Slice(x, s, e, a, d)",
+        ),
+        (15, "e = Constant<value_int = 3>() y = Pow(x, e)"),
+    ],
+)
+def test_each_op_follows_its_opset(opset, body):
+    assert_like_onnx_runtime(
+        model(f"m (float[a, b, c] x) => (float[?, ?, ?] y) {{ {body} }}", opset), X
+    )
+
+
+def test_shape_arithmetic_leaves_no_nodes():
+    proto = model("""m (float[batch, 3, n] x) => (float[?, ?] y)
+        <int64 zero = {0}, int64[1] axes = {0}, int64[1] rest = {-1}> {
+        s = Shape(x) b = Gather(s, zero) u = Unsqueeze(b, axes) t = Concat<axis = 0>(u, rest)
+        y = Reshape(x, t) }""")
+    graph = refimpl.from_onnx(proto)
+    assert [node.op.name for node in graph.nodes] == ["reshape"]
+    assert str(graph.outputs[0].type) == "f32[batch, 3*n]"
+    assert_like_onnx_runtime(proto, X)
+
+
+@pytest.mark.parametrize(
+    ("body", "opset", "message"),
+    [
+        ("a = Det(x) b = my.Op(a) c = Det(b) y = Relu(c)", 13, r"Det \(2\), my.Op \(1\)"),
+        ("y = Relu(x)", 6, "opset 6 is not supported"),
+        ("y = Relu(z)", 13, "gives 'z', at Relu node 0"),
+        ("y = Unsqueeze<axes = [0]>(x)", 13, "Unsqueeze: not valid in opset 13"),
+        ("y = Softmax<axis = 5>(x)", 13, "Softmax: axis 5 is out of range"),
+        ("s = Cast<to = 7>(x) y = Reshape(x, s)", 13, "not from data"),
+        ("y = Cast<to = 8>(x)", 13, "element type string"),
+    ],
+)
+def test_bad_models(body, opset, message):
+    with pytest.raises(refimpl.TruefoldError, match=message):
+        refimpl.from_onnx(model(f"m (float[2] x) => (float[2] y) {{ {body} }}", opset))
+
+
+@pytest.fixture
+def saved(tmp_path):
+    proto = model("m (float[2, 3, 4] x) => (float[2, 3, 4] y) { y = Add(x, w) }")
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(X, "w"))
+    onnx.save(
+        proto, tmp_path / "m.onnx", save_as_external_data=True, location="m.data", size_threshold=0
+    )
+    return tmp_path / "m.onnx"
+
+
+def test_external_data(saved):
+    assert_same_bits(refimpl.run(refimpl.load(saved), X), (X + X,))
+    saved.with_suffix(".data").write_bytes(b"short")
+    with pytest.raises(refimpl.LoadError, match="too short to hold 'w'"):
+        refimpl.load(saved)
+    saved.with_suffix(".data").unlink()
+    with pytest.raises(refimpl.LoadError, match=r"m\.data: No such file"):
+        refimpl.load(saved)
+
+
+def test_external_data_stays_inside_the_models_folder(saved):
+    saved.write_bytes(saved.read_bytes().replace(b"m.data", b"../m.d"))
+    with pytest.raises(refimpl.LoadError, match="outside the model's folder"):
+        refimpl.load(saved)
+
+
+def test_every_truncation_is_refused_by_name(saved):
+    whole = saved.read_bytes()
+    for length in range(len(whole) - 12):  # the last bytes only import an unused domain
+        saved.write_bytes(whole[:length])
+        with pytest.raises(refimpl.LoadError, match=r"m\.onnx"):
+            refimpl.load(saved)
