@@ -1,5 +1,7 @@
 """A real model, against ONNX Runtime."""
 
+import os
+
 import onnxruntime
 import pytest
 
@@ -18,6 +20,8 @@ def session():
     try:
         return onnxruntime.InferenceSession(local_file(MINILM))
     except refimpl.LoadError as error:
+        if os.environ.get("TRUEFOLD_TESTS_MUST_DOWNLOAD"):
+            raise
         pytest.skip(f"offline: {MINILM} {error}")
 
 

@@ -156,7 +156,9 @@ def test_ufuncs_on_special_values(ufunc):
             if ufunc in ROUNDED and a.dtype.kind == "f":
                 info = np.finfo(a.dtype)
                 b = ufunc(*(it.astype(a.dtype).astype("f8") for it in operands)).astype(a.dtype)
-                np.testing.assert_allclose(a, b, 4 * info.eps, 4 * info.smallest_subnormal)
+                # logaddexp adds a rounded term of up to log(2), which the result may cancel.
+                floor = info.eps * np.log(2) if ufunc is np.logaddexp else info.smallest_subnormal
+                np.testing.assert_allclose(a, b, 4 * info.eps, 4 * floor)
             elif ufunc in (np.maximum, np.minimum, np.fmax, np.fmin):  # NumPy's zeros vary by CPU
                 np.testing.assert_array_equal(a, b)
             else:

@@ -122,11 +122,10 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    require(a.rank == b.rank == 2, f"it needs two matrices, not {a.type} and {b.type}")
-    result = (
-        shapes.matmul(a.transpose([1, 0]) if transA else a, b.transpose([1, 0]) if transB else b)
-        * alpha
-    )
+    require(b.rank == 2, f"B must be a matrix, not {b.type}")
+    if transA and a.rank > 1:
+        a = a.transpose([*range(a.rank - 2), a.rank - 1, a.rank - 2])
+    result = shapes.matmul(a, b.transpose([1, 0]) if transB else b) * alpha
     return result if c is None or beta == 0 else result + (c * beta).broadcast_to(result.shape)
 
 

@@ -1,0 +1,39 @@
+"""Write docs/ops.md from the op records. Run it from the repository's root."""
+
+import inspect
+import textwrap
+from pathlib import Path
+
+from refimpl.frontends.numpy.tracer import FUNCTIONS
+from refimpl.frontends.numpy.ufuncs import RULES
+from refimpl.frontends.onnx.converters import CONVERTERS
+from refimpl.ir.op import OPS
+
+
+def names(title: str, found: set[str]) -> str:
+    return f"## {title}\n\n" + textwrap.fill(", ".join(f"`{it}`" for it in sorted(found)), 100)
+
+
+def op_reference() -> str:
+    rows = ["| Op | Accuracy | Meaning |", "|---|---|---|"]
+    for name, record in sorted(OPS.items()):
+        if record.__module__.startswith("refimpl."):
+            attributes = ", ".join(getattr(record, "__match_args__", ()))
+            default = "composite" if hasattr(record, "decompose") else ""
+            accuracy = record.accuracy.value if hasattr(record, "accuracy") else default
+            meaning = " ".join(inspect.cleandoc(record.__doc__ or "").split()).replace("|", "\\|")
+            rows.append(f"| `{name}({attributes})` | {accuracy} | {meaning} |")
+    functions = {it.__name__ for it in FUNCTIONS if not isinstance(it, tuple)}
+    sections = [
+        "# Ops\n\nWritten by `tools/write_op_reference.py`. Attributes are in brackets, and the "
+        "accuracy classes\nare those of the [numeric contract](numeric-contract.md).",
+        "\n".join(rows),
+        names("NumPy ufuncs that trace", {it.__name__ for it in RULES}),
+        names("NumPy functions that trace", functions),
+        names("ONNX ops that load", set(CONVERTERS)),
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+if __name__ == "__main__":
+    Path("docs/ops.md").write_text(op_reference(), encoding="utf-8")
