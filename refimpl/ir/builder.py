@@ -22,6 +22,7 @@ class Builder:
         self.nodes: list[Node] = []
         self.producers: dict[Value, Node] = {}
         self.state: dict[Value, Array] = {}
+        self.metadata: dict[str, str] = {}
         self._checked: set[tuple[Any, ...]] = set()
 
     def input(self, name: str, tensor_type: TensorType) -> Value:
@@ -88,6 +89,7 @@ class Builder:
             output_names=tuple(output_names) or default_output_names(len(outputs)),
             updates=MappingProxyType(dict(updates or {})),
             state=MappingProxyType(dict(self.state)),
+            metadata=MappingProxyType(dict(self.metadata)),
         )
         require(graph.depth <= MAX_REGION_DEPTH, f"regions nest over {MAX_REGION_DEPTH} deep")
         return graph

@@ -55,6 +55,8 @@ class Graph:
     updates: Mapping[Value, Value]
     #: The inputs that are state, with their initial arrays.
     state: Mapping[Value, Array]
+    #: Text that came with the model. Passes keep it, and it has no bearing on any result.
+    metadata: Mapping[str, str]
 
     def __str__(self) -> str:
         from refimpl.ir.printer import format_graph

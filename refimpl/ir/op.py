@@ -49,6 +49,8 @@ class Op:
     infer: ClassVar[Callable[..., Any]]
     #: An op with an effect stays in the graph even when nothing reads its results.
     has_effect: ClassVar[bool] = False
+    #: Why folding leaves this op alone even when its operands are constant, if it does.
+    never_folded: ClassVar[str] = ""
 
     def __init_subclass__(cls, abstract: bool = False) -> None:
         meaning = cls.__doc__

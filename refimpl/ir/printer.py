@@ -10,6 +10,7 @@ import numpy as np
 
 from refimpl.ir.builder import default_output_names
 from refimpl.ir.graph import Graph, Value
+from refimpl.ir.op import Op
 from refimpl.ir.types import DTYPE_NAMES, Array, type_of
 
 FORMAT_VERSION = 1
@@ -39,7 +40,7 @@ class _Printer:
             names.update({value: f"%{next(numbers)}" for value in node.outputs})
             results = ", ".join(f"{names[value]}: {value.type}" for value in node.outputs)
             arguments = [names[value] for value in node.inputs]
-            arguments += [f"{key}={self.attribute(it)}" for key, it in node.op.attributes.items()]
+            arguments += [f"{key}={self.attribute(it)}" for key, it in _stated(node.op).items()]
             line = f"{results}{' = ' if results else ''}{node.op.name}({', '.join(arguments)})"
             line += f" at {json.dumps(node.source)}" if node.source else ""
             yield "  " + line.replace("\n", "\n  ")
@@ -74,6 +75,14 @@ class _Printer:
         else:
             data = "..."
         return f"{type_of(array)}({data})"
+
+
+def _stated(op: Op) -> dict[str, Any]:
+    """The attributes, less those that have their default value."""
+    defaults = {key: getattr(type(op), key) for key in op.attributes if hasattr(type(op), key)}
+    return {
+        key: it for key, it in op.attributes.items() if key not in defaults or it != defaults[key]
+    }
 
 
 def _has_plain_nans(array: Array) -> bool:

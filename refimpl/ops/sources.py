@@ -18,9 +18,10 @@ class Source(Primitive, abstract=True):
 
 
 class Constant(Source):
-    """A stored array. Constants are equal when their bits are."""
+    """A stored array. Constants are equal when their bits are, whatever their labels."""
 
     value: Array
+    label: str = ""
 
     def __post_init__(self) -> None:
         # Graphs share constants, so an array that someone else could change is copied.

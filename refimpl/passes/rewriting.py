@@ -17,6 +17,7 @@ class Rewriter:
         self.values: dict[Value, Value] = {}
 
     def rewrite(self, graph: Graph) -> Graph:
+        self.builder.metadata.update(graph.metadata)
         for value in graph.inputs:
             self.values[value] = self.input(graph, value)
         for node in graph.nodes:

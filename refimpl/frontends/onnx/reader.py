@@ -40,7 +40,9 @@ def read_model(model: onnx.ModelProto) -> Graph:
     }
     for initializer in model.graph.initializer:
         builder.source = initializer.name
-        tensors[initializer.name] = source(builder, Constant(array_from_onnx(initializer)))
+        tensors[initializer.name] = source(
+            builder, Constant(array_from_onnx(initializer), initializer.name)
+        )
     known = KnownValues(builder)
     for number, node in enumerate(model.graph.node):
         builder.source = node.name or f"{node.op_type} node {number}"
