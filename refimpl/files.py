@@ -23,13 +23,21 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
 
 
 @contextmanager
-def blaming(path: Any) -> Iterator[None]:
-    """Put the file's name in front of whatever goes wrong."""
+def naming(path: Any) -> Iterator[None]:
+    """Put the file's name in front of truefold's own errors."""
     try:
         yield
     except TruefoldError as error:
         error.args = (f"{path}: {error}",)
         raise
+
+
+@contextmanager
+def blaming(path: Any) -> Iterator[None]:
+    """Put the file's name in front of whatever goes wrong in reading it."""
+    try:
+        with naming(path):
+            yield
     except OSError as error:
         raise LoadError(f"{error.filename or path}: {error.strerror or error}") from None
     except UnicodeError as error:

@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from refimpl.archive import ZIP_MAGIC, read_archive
 from refimpl.errors import InputError, LoadError, needs_extra
 from refimpl.files import blaming
 from refimpl.ir.graph import Graph
@@ -21,7 +22,7 @@ _HUB = "hf://"
 
 
 def load(path: str | os.PathLike[str]) -> Graph:
-    """The graph in an ONNX file or a file of the text form. `hf://owner/repo/file` downloads."""
+    """The graph in an ONNX, saved or text file, whatever its name. `hf://...` downloads one."""
     contents = read_file(path)
     with blaming(path):
         return contents if isinstance(contents, Graph) else from_onnx(contents)
@@ -39,7 +40,10 @@ def read_file(path: str | os.PathLike[str]) -> Graph | onnx.ModelProto:
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"expected a path, not {type(path).__name__}")
     with blaming(path):
-        data = local_file(path).read_bytes()
+        with local_file(path).open("rb") as file:
+            if file.peek().startswith(ZIP_MAGIC):
+                return read_archive(file)
+            data = file.read()
         if is_text_form(data):
             return parse(data.decode("utf-8-sig"))
         from refimpl.frontends.onnx.files import external_tensors, fill_tensors, parse_model
@@ -48,6 +52,12 @@ def read_file(path: str | os.PathLike[str]) -> Graph | onnx.ModelProto:
         for location, tensors in external_tensors(model).items():
             fill_tensors(tensors, _beside(os.fspath(path), location))
         return model
+
+
+def is_onnx_file(path: Path) -> bool:
+    """Whether a file that loads is in neither of truefold's own formats."""
+    data = path.read_bytes()
+    return not data.startswith(ZIP_MAGIC) and not is_text_form(data)
 
 
 def is_text_form(data: bytes) -> bool:

@@ -6,9 +6,11 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from refimpl.archive import write_archive
 from refimpl.errors import InputError
-from refimpl.files import replacing
+from refimpl.files import naming, replacing
 from refimpl.ir.graph import Graph
+from refimpl.ir.printer import FilePrinter
 
 if TYPE_CHECKING:
     import onnx
@@ -22,13 +24,17 @@ def save(graph: Graph, path: str | os.PathLike[str]) -> None:
     _require_graph(graph)
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"expected a path, not {type(path).__name__}")
-    if Path(path).suffix.lower() == ".onnx":
+    suffix = Path(path).suffix.lower()
+    if suffix == ".onnx":
         from refimpl.frontends.onnx.writing.model import write_file
 
         write_file(graph, path)
         return
-    with replacing(path) as draft:
-        draft.write_bytes(str(graph).encode())
+    with naming(path), replacing(path) as draft:
+        if suffix == ".npz":
+            write_archive(graph, draft)
+        else:
+            draft.write_bytes(FilePrinter().file(graph).encode())
 
 
 def to_onnx(graph: Graph) -> onnx.ModelProto:

@@ -7,7 +7,6 @@ min or max of two polynomials. Equal canonical forms mean equal values; the conv
 
 from __future__ import annotations
 
-import json
 import math
 import operator
 from collections import Counter
@@ -17,10 +16,17 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from refimpl.errors import GraphError
+from refimpl.ir.tokens import spell
+
 Monomial: TypeAlias = tuple["Atom", ...]
 Bounds: TypeAlias = tuple[float, float]
 
 _MAX_CASE_SPLITS = 4
+#: Multiplying out 32 sums of two sizes would take 2**32 terms.
+_MAX_PRODUCT_TERMS = 4096
+#: Bounds past this count as infinite, because an integer that meets a float must fit in one.
+_MAX_BOUND = 2**400
 
 
 class Atom:
@@ -53,7 +59,7 @@ class Symbol(Atom):
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.key = name if name.isidentifier() and name.isascii() else json.dumps(name)
+        self.key = spell(name)
 
 
 class Apply(Atom):
@@ -105,6 +111,8 @@ class Expr:
         return polynomial([*self.terms, *terms(other)])
 
     def __mul__(self, other: Dim) -> Dim:
+        if isinstance(other, Expr) and len(self.terms) * len(other.terms) > _MAX_PRODUCT_TERMS:
+            raise GraphError("a size expression is too large")
         return polynomial(
             (tuple(sorted(a + b)), m * n) for a, m in self.terms for b, n in terms(other)
         )
@@ -280,12 +288,20 @@ def bounds(dim: Dim) -> Bounds:
     low: float = 0
     high: float = 0
     for monomial, coefficient in terms(dim):
-        corners: list[float] = [coefficient]
+        corners = _widened(coefficient, coefficient)
         for atom in monomial:
             corners = [a * b if a and b else 0 for a in corners for b in atom.bounds()]
-            corners = [min(corners), max(corners)]
+            corners = _widened(min(corners), max(corners))
         low, high = low + corners[0], high + corners[-1]
     return low, high
+
+
+def _widened(low: float, high: float) -> list[float]:
+    """An interval that holds this one, and whose finite ends can be multiplied as floats."""
+    return [
+        -math.inf if low < -_MAX_BOUND else min(low, _MAX_BOUND),
+        math.inf if high > _MAX_BOUND else max(high, -_MAX_BOUND),
+    ]
 
 
 @lru_cache(maxsize=1 << 14)

@@ -1,49 +1,56 @@
 """Graphs to text. `parser.py` reads it back, bit for bit."""
 
 import base64
-import json
 from collections.abc import Iterator
+from dataclasses import MISSING
 from itertools import count
 from typing import Any
 
 import numpy as np
 
+from refimpl.errors import UnsupportedError
 from refimpl.ir.builder import default_output_names
-from refimpl.ir.graph import Graph, Value
+from refimpl.ir.dims import Expr
+from refimpl.ir.graph import Graph, Node, Value
+from refimpl.ir.literals import to_portable, to_words
 from refimpl.ir.op import Op
-from refimpl.ir.types import DTYPE_NAMES, Array, type_of
+from refimpl.ir.size_parser import require_small
+from refimpl.ir.tokens import MAX_DIGITS, quote, spell
+from refimpl.ir.types import Array, TensorType, name_of, type_of
 
 FORMAT_VERSION = 1
-_MAX_LISTED_ELEMENTS = 64
+MAX_TREE_DEPTH = 64
 
 
 def format_graph(graph: Graph, *, weights: bool = True) -> str:
     """The text form. Without `weights`, large arrays are left out, so it no longer parses."""
-    return f"truefold {FORMAT_VERSION}\n" + "\n".join(_Printer(weights).graph(graph)) + "\n"
+    return (Printer() if weights else _WithoutWeights()).file(graph)
 
 
-class _Printer:
-    def __init__(self, weights: bool) -> None:
-        self.weights = weights
+class Printer:
+    """Prints any graph. A subclass can put large arrays somewhere else."""
+
+    def __init__(self) -> None:
+        self._types: dict[TensorType, str] = {}
+
+    def file(self, graph: Graph) -> str:
+        return "\n".join([f"truefold {FORMAT_VERSION}", *self.graph(graph), ""])
 
     def graph(self, graph: Graph) -> Iterator[str]:
-        names: dict[Value, str] = {value: "%" + _name(value.name) for value in graph.inputs}
+        names: dict[Value, str] = {value: "%" + spell(value.name) for value in graph.inputs}
         numbers = count()
         inputs = (
-            f"state {names[value]} = {self.array(graph.state[value])}"
+            f"state {names[value]} = {self.array(graph.state[value], is_state=True)}"
             if value in graph.state
-            else f"{names[value]}: {value.type}"
+            else f"{names[value]}: {self.type(value.type)}"
             for value in graph.inputs
         )
         yield f"graph({', '.join(inputs)}) {{"
+        for key, text in graph.metadata.items():
+            yield f"  metadata {quote(key)} = {quote(text)}"
         for node in graph.nodes:
             names.update({value: f"%{next(numbers)}" for value in node.outputs})
-            results = ", ".join(f"{names[value]}: {value.type}" for value in node.outputs)
-            arguments = [names[value] for value in node.inputs]
-            arguments += [f"{key}={self.attribute(it)}" for key, it in _stated(node.op).items()]
-            line = f"{results}{' = ' if results else ''}{node.op.name}({', '.join(arguments)})"
-            line += f" at {json.dumps(node.source)}" if node.source else ""
-            yield "  " + line.replace("\n", "\n  ")
+            yield "  " + self.node(node, names).replace("\n", "\n  ")
         for target, value in graph.updates.items():
             yield f"  update {names[target]} = {names[value]}"
         returned = _tree(graph.structure, [names[value] for value in graph.outputs])
@@ -52,6 +59,19 @@ class _Printer:
         yield f"  return {returned}"
         yield "}"
 
+    def node(self, node: Node, names: dict[Value, str]) -> str:
+        results = ", ".join(f"{names[value]}: {self.type(value.type)}" for value in node.outputs)
+        arguments = [names[value] for value in node.inputs]
+        arguments += [f"{key}={self.attribute(it)}" for key, it in _stated(node.op)]
+        line = f"{results}{' = ' if results else ''}{node.op.name}({', '.join(arguments)})"
+        return f"{line} at {quote(node.source)}" if node.source else line
+
+    def type(self, tensor_type: TensorType) -> str:
+        if tensor_type not in self._types:
+            shape = self.attribute(tensor_type.shape)
+            self._types[tensor_type] = name_of(tensor_type.dtype) + shape
+        return self._types[tensor_type]
+
     def attribute(self, attribute: Any) -> str:
         match attribute:
             case Graph():
@@ -59,47 +79,83 @@ class _Printer:
             case np.ndarray():
                 return self.array(attribute)
             case np.dtype():
-                return DTYPE_NAMES[attribute]
+                return name_of(attribute)
             case tuple():
                 return f"[{', '.join(map(self.attribute, attribute))}]"
-            case str() | bool():
-                return json.dumps(attribute)
+            case str():
+                return quote(attribute)
+            case bool():
+                return str(attribute).lower()
+            case float():
+                words = to_words(np.array(attribute))
+                return words[0] if words else self.array(np.array(attribute))
         return str(attribute)
 
-    def array(self, array: Array) -> str:
-        if array.size <= _MAX_LISTED_ELEMENTS and _has_plain_nans(array):
-            data = ", ".join(str(element).lower() for element in array.flat)
-        elif self.weights:
-            little_endian = array.astype(array.dtype.newbyteorder("<"), copy=False)
-            data = f'"{base64.b64encode(little_endian.tobytes()).decode()}"'
-        else:
-            data = "..."
-        return f"{type_of(array)}({data})"
+    def array(self, array: Array, is_state: bool = False) -> str:
+        words = to_words(array)
+        data = self.raw(array, is_state) if words is None else ", ".join(words)
+        return f"{self.type(type_of(array))}({data})"
+
+    def raw(self, array: Array, is_state: bool) -> str:
+        """What stands for the elements of an array that are not listed."""
+        return f'"{base64.b64encode(to_portable(array).tobytes()).decode()}"'
 
 
-def _stated(op: Op) -> dict[str, Any]:
+class _WithoutWeights(Printer):
+    def raw(self, array: Array, is_state: bool) -> str:
+        return "..."
+
+
+class FilePrinter(Printer):
+    """Refuses what the parser would, so that no file is written that does not load."""
+
+    def graph(self, graph: Graph) -> Iterator[str]:
+        _require_plain(graph.structure)
+        return super().graph(graph)
+
+    def attribute(self, attribute: Any) -> str:
+        if isinstance(attribute, int | Expr):
+            require_small(attribute)
+        return super().attribute(attribute)
+
+
+def _stated(op: Op) -> Iterator[tuple[str, Any]]:
     """The attributes, less those that have their default value."""
-    defaults = {key: getattr(type(op), key) for key in op.attributes if hasattr(type(op), key)}
-    return {
-        key: it for key, it in op.attributes.items() if key not in defaults or it != defaults[key]
-    }
-
-
-def _has_plain_nans(array: Array) -> bool:
-    """Whether the word `nan` would bring back the bits of every NaN in `array`."""
-    nans = array[array != array]
-    return not nans.size or nans.tobytes() == np.full_like(nans, np.nan).tobytes()
-
-
-def _name(name: str) -> str:
-    return name if name.isidentifier() and name.isascii() else json.dumps(name)
+    for key, attribute in op.attributes.items():
+        default = getattr(type(op), key, MISSING)
+        if default is MISSING or repr(attribute) != repr(default):  # `==` takes -0.0 for 0.0
+            yield key, attribute
 
 
 def _tree(tree: Any, leaves: list[str]) -> str:
     if isinstance(tree, dict):
-        items = (f"{json.dumps(key)}: {_tree(item, leaves)}" for key, item in tree.items())
+        items = (f"{_key(key)}: {_tree(item, leaves)}" for key, item in tree.items())
         return f"{{{', '.join(items)}}}"
     if isinstance(tree, tuple | list):
         inside = ", ".join(_tree(item, leaves) for item in tree)
-        return f"({inside})" if isinstance(tree, tuple) else f"[{inside}]"
+        kind = "" if type(tree) in (tuple, list) else type(tree).__name__
+        return f"{kind}({inside})" if isinstance(tree, tuple) else f"{kind}[{inside}]"
     return "none" if tree is None else leaves[tree]
+
+
+def _key(key: Any) -> str:
+    return quote(key) if type(key) is str else repr(key)
+
+
+def _require_plain(tree: Any, depth: int = 0) -> None:
+    """A file cannot name a class, because loading it would have to import one."""
+    if not isinstance(tree, tuple | list | dict):
+        return
+    if type(tree) not in (tuple, list, dict):
+        raise UnsupportedError(
+            f"a file cannot hold the {type(tree).__name__} that the graph returns: "
+            "return a plain tuple, list or dict"
+        )
+    if depth >= MAX_TREE_DEPTH:
+        raise UnsupportedError(f"the results nest over {MAX_TREE_DEPTH} deep")
+    for key, item in tree.items() if isinstance(tree, dict) else enumerate(tree):
+        if type(key) is not str and not (type(key) is int and abs(key) < 10**MAX_DIGITS):
+            raise UnsupportedError(
+                f"a file cannot hold the key {key!r} that the graph returns: use a str or an int"
+            )
+        _require_plain(item, depth + 1)

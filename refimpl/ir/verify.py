@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from refimpl.errors import TruefoldError, locate
+from refimpl.errors import GraphError, TruefoldError, locate
 from refimpl.ir.builder import infer
 from refimpl.ir.dims import Symbol, atoms
 from refimpl.ir.graph import Graph, Node, Value
@@ -37,15 +37,16 @@ def _verify_graph(graph: Graph, sizes: frozenset[Symbol]) -> None:
     positions = list(range(len(graph.outputs)))
     require(flatten(graph.structure)[0] == positions, "the structure does not match the outputs")
     require(len(graph.output_names) == len(graph.outputs), "each output needs one name")
+    inputs = set(graph.inputs)
     for target, value in graph.updates.items():
-        require(target in graph.inputs, "only an input can be updated")
+        require(target in inputs, "only an input can be updated")
         require(
             target.type == value.type,
             f"input {target.name!r} is {target.type}, but its update is {value.type}",
         )
     for target, initial in graph.state.items():
         require(
-            target in graph.inputs and target.type == type_of(initial),
+            target in inputs and target.type == type_of(initial),
             f"state {target.name!r} is {target.type}, but starts as {type_of(initial)}",
         )
 
@@ -58,7 +59,8 @@ def _verify_node(
     _require_bound(node.op.symbols(), sizes)
     operands = [value.type for value in node.inputs]
     expected, found = infer(node.op, operands), tuple(value.type for value in node.outputs)
-    require(expected == found, f"the results are {list(expected)}, not {list(found)}")
+    if expected != found:
+        raise GraphError(f"the results are {list(expected)}, not {list(found)}")
     if isinstance(node.op, Check):
         checks.add((node.op.left, node.op.relation, node.op.right))
     for check in node.op.conditions(*operands):
@@ -71,5 +73,5 @@ def _verify_node(
 
 def _require_bound(used: Iterable[object], sizes: frozenset[Symbol]) -> None:
     for atom in used:
-        unbound = isinstance(atom, Symbol) and atom not in sizes
-        require(not unbound, f"size {atom} is not the size of any axis of an input")
+        if isinstance(atom, Symbol) and atom not in sizes:
+            raise GraphError(f"size {atom} is not the size of any axis of an input")
