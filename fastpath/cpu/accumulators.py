@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from fastpath.cpu.source import Writer
 from fastpath.cpu.statements import Simd, converter, literal, name, word
 from refimpl.ir.dims import Dim
-from refimpl.ir.types import FLOAT64, accumulator_dtype
+from refimpl.ir.types import FLOAT64, accumulator_dtype, is_float
 from refimpl.loops.indices import Variable
 from refimpl.loops.kernel import Instruction, Temp
 from refimpl.ops.combining import identity
@@ -24,7 +24,7 @@ class Accumulator:
         self.out, self.instruction, self.across = out, instruction, across
         self.kind = "add" if instruction.op == "dot" else instruction.arguments[0]
         dtype, number = instruction.result.dtype, instruction.result.number
-        rounds = dtype.kind == "f" and self.kind in ("add", "mul")
+        rounds = is_float(dtype) and self.kind in ("add", "mul")
         is_sum = rounds and self.kind == "add" and instruction.op != "scan"
         self.dtype = accumulator_dtype(dtype) if is_sum else FLOAT64 if rounds else dtype
         self.in_runs = is_sum and not (isinstance(steps, int) and steps <= _RUN)

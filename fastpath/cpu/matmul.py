@@ -16,7 +16,6 @@ from fastpath.cpu.vectorisation import estimate_work
 from fastpath.plan.costs import typical
 from fastpath.plan.indices import stride
 from refimpl.ir.dims import Dim
-from refimpl.ir.types import FLOAT32, FLOAT64
 from refimpl.loops.indices import Variable, flatten_index
 from refimpl.loops.kernel import Buffer, Kernel
 
@@ -24,12 +23,12 @@ from refimpl.loops.kernel import Buffer, Kernel
 def write_matmul(
     kernel: Kernel, constants: Collection[Buffer], target: Target, threads: int
 ) -> KernelSource | None:
-    """Tiles for a kernel whose only inner loop is a dot product of two float matrices."""
+    """Tiles for a kernel whose only inner loop is a dot product of 32- or 64-bit matrices."""
     inner = [instruction for instruction in kernel.instructions if instruction.loops]
     if [(it.op, len(it.loops)) for it in inner] != [("dot", 1)]:
         return None
     operands = (Matrix.of(kernel.instructions[number]) for number in inner[0].uses)
-    matrices = [it for it in operands if it and it.buffer.dtype in (FLOAT32, FLOAT64)]
+    matrices = [it for it in operands if it and it.buffer.dtype.itemsize >= 4]
     stored = kernel.find("store")[-1].indices[0]
     for columns in sorted(kernel.variables, key=lambda it: stride(stored, it) != 1):
         for left, right in permutations(matrices, 2):

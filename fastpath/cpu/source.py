@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from fastpath.plan.memory import ALIGNMENT, aligned
 from refimpl.ir.dims import Atom, Dim, format_dim
-from refimpl.ir.types import DTYPE_NAMES, DType
+from refimpl.ir.types import DType, name_of
 from refimpl.loops.indices import Indirect
 from refimpl.loops.kernel import Kernel
 
@@ -92,7 +92,7 @@ class Writer:
     def scratch(self, name: str, dtype: DType, count: Dim) -> str:
         """Name a part of the running thread's scratch memory."""
         offset = self.dim(self._scratch_bytes)
-        self._preamble.append(f"    {name} = {DTYPE_NAMES[dtype]}_scratch(scratch, {offset})")
+        self._preamble.append(f"    {name} = {name_of(dtype)}_scratch(scratch, {offset})")
         self._scratch_bytes = self._scratch_bytes + aligned(count * dtype.itemsize)
         return name
 

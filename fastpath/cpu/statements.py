@@ -9,7 +9,7 @@ import numpy as np
 from fastpath.cpu.source import Writer
 from fastpath.plan.indices import stride
 from refimpl.ir.dims import Apply, Atom, Dim, polynomial, terms
-from refimpl.ir.types import BOOL, DTYPE_NAMES, DType
+from refimpl.ir.types import BOOL, DType, is_float, name_of
 from refimpl.loops.indices import Indirect, Variable, variables_in
 from refimpl.loops.kernel import Buffer, Instruction, Temp
 
@@ -41,11 +41,11 @@ def word(op: str) -> str:
 
 
 def converter(dtype: DType) -> str:
-    return "boolean" if dtype == BOOL else DTYPE_NAMES[dtype]
+    return "boolean" if dtype == BOOL else name_of(dtype)
 
 
 def literal(value: Any, dtype: DType) -> str:
-    number = float(value) if dtype.kind == "f" else int(np.array(value, dtype).astype(np.int64))
+    number = float(value) if is_float(dtype) else int(np.array(value, dtype).astype(np.int64))
     sign = "-" if number != number and np.signbit(number) else ""
     return f"{converter(dtype)}({sign}{number!r})"
 

@@ -14,7 +14,7 @@ import numpy as np
 from refimpl.errors import InputError, LoadError
 from refimpl.files import blaming, replacing
 from refimpl.ir.graph import Graph
-from refimpl.ir.types import Array, TensorType
+from refimpl.ir.types import Array, TensorType, is_float
 
 #: What an unset size gets, unless it is only ever the first axis, which is taken for a batch of 1.
 _DEFAULT_SIZE = 16
@@ -67,7 +67,7 @@ def _random_array(name: str, wanted: TensorType, random: np.random.Generator) ->
     if math.prod(max(size, 1) for size in shape) > _MAX_GENERATED_ELEMENTS:
         raise InputError(f"input {name!r} would be {wanted}, past the limit of 2**32 elements")
     elements = (
-        random.standard_normal(shape) if wanted.dtype.kind == "f" else random.integers(0, 2, shape)
+        random.standard_normal(shape) if is_float(wanted.dtype) else random.integers(0, 2, shape)
     )
     return np.array(elements, wanted.dtype)
 

@@ -1,5 +1,5 @@
 """Composites: ops that keep a name, and are defined by their decomposition into primitives."""
 
-from refimpl.composites import statistics
+from refimpl.composites import quantisation, statistics
 
-__all__ = ["statistics"]
+__all__ = ["quantisation", "statistics"]

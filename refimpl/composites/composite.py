@@ -12,11 +12,12 @@ from refimpl.tensor import Tensor
 
 class Composite(Op, abstract=True):
     required = ("infer", "decompose")
-    #: Operand tensors to the result, in simpler ops. This is the op's definition.
-    decompose: ClassVar[Callable[..., Tensor]]
+    #: Operand tensors to the result (or a tuple of them), in simpler ops. This defines the op.
+    decompose: ClassVar[Callable[..., Tensor | tuple[Tensor, ...]]]
 
-    def expand(self, builder: Builder, inputs: Sequence[Value]) -> Value:
-        return self.decompose(*(Tensor(builder, value) for value in inputs)).value
+    def expand(self, builder: Builder, inputs: Sequence[Value]) -> tuple[Value, ...]:
+        results = self.decompose(*(Tensor(builder, value) for value in inputs))
+        return tuple(it.value for it in (results if isinstance(results, tuple) else [results]))
 
     def as_graph(self, types: Sequence[TensorType]) -> Graph:
         builder = Builder()

@@ -1,4 +1,4 @@
-"""Composites that summarise or normalise along axes. float16 is computed in float32."""
+"""Composites that summarise or normalise along axes. A 16-bit float is computed in float32."""
 
 from refimpl.composites.composite import Composite
 from refimpl.ir.dims import product

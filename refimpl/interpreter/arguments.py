@@ -9,7 +9,7 @@ import numpy as np
 from refimpl.errors import InputError, TruefoldError
 from refimpl.ir.dims import Symbol, as_atom, substitute
 from refimpl.ir.graph import Graph, Value
-from refimpl.ir.types import Array, type_of
+from refimpl.ir.types import Array, kind_of, type_of
 
 #: The kinds of dtype that can stand for each kind of Python number.
 _HOLDS = {"b": "biuf", "i": "iuf", "u": "iuf", "f": "f"}
@@ -39,7 +39,7 @@ def as_array(value: Value, argument: Any) -> Array:
             raise ValueError("a graph has no masks")
         array = np.asarray(argument)
         is_python = type(argument) in (bool, int, float, list, tuple)
-        if is_python and (dtype.kind in _HOLDS.get(array.dtype.kind, "") or not array.size):
+        if is_python and (kind_of(dtype) in _HOLDS.get(array.dtype.kind, "") or not array.size):
             with np.errstate(over="ignore"):
                 return np.array(argument, dtype)
     except (ValueError, OverflowError) as error:

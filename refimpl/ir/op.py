@@ -15,7 +15,7 @@ from typing import Any, ClassVar, Self, dataclass_transform
 
 from refimpl.errors import GraphError, InputError
 from refimpl.ir.dims import Dim, Expr, Symbol, atoms, never_negative, substitute
-from refimpl.ir.types import Array, TensorType
+from refimpl.ir.types import Array, TensorType, kind_of
 
 OPS: dict[str, type[Op]] = {}
 
@@ -153,7 +153,7 @@ def require(condition: object, problem: str) -> None:
 
 
 def require_kind(operand: TensorType, kinds: str) -> None:
-    require(operand.dtype.kind in kinds, f"{operand.dtype} operands are not allowed")
+    require(kind_of(operand.dtype) in kinds, f"{operand.dtype} operands are not allowed")
 
 
 def require_axis(operand: TensorType, axis: int) -> None:

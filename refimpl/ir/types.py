@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from refimpl.errors import GraphError, UnsupportedError
+from refimpl.errors import GraphError, UnsupportedError, needs_extra
 from refimpl.ir.dims import Dim, Expr, Symbol, product, substitute, symbol
 
 Array: TypeAlias = NDArray[Any]
@@ -23,33 +23,84 @@ MAX_RANK = 32
 BOOL, INT64 = np.dtype("bool"), np.dtype("int64")
 FLOAT16, FLOAT32, FLOAT64 = np.dtype("float16"), np.dtype("float32"), np.dtype("float64")
 
+#: The dtypes that NumPy has itself, by their names in the text form.
 DTYPES: Mapping[str, DType] = {
     "bool": BOOL,
     **{f"{kind}{8 * size}": np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)},
     **{f"f{8 * size}": np.dtype(f"f{size}") for size in (2, 4, 8)},
 }
 DTYPE_NAMES: Mapping[DType, str] = {dtype: name for name, dtype in DTYPES.items()}
+#: Every name that `dtype_named` knows.
+TEXT_NAMES = (*DTYPES, "bf16")
 
 # Families of dtypes, as strings of NumPy's kind codes.
 FLOATS, INTEGERS, NUMBERS, BITS, EVERY_KIND = "f", "iu", "iuf", "biu", "biuf"
 
 
+def bfloat16() -> DType:
+    """NumPy has no bfloat16 of its own, so its package is imported when one is asked for."""
+    with needs_extra("bfloat16", "bfloat16"):
+        import ml_dtypes
+    return np.dtype(ml_dtypes.bfloat16)
+
+
+def is_bfloat16(dtype: DType) -> bool:
+    return dtype.type.__name__ == "bfloat16"
+
+
+def kind_of(dtype: DType) -> str:
+    """NumPy's kind code. Use this for `dtype.kind`, which does not call bfloat16 a float."""
+    return "f" if is_bfloat16(dtype) else dtype.kind
+
+
+def is_float(dtype: DType) -> bool:
+    return kind_of(dtype) == "f"
+
+
+def float_info(dtype: DType) -> Any:
+    """`np.finfo`, for bfloat16 too."""
+    if not is_bfloat16(dtype):
+        return np.finfo(dtype)
+    import ml_dtypes
+
+    return ml_dtypes.finfo(dtype)
+
+
+def dtype_named(name: str) -> DType | None:
+    """The dtype that has this name in the text form, if one has."""
+    return bfloat16() if name == "bf16" else DTYPES.get(name)
+
+
+def name_of(dtype: DType) -> str:
+    """The name of a supported dtype in the text form."""
+    return "bf16" if is_bfloat16(dtype) else DTYPE_NAMES[dtype]
+
+
 def as_dtype(dtype: DTypeLike | None) -> DType:
     """The supported dtype that `dtype` names, in the machine's byte order."""
+    if isinstance(dtype, str) and dtype == "bfloat16":
+        return bfloat16()
     try:
         native = np.dtype(dtype).newbyteorder("=")
     except TypeError:
         raise GraphError(f"{dtype!r} is not a dtype") from None
-    if native not in DTYPE_NAMES:
-        raise UnsupportedError(
-            f"dtype {native} is not supported (bool, integers and float16/32/64 are)"
-        )
-    return DTYPES[DTYPE_NAMES[native]]
+    if native in DTYPE_NAMES:
+        return DTYPES[DTYPE_NAMES[native]]
+    if is_bfloat16(native):
+        return bfloat16()
+    raise UnsupportedError(
+        f"dtype {native} is not supported (bool, integers, bfloat16 and float16/32/64 are)"
+    )
+
+
+def is_half(dtype: DType) -> bool:
+    """Whether `dtype` is one of the two 16-bit floats, whose every value a float32 holds."""
+    return dtype.itemsize == 2 and is_float(dtype)
 
 
 def accumulator_dtype(dtype: DType) -> DType:
     """The narrowest dtype in which the numeric contract lets a sum of `dtype` accumulate."""
-    return FLOAT32 if dtype == FLOAT16 else dtype
+    return FLOAT32 if is_half(dtype) else dtype
 
 
 def as_dim(size: Any) -> Dim:
@@ -78,7 +129,7 @@ class TensorType:
             raise GraphError(f"rank {self.rank} is past the limit of {MAX_RANK}")
 
     def __repr__(self) -> str:
-        return f"{DTYPE_NAMES[self.dtype]}[{', '.join(map(str, self.shape))}]"
+        return f"{name_of(self.dtype)}[{', '.join(map(str, self.shape))}]"
 
     @property
     def rank(self) -> int:

@@ -14,7 +14,7 @@ import numpy as np
 from refimpl.errors import BadIndexError
 from refimpl.ir.dims import Atom, Dim, substitute
 from refimpl.ir.op import OPS, Primitive
-from refimpl.ir.types import INT64, Array, DType, Sizes
+from refimpl.ir.types import INT64, Array, DType, Sizes, is_float
 from refimpl.loops.handlers import PointwiseByRecord
 from refimpl.loops.indices import Indirect, Variable
 from refimpl.loops.kernel import Buffer, Kernel
@@ -90,7 +90,7 @@ class EvaluatingHandler(PointwiseByRecord):
         return _op("reduce", kind, axes).evaluate(self._spread(value, *variables))
 
     def dot(self, variables: tuple[Variable, ...], left: Array, right: Array) -> Array:
-        wide = np.float64 if left.dtype.kind == "f" else left.dtype
+        wide = np.float64 if is_float(left.dtype) else left.dtype
         products = left.astype(wide) * right.astype(wide)
         return self.reduction("add", variables, products).astype(left.dtype)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from refimpl.ir.types import DTYPE_NAMES
+from refimpl.ir.types import name_of
 from refimpl.loops.indices import Indirect, Variable
 from refimpl.loops.kernel import Kernel
 
@@ -29,7 +29,7 @@ class KernelFormatterHandler:
 def format_kernel(kernel: Kernel, name: str = "kernel") -> str:
     formatter = KernelFormatterHandler()
     kernel.replay(formatter)
-    buffers = ", ".join(f"{buffer}: {DTYPE_NAMES[buffer.dtype]}" for buffer in kernel.buffers)
+    buffers = ", ".join(f"{buffer}: {name_of(buffer.dtype)}" for buffer in kernel.buffers)
     header = f"{name}({buffers}) over {_loops(kernel.variables)}:"
     return "\n    ".join([header, *formatter.lines])
 
@@ -41,7 +41,7 @@ def _loops(variables: Sequence[Variable]) -> str:
 def _format(argument: Any) -> str:
     match argument:
         case np.dtype():
-            return DTYPE_NAMES[argument]
+            return name_of(argument)
         case tuple():
             return _loops(argument)
         case str():

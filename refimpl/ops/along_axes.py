@@ -7,16 +7,16 @@ import numpy as np
 
 from refimpl.ir.dims import as_atom
 from refimpl.ir.op import Accuracy, Check, Pattern, Primitive, require, require_axis, require_kind
-from refimpl.ir.types import FLOAT64, INT64, NUMBERS, Array, DType, TensorType
+from refimpl.ir.types import FLOAT64, INT64, NUMBERS, Array, DType, TensorType, is_float
 from refimpl.loops.handlers import ops
 from refimpl.loops.indices import Index, Variable, loops_over, replace_axes
 from refimpl.loops.operands import Operand, Result, Scalar, Stage
 from refimpl.ops.combining import combine, identity, require_combiner
 
 
-def _widened(x: Array, copy: bool = False) -> Array:
+def _widened(x: Array) -> Array:
     """`x` in row-major order, so that its layout cannot change a sum, with floats as float64."""
-    return x.astype(FLOAT64 if x.dtype.kind == "f" else x.dtype, order="C", copy=copy)
+    return x.astype(FLOAT64 if is_float(x.dtype) else x.dtype, order="C", copy=False)
 
 
 def _combined(kind: str, variables: tuple[Variable, ...], value: Scalar, dtype: DType) -> Scalar:
@@ -148,6 +148,15 @@ class Argsort(Primitive):
         yield _along_rows(self.axis, result, x, ranked)
 
 
+def _one_batch(x: Array) -> Array:
+    """`x` with size one along the batch axes over which it is only repeated."""
+    return x[tuple(slice(None if stride else 1) for stride in x.strides[:-2])]
+
+
+def _magnitude(integers: Array) -> int:
+    return max(int(integers.max(initial=0)), -int(integers.min(initial=0)))
+
+
 class Matmul(Primitive):
     """The matrix product over the last two axes. The axes before them must match."""
 
@@ -164,13 +173,19 @@ class Matmul(Primitive):
         return [Check(a.shape[-1], "==", b.shape[-2], f"inner sizes differ, {a} and {b}")]
 
     def evaluate(self, a: Array, b: Array) -> Array:
-        def widened(x: Array) -> Array:
-            # A matrix that is only repeated over the batch is widened once. It is always copied,
-            # because NumPy takes another route, with other roundings, when a and b share memory.
-            once = x[tuple(slice(None if stride else 1) for stride in x.strides[:-2])]
-            return np.broadcast_to(_widened(once, copy=True), x.shape)
+        def multiply_in(dtype: DType) -> Array:
+            # Always copies: NumPy takes another route, with other roundings, if a and b overlap.
+            wide = (
+                np.broadcast_to(_one_batch(x).astype(dtype, order="C"), x.shape) for x in (a, b)
+            )
+            return np.matmul(*wide)
 
-        return np.matmul(widened(a), widened(b)).astype(a.dtype)
+        if is_float(a.dtype):
+            return multiply_in(FLOAT64).astype(a.dtype)
+        # NumPy has no fast integer matmul, but float64 is exact while no sum can pass 2**53.
+        if _magnitude(a) * _magnitude(b) * a.shape[-1] <= 2**53:
+            return multiply_in(FLOAT64).astype(INT64).astype(a.dtype)
+        return multiply_in(a.dtype)
 
     def lower(self, index: Index, a: Operand, b: Operand) -> Scalar:
         (step,), variables = loops_over(a.shape[-1:], inside=index)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from refimpl.ir.op import require, require_kind
-from refimpl.ir.types import Array, DType, TensorType
+from refimpl.ir.types import Array, DType, TensorType, is_float
 from refimpl.ops.pointwise import Add, Max, Min, Mul, Pointwise, with_ordered_zeros
 
 COMBINERS: dict[str, type[Pointwise]] = {op.name: op for op in (Add, Mul, Max, Min)}
@@ -23,7 +23,7 @@ def identity(kind: str, dtype: DType) -> Any:
         return dtype.type(kind == "mul")
     if dtype.kind == "b":
         return np.bool_(kind == "min")
-    if dtype.kind == "f":
+    if is_float(dtype):
         return dtype.type(np.inf if kind == "min" else -np.inf)
     return dtype.type(np.iinfo(dtype).max if kind == "min" else np.iinfo(dtype).min)
 

@@ -17,6 +17,8 @@ from refimpl.ir.types import (
     Array,
     DType,
     TensorType,
+    is_float,
+    kind_of,
 )
 from refimpl.loops.handlers import ops
 from refimpl.loops.indices import Index
@@ -128,7 +130,7 @@ def with_ordered_zeros(extreme: Callable[..., Array], *operands: Array) -> Array
     The sign of an extreme is the extreme of the signs.
     """
     result = extreme(*operands)
-    if result.dtype.kind != "f" or result.all():
+    if not is_float(result.dtype) or result.all():
         return result
     signs = extreme(*(np.copysign(x.dtype.type(1), x) for x in operands))
     return np.where(result == 0, np.copysign(result, signs), result)
@@ -251,7 +253,7 @@ class Cast(Pointwise):
 
     def evaluate(self, *operands: Array) -> Array:
         (x,) = operands
-        if x.dtype.kind != "f" or self.dtype.kind not in INTEGERS:
+        if not is_float(x.dtype) or self.dtype.kind not in INTEGERS:
             return x.astype(self.dtype)
         x = x.astype(np.float64)
         signed = np.where(np.abs(x) < 2.0**63, x, 0).astype(np.int64)
@@ -271,7 +273,7 @@ class Bitcast(Pointwise):
     def infer(self, *operands: TensorType) -> TensorType:
         x = super().infer(*operands)
         require(
-            self.dtype.kind in NUMBERS and self.dtype.itemsize == x.dtype.itemsize,
+            kind_of(self.dtype) in NUMBERS and self.dtype.itemsize == x.dtype.itemsize,
             f"{x.dtype} cannot be read as {self.dtype}",
         )
         return TensorType(self.dtype, x.shape)

@@ -10,7 +10,7 @@ from refimpl.passes.rewriting import Rewriter, map_regions
 class _Decomposer(Rewriter):
     def node(self, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
         if isinstance(node.op, Composite):
-            return [node.op.expand(self.builder, inputs)]
+            return node.op.expand(self.builder, inputs)
         return self.builder.emit_many(map_regions(node, decompose), inputs)
 
 

@@ -9,7 +9,7 @@ from llvmlite import ir
 from fastpath.cpu.simd.binding import Vector, like_operands, word
 from fastpath.cpu.simd.conversion import cast, rounded
 from fastpath.cpu.simd.lanes import I64, Lanes, call, loop
-from refimpl.ir.types import BOOL, FLOAT64
+from refimpl.ir.types import BOOL, FLOAT64, is_float
 
 
 def _mask(*operands: Vector) -> Vector:
@@ -44,7 +44,7 @@ word(_mask, "le")(lambda x, y: x <= y)
 @word()
 def maximum(x: Lanes, y: Lanes) -> Lanes:
     larger, other_way = (x > y).select(x, y), (y > x).select(y, x)
-    if x.dtype.kind != "f":
+    if not is_float(x.dtype):
         return larger
     # The two differ only for zeros, where one positive sign must win, and for a NaN, which must.
     return _either_nan(x, y).select(
@@ -55,7 +55,7 @@ def maximum(x: Lanes, y: Lanes) -> Lanes:
 @word()
 def minimum(x: Lanes, y: Lanes) -> Lanes:
     smaller, other_way = (x < y).select(x, y), (y < x).select(y, x)
-    if x.dtype.kind != "f":
+    if not is_float(x.dtype):
         return smaller
     return smaller.holding((smaller.bits() | other_way.bits()).bits("f").value)  # a NaN stays one
 
@@ -75,7 +75,7 @@ def quot(x: Lanes, y: Lanes) -> Lanes:
 
 @word()
 def rem(x: Lanes, y: Lanes) -> Lanes:
-    if x.dtype.kind == "f":
+    if is_float(x.dtype):
         return by_c_library("fmod", x, y)
     return y.equals(0).select(0, x - quot(x, y) * y)
 

@@ -12,7 +12,7 @@ from numba import types
 from numba.extending import intrinsic, models, register_model
 
 from fastpath.cpu.simd.lanes import Lanes, register_type
-from refimpl.ir.types import DType
+from refimpl.ir.types import DType, is_float
 
 #: The globals of a generated kernel.
 VOCABULARY: dict[str, Any] = {"inf": float("inf"), "nan": float("nan")}
@@ -54,7 +54,7 @@ class Memory:
 
     @property
     def stored_type(self) -> Any:
-        is_plain_float = self.dtype.kind == "f" and self.dtype.itemsize > 2
+        is_plain_float = is_float(self.dtype) and self.dtype.itemsize > 2
         return register_type(self.dtype) if is_plain_float else ir.IntType(8 * self.dtype.itemsize)
 
     def at(self, index: Any, lanes: int = 0) -> Any:

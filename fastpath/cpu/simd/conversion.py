@@ -1,4 +1,4 @@
-"""Casts, literals and float16, which is done in software since not every CPU has it."""
+"""Casts, literals and the 16-bit floats, which are done in software since few CPUs have them."""
 
 from typing import Any
 
@@ -7,7 +7,20 @@ from llvmlite import ir
 
 from fastpath.cpu.simd.binding import Vector, word
 from fastpath.cpu.simd.lanes import Lanes, call, mangled
-from refimpl.ir.types import BOOL, DTYPES, FLOAT16, FLOAT32, FLOAT64, INT64, DType
+from refimpl.ir.types import (
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    TEXT_NAMES,
+    DType,
+    dtype_named,
+    float_info,
+    is_bfloat16,
+    is_float,
+    is_half,
+)
 
 _UINT16, _UINT32, _UINT64 = np.dtype("uint16"), np.dtype("uint32"), np.dtype("uint64")
 #: The difference between the exponent biases of float32 and float16, as a factor.
@@ -19,11 +32,11 @@ def cast(x: Lanes, dtype: DType) -> Lanes:
         return x
     if dtype == BOOL:
         return ~x.equals(0)
-    if dtype == FLOAT16:
-        return round_to_half(x if x.dtype.kind == "f" else cast(x, FLOAT64))
-    if x.dtype.kind == "f":
-        return _resize(x, dtype) if dtype.kind == "f" else _resize(_saturate(x, dtype), dtype)
-    if dtype.kind == "f":
+    if is_half(dtype):
+        return _round_to_half(x if is_float(x.dtype) else _as_sticky_double(x), dtype)
+    if is_float(x.dtype):
+        return _resize(x, dtype) if is_float(dtype) else _resize(_saturate(x, dtype), dtype)
+    if is_float(dtype):
         return x.convert("sitofp" if x.dtype.kind == "i" else "uitofp", dtype)
     return _resize(x, dtype)
 
@@ -32,7 +45,7 @@ def _resize(x: Lanes, dtype: DType) -> Lanes:
     old, new = 1 if x.dtype == BOOL else x.width, 8 * dtype.itemsize
     if old == new:
         return x.holding(x.value, dtype)
-    if x.dtype.kind == "f":
+    if is_float(x.dtype):
         return x.convert("fpext" if new > old else "fptrunc", dtype)
     return x.convert("trunc" if new < old else "sext" if x.dtype.kind == "i" else "zext", dtype)
 
@@ -47,26 +60,54 @@ def _saturate(x: Lanes, dtype: DType) -> Lanes:
     return (x >= 2.0**63).select(truncate("fptoui"), signed) if dtype == _UINT64 else signed
 
 
-def round_to_half(x: Lanes) -> Lanes:
-    """The nearest float16. Adding a large power of two makes the hardware drop the extra bits."""
+def _as_sticky_double(x: Lanes) -> Lanes:
+    """Integers as float64s that round to a 16-bit float as they themselves would.
+
+    Rounding a long integer could make a tie of what was not one. So its low bits become one
+    *sticky* bit, which is set if any of them is, and the conversion is exact.
+    """
+    if x.width < 64:
+        return cast(x, FLOAT64)
+    sticky = (x | ((x & 0x7FF) + 0x7FF)) & -0x800
+    return (abs(cast(x, FLOAT64)) < 2.0**53).select(cast(x, FLOAT64), cast(sticky, FLOAT64))
+
+
+def _round_to_half(x: Lanes, dtype: DType) -> Lanes:
     x = x.holding(x.value, FLOAT64 if x.width == 64 else FLOAT32)
-    size, extra_bits = abs(x), np.finfo(x.dtype).nmant - 10
+    is_shortening = is_bfloat16(dtype) and x.dtype == FLOAT32
+    result = _keep_upper_half(x) if is_shortening else _round_by_adding(x, dtype)
+    return result.holding(result.value, dtype)
+
+
+def _keep_upper_half(x: Lanes) -> Lanes:
+    """A bfloat16 is the upper half of a float32. The lower half carries into it, ties to even."""
+    bits = x.bits("u")
+    nearest = ((bits + ((bits >> 16) & 1) + 0x7FFF) & 0xFFFF0000).bits("f")
+    return x.is_nan().select(np.nan, nearest)
+
+
+def _round_by_adding(x: Lanes, dtype: DType) -> Lanes:
+    """Adding a large power of two makes the hardware drop the bits that `dtype` lacks."""
+    size, info = abs(x), float_info(dtype)
+    least, most = 2.0**info.minexp, 2.0**info.maxexp
     power = (size.bits() & x.number(np.inf).bits()).bits("f")
-    power = (power < 2.0**-14).select(2.0**-14, (power > 2.0**16).select(2.0**16, power))
-    rounded = (size + power * 2.0**extra_bits) - power * 2.0**extra_bits
-    result = _resize((rounded > 65504).select(np.inf, rounded).llvm("copysign", x), FLOAT32)
-    return result.holding(result.value, FLOAT16)
+    power = (power < least).select(least, (power > most).select(most, power))
+    large = power * 2.0 ** (np.finfo(x.dtype).nmant - info.nmant)
+    nearest = (size + large) - large
+    return _resize((nearest >= most).select(np.inf, nearest).llvm("copysign", x), FLOAT32)
 
 
 def rounded(x: Lanes) -> Lanes:
-    """The result of one operation, in its dtype. Only a float16 is held in more than that."""
-    return round_to_half(x) if x.dtype == FLOAT16 else x
+    """The result of one operation, in its dtype. Only a 16-bit float is held in more than that."""
+    return _round_to_half(x, x.dtype) if is_half(x.dtype) else x
 
 
 def to_stored(x: Lanes) -> Any:
     """The LLVM vector that memory holds for `x`."""
     if x.dtype == BOOL:
         return cast(x, np.dtype("uint8")).value
+    if is_bfloat16(x.dtype):
+        return _resize(x.bits("u") >> 16, _UINT16).value
     if x.dtype != FLOAT16:
         return x.value
     finite = (abs(x) * (1 / _REBIAS)).bits("u") >> 13
@@ -77,32 +118,42 @@ def to_stored(x: Lanes) -> Any:
 def from_stored(builder: Any, value: Any, dtype: DType) -> Lanes:
     if dtype == BOOL:
         return cast(Lanes(builder, value, np.dtype("uint8")), BOOL)
-    if dtype != FLOAT16:
+    if not is_half(dtype):
         return Lanes(builder, value, dtype)
     half = _resize(Lanes(builder, value, _UINT16), _UINT32)
+    if is_bfloat16(dtype):
+        return Lanes(builder, (half << 16).bits("f").value, dtype)
     shifted = (half & 0x7FFF) << 13
     finite = (shifted.bits("f") * _REBIAS).bits("u")
     size = ((half & 0x7C00).equals(0x7C00)).select(shifted | 0x7F800000, finite)
     return Lanes(builder, (size | ((half & 0x8000) << 16)).bits("f").value, FLOAT16)
 
 
-def _add_words(name: str, dtype: DType) -> None:
+def dtype_of_word(name: str) -> DType:
+    """Looked up when a kernel uses the word, so that only bfloat16 kernels need its package."""
+    dtype = dtype_named(name)
+    assert dtype is not None
+    return dtype
+
+
+def _add_words(name: str) -> None:
     """`f32(x)` casts a vector, or makes one lane of a number. `bits_as_f32(x)` keeps the bits."""
 
     def rule(x: Any) -> Vector:
-        return Vector(dtype, getattr(x, "lanes", 1))
+        return Vector(dtype_of_word(name), getattr(x, "lanes", 1))
 
-    @word(rule, "boolean" if dtype == BOOL else name)
+    @word(rule, "boolean" if name == "bool" else name)
     def convert(builder: Any, x: Any) -> Lanes:
         if not isinstance(x, Lanes):
             x = Lanes.of(builder, x, FLOAT64 if isinstance(x.type, ir.DoubleType) else INT64)
-        return cast(x, dtype)
+        return cast(x, dtype_of_word(name))
 
     @word(rule, f"bits_as_{name}")
     def reinterpret(x: Lanes) -> Lanes:
-        target = x.type_with(_UINT16 if dtype == FLOAT16 else dtype)
+        dtype = dtype_of_word(name)
+        target = x.type_with(_UINT16 if is_half(dtype) else dtype)
         return from_stored(x.builder, x.builder.bitcast(to_stored(x), target), dtype)
 
 
-for _name, _dtype in DTYPES.items():
-    _add_words(_name, _dtype)
+for _name in TEXT_NAMES:
+    _add_words(_name)

@@ -30,7 +30,7 @@ def live_lanes(builder: Any, live: Any, lanes: int) -> Lanes:
 
 @word()
 def multiply_add(x: Lanes, y: Lanes, total: Lanes) -> Lanes:
-    return x.multiply_add(y, total) if x.dtype.kind == "f" else x * y + total
+    return x.multiply_add(y, total)
 
 
 @word()

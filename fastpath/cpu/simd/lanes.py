@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from refimpl.ir.types import BOOL, INT64, DType
+from refimpl.ir.types import BOOL, INT64, DType, is_float, kind_of
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
 
 
 def register_type(dtype: DType) -> Any:
-    """The LLVM type of a lane. A float16 is held, exactly, in a float32."""
-    if dtype.kind == "f":
+    """The LLVM type of a lane. A 16-bit float is held, exactly, in a float32."""
+    if is_float(dtype):
         return ir.DoubleType() if dtype.itemsize == 8 else ir.FloatType()
     return ir.IntType(1 if dtype == BOOL else 8 * dtype.itemsize)
 
@@ -36,7 +36,7 @@ def mangled(vector_type: Any) -> str:
 def _operator(on_floats: str, on_signed: str, on_unsigned: str = "", swapped: bool = False) -> Any:
     def method(self: Lanes, other: Any) -> Lanes:
         x, y = self.beside(other)[:: -1 if swapped else 1]
-        name = {"f": on_floats, "i": on_signed}.get(x.dtype.kind, on_unsigned or on_signed)
+        name = {"f": on_floats, "i": on_signed}.get(kind_of(x.dtype), on_unsigned or on_signed)
         return x.holding(getattr(x.builder, name)(x.value, y.value))
 
     return method
@@ -45,7 +45,7 @@ def _operator(on_floats: str, on_signed: str, on_unsigned: str = "", swapped: bo
 def _comparison(relation: str) -> Callable[[Lanes, Any], Lanes]:
     def method(self: Lanes, other: Any) -> Lanes:
         x, y = self.beside(other)
-        name = {"f": "fcmp_ordered", "i": "icmp_signed"}.get(x.dtype.kind, "icmp_unsigned")
+        name = {"f": "fcmp_ordered", "i": "icmp_signed"}.get(kind_of(x.dtype), "icmp_unsigned")
         return x.holding(getattr(x.builder, name)(relation, x.value, y.value), BOOL)
 
     return method
@@ -82,16 +82,16 @@ class Lanes:
     @property
     def width(self) -> int:
         """The bits in a lane's register."""
-        return max(8 * self.dtype.itemsize, 32 if self.dtype.kind == "f" else 0)
+        return max(8 * self.dtype.itemsize, 32 if is_float(self.dtype) else 0)
 
     def __neg__(self) -> Lanes:
-        return self.holding(self.builder.fneg(self.value)) if self.dtype.kind == "f" else 0 - self
+        return self.holding(self.builder.fneg(self.value)) if is_float(self.dtype) else 0 - self
 
     def __invert__(self) -> Lanes:
         return self ^ -1
 
     def __abs__(self) -> Lanes:
-        return self.llvm("fabs") if self.dtype.kind == "f" else (self < 0).select(-self, self)
+        return self.llvm("fabs") if is_float(self.dtype) else (self < 0).select(-self, self)
 
     def holding(self, value: Any, dtype: DType | None = None) -> Lanes:
         return Lanes(self.builder, value, dtype or self.dtype)
@@ -100,7 +100,7 @@ class Lanes:
         return ir.VectorType(register_type(dtype), self.count)
 
     def number(self, number: float) -> Lanes:
-        number = float(number) if self.dtype.kind == "f" else int(number)
+        number = float(number) if is_float(self.dtype) else int(number)
         lane = register_type(self.dtype)(number & 1 if self.dtype == BOOL else number)  # type: ignore[operator]
         return Lanes.of(self.builder, lane, self.dtype).spread(self.count)
 
@@ -145,6 +145,8 @@ class Lanes:
 
     def multiply_add(self, factor: Any, addend: Any) -> Lanes:
         """self * factor + addend, in one rounding where the CPU can."""
+        if not is_float(self.dtype):
+            return self * factor + addend
         return self.llvm("fmuladd", factor, addend)
 
     def convert(self, instruction: str, dtype: DType) -> Lanes:

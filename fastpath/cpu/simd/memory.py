@@ -7,9 +7,9 @@ from llvmlite import ir
 from numba import types
 
 from fastpath.cpu.simd.binding import NOTHING, Memory, Pointer, Vector, gives, like_operands, word
-from fastpath.cpu.simd.conversion import cast, from_stored, to_stored
+from fastpath.cpu.simd.conversion import cast, dtype_of_word, from_stored, to_stored
 from fastpath.cpu.simd.lanes import I32, I64, Lanes, call, choose, first_lanes, mangled
-from refimpl.ir.types import DTYPES, DType
+from refimpl.ir.types import TEXT_NAMES
 
 
 def _loaded(pointer: Pointer, index: Any, lanes: Any, *_: Any) -> Vector:
@@ -119,11 +119,11 @@ def report_bad_index(status: Memory, index: Lanes, size: Any, mask: Lanes) -> An
     return is_bad.any()
 
 
-def _add_scratch_word(name: str, dtype: DType) -> None:
-    @word(gives(Pointer(dtype)), f"{name}_scratch")
+def _add_scratch_word(name: str) -> None:
+    @word(lambda *_: Pointer(dtype_of_word(name)), f"{name}_scratch")
     def part_of_scratch(scratch: Memory, offset_in_bytes: Any) -> Any:
         return scratch.builder.gep(scratch.start, [offset_in_bytes])
 
 
-for _name, _dtype in DTYPES.items():
-    _add_scratch_word(_name, _dtype)
+for _name in TEXT_NAMES:
+    _add_scratch_word(_name)

@@ -8,12 +8,12 @@ import numpy as np
 from fastpath.cpu.simd.binding import NOTHING, VOCABULARY, Memory, Vector, gives, word
 from fastpath.cpu.simd.conversion import cast
 from fastpath.cpu.simd.lanes import Lanes
-from refimpl.ir.types import FLOAT64, INT64
+from refimpl.ir.types import FLOAT64, INT64, is_float
 
 
 @word(lambda x: Vector(INT64, x.lanes))
 def sort_key(x: Lanes) -> Lanes:
-    if x.dtype.kind != "f":
+    if not is_float(x.dtype):
         return cast(x, INT64) ^ (-(2**63) if x.dtype == np.uint64 else 0)
     size = abs(cast(x, FLOAT64)).bits()
     return x.is_nan().select(2**63 - 1, (x < 0).select(-size, size))

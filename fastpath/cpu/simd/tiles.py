@@ -78,7 +78,8 @@ def multiply_tile(
             ) as k:
                 step(k, sums)
             for address, total in zip(addresses, sums, strict=True):
-                builder.store(builder.fadd(builder.load(address, align=1), total), address, align=1)
+                earlier = Lanes(builder, builder.load(address, align=1), tile.dtype)
+                builder.store((earlier + earlier.holding(total)).value, address, align=1)
 
     for height in range(1, most_rows + 1):
         with builder.if_then(builder.icmp_signed("==", rows, I64(height))):

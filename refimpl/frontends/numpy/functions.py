@@ -19,7 +19,7 @@ from refimpl.frontends.shared import shapes
 from refimpl.frontends.shared.shapes import normal_axes, normal_axis, take_slice
 from refimpl.ir.dims import product
 from refimpl.ir.op import require
-from refimpl.ir.types import BOOL, as_dtype
+from refimpl.ir.types import BOOL, as_dtype, float_info, is_float
 from refimpl.ops.movement import Pad
 from refimpl.ops.pointwise import Rint
 from refimpl.tensor import Tensor
@@ -63,9 +63,9 @@ def clip(
 def round_(recording: Recording, a: Any, decimals: int = 0, out: Any = None) -> Any:
     x, scale = to_tensor(recording, a), 10.0 ** abs(operator.index(decimals))
     if decimals < 0:
-        wide = x if x.dtype.kind == "f" else x.astype(np.dtype("float64"))
+        wide = x if is_float(x.dtype) else x.astype(np.dtype("float64"))
         x = ((wide / scale).then(Rint()) * scale).astype(x.dtype)
-    elif x.dtype.kind == "f":
+    elif is_float(x.dtype):
         x = (x * scale).then(Rint()) / scale
     return deliver(recording, x, out, a)
 
@@ -75,8 +75,8 @@ def nan_to_num(
     recording: Recording, x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
 ) -> Tracer:
     result = to_tensor(recording, x)
-    if result.dtype.kind == "f":
-        largest, old = np.finfo(result.dtype).max, result
+    if is_float(result.dtype):
+        largest, old = float_info(result.dtype).max, result
         result = tensor.where(old.equals(old), old, to_tensor(recording, nan, old.dtype))
         for infinity, given, default in (np.inf, posinf, largest), (-np.inf, neginf, -largest):
             value = to_tensor(recording, default if given is None else given, old.dtype)

@@ -9,7 +9,7 @@ from refimpl.frontends.numpy.recording import NeedsValueError, Recording
 from refimpl.frontends.numpy.tracer import Number, Tracer
 from refimpl.frontends.shared.shapes import concatenate
 from refimpl.ir.trees import flatten
-from refimpl.ir.types import FLOAT64, INT64, DType, as_dtype
+from refimpl.ir.types import FLOAT64, INT64, DType, as_dtype, is_float
 from refimpl.tensor import Tensor
 
 
@@ -42,7 +42,7 @@ def to_tensor(recording: Recording, operand: Any, dtype: DType | None = None) ->
             if operand.arguments and dtype.kind in "iu" and dtype != INT64:
                 message = f"the range of {operand!r} is needed to use it as {dtype}"
                 raise NeedsValueError(f"{message}. Pass a NumPy scalar", operand.arguments)
-            if dtype.kind == "f":  # Python's ints reach any float by way of a double
+            if is_float(dtype):  # Python's ints reach any float by way of a double
                 return operand.tensor.astype(FLOAT64).astype(dtype)
         return operand.tensor.astype(dtype)
     if _holds_tracers(operand):

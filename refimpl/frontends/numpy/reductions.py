@@ -14,7 +14,7 @@ from refimpl.frontends.numpy.tracer import FUNCTIONS, Tracer, implements
 from refimpl.frontends.shared.shapes import normal_axes, normal_axis, take_along_axis
 from refimpl.ir import dims
 from refimpl.ir.op import OPS, Check
-from refimpl.ir.types import BOOL, FLOAT64, INT64, DType, accumulator_dtype, as_dtype
+from refimpl.ir.types import BOOL, FLOAT64, INT64, DType, accumulator_dtype, as_dtype, is_float
 from refimpl.ops.along_axes import ArgReduce, Argsort, Cumulate
 from refimpl.ops.combining import identity
 from refimpl.ops.pointwise import Sqrt
@@ -91,7 +91,7 @@ def count_nonzero(recording: Recording, a: Any, axis: Any = None, keepdims: bool
 
 
 def _float_dtype(x: Tensor, dtype: Any) -> DType:
-    return as_dtype(dtype) if dtype is not None else x.dtype if x.dtype.kind == "f" else FLOAT64
+    return as_dtype(dtype) if dtype is not None else x.dtype if is_float(x.dtype) else FLOAT64
 
 
 @implements(np.mean)

@@ -13,7 +13,7 @@ from refimpl.frontends.numpy.recording import Recording
 from refimpl.frontends.numpy.tracer import Tracer, implements
 from refimpl.frontends.shared import arithmetic, shapes
 from refimpl.ir.op import OPS
-from refimpl.ir.types import BOOL, FLOAT64, as_dtype
+from refimpl.ir.types import BOOL, FLOAT64, as_dtype, is_float
 from refimpl.ops.pointwise import Sqrt
 from refimpl.ops.transcendental import Log, Pow
 from refimpl.tensor import Tensor, apply, maximum, minimum, where
@@ -27,7 +27,7 @@ def _primitive(name: str) -> Rule:
 
 def _on_floats(name: str) -> Rule:
     """A rounding, which leaves integers alone."""
-    return lambda x: x.then(OPS[name]()) if x.dtype.kind == "f" else x
+    return lambda x: x.then(OPS[name]()) if is_float(x.dtype) else x
 
 
 def _in_float64(rule: Rule) -> Rule:
@@ -40,7 +40,7 @@ def _logical(rule: Rule) -> Rule:
 
 
 def _power(x: Tensor, y: Tensor) -> Tensor:
-    return apply(Pow(), x, y) if x.dtype.kind == "f" else arithmetic.integer_power(x, y)
+    return apply(Pow(), x, y) if is_float(x.dtype) else arithmetic.integer_power(x, y)
 
 
 def _hypot(x: Tensor, y: Tensor) -> Tensor:
@@ -79,7 +79,7 @@ RULES: dict[np.ufunc, Rule] = {
     np.positive: lambda x: x,
     np.conjugate: lambda x: x,
     np.square: lambda x: x * x,
-    np.reciprocal: lambda x: 1 / x if x.dtype.kind == "f" else _primitive("quot")(1, x),
+    np.reciprocal: lambda x: 1 / x if is_float(x.dtype) else _primitive("quot")(1, x),
     np.sign: arithmetic.sign,
     np.signbit: arithmetic.sign_bit,
     np.copysign: arithmetic.copy_sign,
@@ -166,9 +166,9 @@ def _compute(
 
 def _fixed_power(x: Tensor, exponent: Any) -> Tensor:
     """NumPy takes these short cuts too, and they round differently from pow."""
-    if x.dtype.kind != "f" and exponent < 0:
+    if not is_float(x.dtype) and exponent < 0:
         raise GraphError("integers to negative integer powers are not allowed")
-    if x.dtype.kind != "f" or exponent in (0, 1, 2):
+    if not is_float(x.dtype) or exponent in (0, 1, 2):
         return arithmetic.power_by_squaring(x, int(exponent))
     return (
         x.then(Sqrt())
@@ -190,7 +190,7 @@ def _compare_integers(recording: Recording, ufunc: np.ufunc, *inputs: Any) -> Te
             return RULES[ufunc](*[x.scalar(number), x][:: -1 if position else 1])
     x, y = (to_tensor(recording, it) for it in inputs)
     common = np.result_type(x.dtype, y.dtype)
-    if common.kind != "f":
+    if not is_float(common):
         return RULES[ufunc](x.astype(common), y.astype(common))
     signed, uint64 = x if x.dtype.kind == "i" else y, np.dtype("uint64")
     if_negative = ufunc(-1, 0) if signed is x else ufunc(0, -1)

@@ -3,6 +3,6 @@
 from refimpl.errors import needs_extra
 
 with needs_extra("onnx", "reading ONNX"):
-    from refimpl.frontends.onnx import layers, pointwise, structure
+    from refimpl.frontends.onnx import layers, pointwise, quantisation, structure
 
-__all__ = ["layers", "pointwise", "structure"]
+__all__ = ["layers", "pointwise", "quantisation", "structure"]

@@ -10,7 +10,7 @@ from refimpl.frontends.shared import shapes
 from refimpl.frontends.shared.shapes import normal_axes, normal_axis
 from refimpl.ir.dims import product
 from refimpl.ir.op import require
-from refimpl.ir.types import accumulator_dtype
+from refimpl.ir.types import accumulator_dtype, is_float
 from refimpl.ops.along_axes import ArgReduce
 from refimpl.ops.pointwise import Quot, Sqrt
 from refimpl.ops.transcendental import Exp, Log1p
@@ -20,7 +20,7 @@ Axes = tuple[int, ...]
 
 
 def _mean(x: Tensor, axes: Axes) -> Tensor:
-    if x.dtype.kind == "f":
+    if is_float(x.dtype):
         return x.then(Mean(axes))
     return apply(Quot(), x.reduce("add", axes), product(x.shape[axis] for axis in axes))
 

@@ -8,7 +8,7 @@ from typing import Any
 from refimpl.frontends.onnx.converters import CONVERTERS, Context, converts, dtype_from_onnx
 from refimpl.frontends.shared import arithmetic
 from refimpl.ir.op import OPS
-from refimpl.ir.types import FLOAT64, accumulator_dtype
+from refimpl.ir.types import FLOAT64, accumulator_dtype, is_float
 from refimpl.ops.pointwise import Quot, Rem
 from refimpl.ops.transcendental import Erf, Pow, Tanh
 from refimpl.tensor import Tensor, apply, maximum, minimum, where
@@ -27,7 +27,7 @@ _PRIMITIVES |= {
 
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     **{name: partial(apply, OPS[primitive]()) for name, primitive in _PRIMITIVES.items()},
-    "Div": lambda x, y: x / y if x.dtype.kind == "f" else apply(Quot(), x, y),
+    "Div": lambda x, y: x / y if is_float(x.dtype) else apply(Quot(), x, y),
     "Greater": Tensor.__gt__,
     "GreaterOrEqual": Tensor.__ge__,
     "Identity": lambda x: x,
@@ -64,17 +64,17 @@ def cast_like(
 
 @converts("Erf")
 def erf(_: Context, x: Tensor) -> Tensor:
-    return (x if x.dtype.kind == "f" else x.astype(FLOAT64)).then(Erf()).astype(x.dtype)
+    return (x if is_float(x.dtype) else x.astype(FLOAT64)).then(Erf()).astype(x.dtype)
 
 
 @converts("Pow")
 def power(context: Context, x: Tensor, y: Tensor) -> Tensor:
     """The exponent may have any type. The result has the type of the base."""
-    if "f" not in (x.dtype.kind, y.dtype.kind):
+    if not is_float(x.dtype) and not is_float(y.dtype):
         return arithmetic.integer_power(x, y)
     known = context.known[y.value]
     fits = known is not None and known.dtype != object and (known.astype(x.dtype) == known).all()
-    dtype = x.dtype if x.dtype.kind == "f" and (fits or x.dtype == y.dtype) else FLOAT64
+    dtype = x.dtype if is_float(x.dtype) and (fits or x.dtype == y.dtype) else FLOAT64
     return apply(Pow(), x.astype(dtype), y.astype(dtype)).astype(x.dtype)
 
 

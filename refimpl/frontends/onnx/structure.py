@@ -12,7 +12,7 @@ from refimpl.frontends.shared.shapes import normal_axes, normal_axis
 from refimpl.ir import dims
 from refimpl.ir.dims import Dim, product
 from refimpl.ir.op import require
-from refimpl.ir.types import FLOAT32, INT64, Array, Shape
+from refimpl.ir.types import FLOAT32, INT64, Array, Shape, is_float
 from refimpl.ops.indexed import Gather
 from refimpl.ops.movement import Transpose
 from refimpl.ops.sources import Iota, Size
@@ -46,7 +46,7 @@ def constant_of_shape(context: Context, shape: Tensor, *, value: Array | None = 
 
 @converts("Range")
 def range_(context: Context, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
-    if start.dtype.kind == "f":
+    if is_float(start.dtype):
         known = [context.known[bound.value] for bound in (start, limit, delta)]
         if any(bound is None for bound in known):
             raise UnsupportedError("its bounds must be constant")

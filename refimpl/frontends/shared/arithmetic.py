@@ -4,7 +4,7 @@ from functools import reduce
 
 import numpy as np
 
-from refimpl.ir.types import BOOL, accumulator_dtype
+from refimpl.ir.types import BOOL, accumulator_dtype, is_float
 from refimpl.ops.pointwise import Bitcast, Floor, Quot, Rem
 from refimpl.ops.transcendental import Exp, Log1p
 from refimpl.tensor import Tensor, apply, maximum, where
@@ -19,11 +19,11 @@ def is_nan(x: Tensor) -> Tensor:
 
 
 def is_infinite(x: Tensor) -> Tensor:
-    return abs(x).equals(np.inf) if x.dtype.kind == "f" else is_nan(x)
+    return abs(x).equals(np.inf) if is_float(x.dtype) else is_nan(x)
 
 
 def is_finite(x: Tensor) -> Tensor:
-    return abs(x) < np.inf if x.dtype.kind == "f" else x.equals(x)
+    return abs(x) < np.inf if is_float(x.dtype) else x.equals(x)
 
 
 def sign_bit(x: Tensor) -> Tensor:
@@ -45,7 +45,7 @@ def divide_and_remainder(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     remainder = apply(Rem(), x, y)
     overshot = ~remainder.equals(0) & ((remainder < 0) ^ (y < 0))
     adjusted = where(overshot, remainder + y, remainder)
-    if dtype.kind != "f":
+    if not is_float(dtype):
         return apply(Quot(), x, y) - overshot.astype(dtype), adjusted
     # (x - remainder) / y is whole but for rounding, so it is snapped to the nearest whole number.
     nearly_whole = (x - remainder) / y - overshot.astype(x.dtype)

@@ -148,17 +148,26 @@ def tile(x: Tensor, counts: Sequence[Dim]) -> Tensor:
     return x
 
 
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b`: a vector is a row on the left and a column on the right, and batches broadcast."""
+def as_matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Shape]:
+    """The operands of `a @ b` with one rank and one batch, and the shape that its result takes.
+
+    A vector is a row on the left and a column on the right, and batches broadcast.
+    """
     require(a.rank and b.rank, f"a matrix product needs vectors or more, not {a.type} and {b.type}")
-    if a.dtype == BOOL:
-        return matmul(a.astype(INT64), b.astype(INT64)).astype(BOOL)
     rows, columns = a.shape[-2:-1], b.shape[-1:] if b.rank > 1 else ()
     b = b if b.rank > 1 else b.reshape((*b.shape, 1))
     if b.rank == 2:  # one matrix for the whole batch, so the batch is only more rows
         flat = a if a.rank == 2 else a.reshape((product(a.shape[:-1]), a.shape[-1]))
-        return flat.then(Matmul(), b).reshape(a.shape[:-1] + columns)
+        return flat, b, a.shape[:-1] + columns
     a = a if a.rank > 1 else a.reshape((1, *a.shape))
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
     a, b = a.broadcast_to(batch + a.shape[-2:]), b.broadcast_to(batch + b.shape[-2:])
-    return a.then(Matmul(), b).reshape(batch + rows + columns)
+    return a, b, batch + rows + columns
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`."""
+    if a.dtype == BOOL:
+        return matmul(a.astype(INT64), b.astype(INT64)).astype(BOOL)
+    left, right, shape = as_matrices(a, b)
+    return left.then(Matmul(), right).reshape(shape)
