@@ -4,11 +4,10 @@ from collections.abc import Iterator
 
 from fastpath.compiler import build, checked_threads, generate_all
 from fastpath.cpu.target import host
-from fastpath.plan.planning import Plan, make_plan
+from fastpath.plan.planning import Plan
 from fastpath.runtime.program import Program
 from refimpl.interpreter.backend import Progress
-from refimpl.ir.graph import Graph, Node
-from refimpl.ir.op import Control
+from refimpl.ir.graph import Graph
 from refimpl.loops.printer import format_kernel
 
 
@@ -16,17 +15,14 @@ class FastBackend:
     def compile(
         self, graph: Graph, threads: int | None = None, progress: Progress = iter
     ) -> Program:
-        return build(make_plan(graph), host(), checked_threads("cpu", threads), progress)
-
-    def supports(self, node: Node) -> bool:
-        return not isinstance(node.op, Control)
+        return build(Plan(graph), host(), checked_threads("cpu", threads), progress)
 
     def kernels(self, graph: Graph) -> Iterator[str]:
-        plan = make_plan(graph)
+        plan = Plan(graph)
         return _listing(plan, [format_kernel(launch.kernel) for launch in plan.launches])
 
     def code(self, graph: Graph) -> Iterator[str]:
-        plan = make_plan(graph)
+        plan = Plan(graph)
         sources = generate_all(plan, host(), checked_threads("cpu", None))
         return _listing(plan, [source.text.rstrip() for source in sources])
 

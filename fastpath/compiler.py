@@ -7,7 +7,7 @@ from fastpath.cpu.cache import kernel_address
 from fastpath.cpu.generation import generate
 from fastpath.cpu.source import KernelSource
 from fastpath.cpu.target import Target, host
-from fastpath.plan.planning import Plan, make_plan
+from fastpath.plan.planning import Plan
 from fastpath.runtime.linking import Linkage
 from fastpath.runtime.program import Program
 from fastpath.runtime.team import available_cpus
@@ -29,7 +29,7 @@ def compile(
     """
     threads = checked_threads(device, threads)
     graph = load(graph) if isinstance(graph, str | os.PathLike) else require_graph(graph)
-    return build(make_plan(graph), host(), threads)
+    return build(Plan(graph), host(), threads)
 
 
 def checked_threads(device: str, threads: int | None) -> int:

@@ -4,24 +4,25 @@ import numpy as np
 
 import fastpath
 import refimpl
-from fastpath.plan.planning import make_plan
+from fastpath.plan.planning import Plan
 from refimpl.interpreter.launches import KernelInterpreter
 from refimpl.ir.builder import Builder
 from refimpl.ir.trees import flatten, map_leaves
-from refimpl.ir.types import type_of
-from refimpl.loops.lowering import lower, unfused_groups
+from refimpl.ir.types import TEXT_NAMES, dtype_named, float_info, is_bfloat16, is_float, type_of
+from refimpl.loops.lowering import unfused_groups
+from refimpl.loops.steps import Steps
 from refimpl.passes.decomposition import decompose
 from refimpl.tensor import Tensor
 
+EVERY_DTYPE = {name: dtype_named(name) for name in TEXT_NAMES}
+
 
 def evaluate_unfused(graph):
-    graph = decompose(graph)
-    return KernelInterpreter(graph, [lower(group) for group in unfused_groups(graph)])
+    return KernelInterpreter(Steps(decompose(graph), unfused_groups))
 
 
 def evaluate_fused(graph):
-    plan = make_plan(graph)
-    return KernelInterpreter(plan.graph, plan.launches, plan.holders)
+    return KernelInterpreter(Plan(graph))
 
 
 EXECUTORS = {
@@ -46,8 +47,8 @@ def special_values(dtype):
     dtype = np.dtype(dtype)
     if dtype.kind == "b":
         return np.array([False, True])
-    if dtype.kind == "f":
-        info = np.finfo(dtype)
+    if is_float(dtype):
+        info = float_info(dtype)
         sizes = [0, info.smallest_subnormal, info.smallest_normal, 0.1, 0.5, 1, 1.5, 2, 2.5, 3, 4]
         sizes += [1 + info.eps, 127.5, 300, 65519, 65520, 3e9, 2.0**63, 2.0**64, info.max, np.inf]
         return np.array([np.nan, *sizes, *(-float(size) for size in sizes)]).astype(dtype)
@@ -68,8 +69,10 @@ def pairs_of_outputs(found, expected):
 def assert_same_bits(found, expected, note=""):
     """NaN payloads aside."""
     for a, b in pairs_of_outputs(found, expected):
+        if is_bfloat16(a.dtype):  # NumPy's comparison would not know its NaN
+            a, b = a.astype(np.float32), b.astype(np.float32)
         np.testing.assert_array_equal(a, b, note)
-        if a.dtype.kind == "f":
+        if is_float(a.dtype):
             signs = np.signbit(a) & (a == 0), np.signbit(b) & (b == 0)
             np.testing.assert_array_equal(*signs, f"the sign of a zero: {note}")
 
@@ -77,7 +80,8 @@ def assert_same_bits(found, expected, note=""):
 def ulps(found, exact):
     """The error in units of the last place of `found`'s dtype. `exact` may be of a wider one."""
     rounded = exact.astype(found.dtype)
-    spacing = np.spacing(np.minimum(np.abs(rounded), np.nextafter(np.finfo(found.dtype).max, 0)))
+    below_largest = np.nextafter(float_info(found.dtype).max, found.dtype.type(0))
+    spacing = np.spacing(np.minimum(np.abs(rounded), below_largest))
     error = np.abs(found.astype(exact.dtype) - exact) / spacing
     is_special = ~np.isfinite(rounded) | (exact == 0)
     agrees = np.where(np.isnan(rounded), np.isnan(found), found == rounded)

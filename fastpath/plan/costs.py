@@ -10,6 +10,8 @@ _DIVISIONS = ("div", "sqrt", "quot", "rem")
 def price(op_name: str) -> int:
     if getattr(OPS.get(op_name), "accuracy", None) is Accuracy.BOUNDED:
         return 20
+    if op_name == "random_bits":
+        return 100
     return 6 if op_name in _DIVISIONS else 1
 
 

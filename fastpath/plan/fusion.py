@@ -17,7 +17,7 @@ from fastpath.plan.costs import price
 from fastpath.plan.indices import is_affine, simplify
 from refimpl.ir.dims import Dim, never_negative, product
 from refimpl.ir.graph import Graph, Node, Value
-from refimpl.ir.op import Pattern
+from refimpl.ir.op import Control, Pattern, Primitive
 from refimpl.loops.handlers import ops
 from refimpl.loops.indices import Index, Variable, deepest, flatten_index, loops_over, variables_in
 from refimpl.loops.kernel import Buffer
@@ -79,11 +79,15 @@ class _Fuser:
         #: The demands on each value, with the depth of the deepest way in which each was made.
         self.demands: dict[Value, dict[_Demand, int]] = defaultdict(dict)
         self.kernels: list[_Kernel] = []
+        #: Where the first branch or loop comes after each node. What is stored must precede it.
+        self.barrier = len(graph.nodes)
 
     def groups(self) -> list[Group]:
         for position, node in reversed(list(enumerate(self.graph.nodes))):
-            if node.outputs:
+            if isinstance(node.op, Primitive):
                 self.place(node, position, self.demands.pop(node.outputs[0], {}))
+            elif isinstance(node.op, Control):
+                self.barrier = position
         return [kernel.group for kernel in sorted(self.kernels, key=lambda kernel: kernel.order)]
 
     def place(self, node: Node, position: int, demands: dict[_Demand, int]) -> None:
@@ -101,7 +105,8 @@ class _Fuser:
         first = min((it.kernel for it in demands), key=lambda kernel: kernel.order, default=None)
         match [demand for demand in demands if demand.kernel is first]:
             case [only] if only in willing and only.loops == only.kernel.variables:
-                if only.visits_each_once(value) and op.pattern is not Pattern.VIEW:
+                is_in_time = only.kernel.order[0] < self.barrier and op.pattern is not Pattern.VIEW
+                if is_in_time and only.visits_each_once(value):
                     only.kernel.group.also_stored.add(value)
                     return self.inline(node, {only: demands[only]})
         return self.add_kernels(node, position)
@@ -171,6 +176,8 @@ def _position(value: Value, index: Index) -> Dim:
 
 
 def _stays_strided(view: Node, index: Index) -> bool:
+    if all(operand.type.size == 1 for operand in view.inputs):
+        return False  # there would be no memory to read
     positions: list[Dim] = []
     with ops.set_handler(Recorder()):
         operands = operands_of(view, lambda value, at: positions.append(_position(value, at)))
@@ -183,7 +190,7 @@ def _prices_if_fused(graph: Graph) -> dict[Value, int]:
     prices = dict.fromkeys(graph.inputs, 1)
     for node in graph.nodes:
         for value in node.outputs:
-            pattern = primitive_of(node).pattern
+            pattern = getattr(node.op, "pattern", None)
             operands = sum(prices[operand] for operand in set(node.inputs))
             if pattern is Pattern.POINTWISE:
                 prices[value] = min(operands + price(node.op.name), 1000)

@@ -7,7 +7,7 @@ from fastpath.plan.costs import typical
 from refimpl.ir.dims import Dim, substitute
 from refimpl.ir.graph import Value
 from refimpl.ir.types import Sizes
-from refimpl.loops.lowering import Launch
+from refimpl.loops.steps import Step
 
 ALIGNMENT = 64
 
@@ -26,17 +26,18 @@ class Arena:
         """Where each slot starts, and then where the arena ends."""
         offsets = [0]
         for slot in self.tenants:
-            offsets.append(offsets[-1] + max(substitute(aligned(size), sizes) for size in slot))
+            # In a branch whose checks fail, and which so cannot run, a size may be negative.
+            offsets.append(offsets[-1] + max(0, *(substitute(aligned(it), sizes) for it in slot)))
         return offsets
 
 
-def plan_arena(launches: Sequence[Launch], elsewhere: Collection[Value]) -> Arena:
-    """Slots for all the values of `launches` but those that live `elsewhere`."""
-    last_use = {value: step for step, launch in enumerate(launches) for value in launch.values}
+def plan_arena(steps: Sequence[Step], elsewhere: Collection[Value]) -> Arena:
+    """Slots for all the values of `steps` but those that live `elsewhere`."""
+    last_use = {value: time for time, step in enumerate(steps) for value in step.values}
     arena = Arena({}, [])
     free: list[int] = []
-    for step, launch in enumerate(launches):
-        values = [value for value in launch.values if value not in elsewhere]
+    for time, step in enumerate(steps):
+        values = [value for value in dict.fromkeys(step.values) if value not in elsewhere]
         for value in (value for value in values if value not in arena.slot_of):
             size = value.type.size * value.type.dtype.itemsize
             if not free:
@@ -47,7 +48,7 @@ def plan_arena(launches: Sequence[Launch], elsewhere: Collection[Value]) -> Aren
             free.remove(slot)
             arena.slot_of[value] = slot
             arena.tenants[slot].add(size)
-        free += [arena.slot_of[value] for value in values if last_use[value] == step]
+        free += [arena.slot_of[value] for value in values if last_use[value] == time]
     return arena
 
 

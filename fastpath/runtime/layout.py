@@ -1,8 +1,12 @@
 """The arrays of 64-bit words that Python and the native runner share."""
 
-# A row of the launch table. ARGUMENTS is the address of a list of positions in the frame.
-FUNCTION, ARGUMENTS, UNITS, SHARES = range(4)
-LAUNCH_WORDS = 4
+# A row of the launch table starts with its kind.
+KIND, ROW_WORDS = 0, 5
+RUN, JUMP, STOP = range(3)
+# To run a kernel. ARGUMENTS is the address of a list of words in the frame.
+FUNCTION, ARGUMENTS, UNITS, SHARES = range(1, 5)
+# To jump. UNLESS is the word in the frame that points to a bool, or 0 to jump always.
+TARGET, UNLESS = range(1, 3)
 
 # The first words of a frame. The addresses of buffers and the values of sizes follow.
 SCRATCH, SCRATCH_STRIDE = range(2)

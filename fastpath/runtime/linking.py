@@ -7,15 +7,18 @@ from typing import Any
 import numpy as np
 
 from fastpath.cpu.generation import pack
-from fastpath.cpu.source import KernelSource
+from fastpath.cpu.source import KernelSource, Packing
 from fastpath.plan.memory import ALIGNMENT
 from fastpath.plan.planning import Plan
 from fastpath.runtime import layout
 from refimpl.interpreter.evaluation import evaluate_node
 from refimpl.ir.dims import substitute
+from refimpl.ir.graph import Value
+from refimpl.ir.op import Check
 from refimpl.ir.types import Array, Sizes
 from refimpl.loops.kernel import Kernel
 from refimpl.loops.lowering import Launch
+from refimpl.loops.steps import Guard, Jump
 
 #: The least work, in vector additions, that is worth handing to another thread.
 _WORK_PER_SHARE = 6000
@@ -48,33 +51,48 @@ class Linkage:
         self.result_words = list(map(self._word, plan.holders))
         self._size_words = list(map(self._word, plan.graph.symbols))
         self.arena_words = [*map(self._word, range(len(plan.arena.tenants))), layout.SCRATCH]
+        self._table = np.zeros((len(plan.steps), layout.ROW_WORDS), np.int64)
+        self._launch_rows = [at for at, step in enumerate(plan.steps) if isinstance(step, Launch)]
+        self._table[self._launch_rows, layout.FUNCTION] = addresses
+        self._table[self._launch_rows, layout.ARGUMENTS] = [
+            it.ctypes.data for it in self._arguments
+        ]
+        for row, step in zip(self._table, plan.steps, strict=True):
+            if isinstance(step, Jump):
+                row[layout.KIND], row[layout.TARGET] = layout.JUMP, step.target
+                row[layout.UNLESS] = self._place(step.unless) if step.unless else 0
         self.frame_size = layout.FRAME_HEADER + len(self._words)
-        self._table = np.zeros((len(sources), layout.LAUNCH_WORDS), np.int64)
-        self._table[:, layout.FUNCTION] = addresses
-        self._table[:, layout.ARGUMENTS] = [words.ctypes.data for words in self._arguments]
 
     def _word(self, key: Any) -> int:
         return self._words.setdefault(key, layout.FRAME_HEADER + len(self._words))
 
+    def _place(self, value: Value, packing: Packing | None = None) -> int:
+        """The word that points to a value."""
+        word = self._word(
+            (value, packing) if packing else self.plan.arena.slot_of.get(value, value)
+        )
+        if value in self.plan.constants and word not in self._constants:
+            array = self.plan.constants[value]
+            self._constants[word] = pack(array, packing) if packing else array
+        return word
+
     def _link(self, launch: Launch, source: KernelSource) -> Array:
         """The words that a launch takes its arguments from."""
-        words = []
-        for number, value in enumerate(launch.values):
-            packing, array = source.packings.get(number), self.plan.constants.get(value)
-            key = (value, packing) if packing else self.plan.arena.slot_of.get(value, value)
-            words.append(self._word(key))
-            if array is not None and words[-1] not in self._constants:
-                self._constants[words[-1]] = pack(array, packing) if packing else array
-        return np.array([*words, *map(self._word, launch.kernel.symbols)], np.int64)
+        places = (self._place(it, source.packings.get(at)) for at, it in enumerate(launch.values))
+        return np.array([*places, *map(self._word, launch.kernel.symbols)], np.int64)
 
     def schedule(self, values: tuple[int, ...]) -> Schedule:
-        """Check the values of the graph's symbols, and lay out a run with them."""
+        """Lay out a run for these values of the graph's symbols."""
         plan = self.plan
         sizes = dict(zip(plan.graph.symbols, values, strict=True))
-        for check in plan.checks:
-            evaluate_node(check, (), sizes)
+        for node in (node for node in plan.graph.nodes if isinstance(node.op, Check)):
+            evaluate_node(node, (), sizes)  # before any memory is taken
         table, needs = self._table.copy(), {}
-        for row, launch, source in zip(table, plan.launches, self.sources, strict=True):
+        for row, step in zip(table, plan.steps, strict=True):
+            if isinstance(step, Guard) and not step.check.with_sizes(sizes).verdict():
+                row[layout.KIND] = layout.STOP
+        for at, launch, source in zip(self._launch_rows, plan.launches, self.sources, strict=True):
+            row = table[at]
             if id(source) not in needs:
                 needs[id(source)] = _needs(launch.kernel, source, sizes)
             units, work, _ = needs[id(source)]
@@ -93,6 +111,8 @@ class Linkage:
 
 def _needs(kernel: Kernel, source: KernelSource, sizes: Sizes) -> list[int]:
     """The units, the work and the scratch of a launch. One with no steps does not run at all."""
-    if any(substitute(variable.extent, sizes) == 0 for variable in kernel.variables):
+    if any(substitute(variable.extent, sizes) <= 0 for variable in kernel.variables):
         return [0, 0, 0]
-    return [substitute(dim, sizes) for dim in (source.units, source.work, source.scratch_bytes)]
+    return [
+        max(substitute(it, sizes), 0) for it in (source.units, source.work, source.scratch_bytes)
+    ]

@@ -12,8 +12,11 @@ from fastpath.runtime import layout
 from fastpath.runtime.linking import Linkage, Schedule
 from fastpath.runtime.team import run_alone, team_of
 from refimpl.errors import BadIndexError, InputError, locate
+from refimpl.interpreter.evaluation import evaluate_node
 from refimpl.interpreter.executor import Executor
 from refimpl.ir.types import Array, Sizes
+from refimpl.loops.lowering import Launch
+from refimpl.loops.steps import Guard
 
 _REMEMBERED_SIZES = 512
 
@@ -90,12 +93,12 @@ class Program(Executor):
                 memory[word] = results[-1]
             else:
                 copies.append((results[-1], original))
-        self._launch(schedule, memory)
+        self._launch(schedule, memory, sizes)
         for result, original in copies:
             result[...] = original.reshape(result.shape)
         return results
 
-    def _launch(self, schedule: Schedule, memory: Mapping[int, Array]) -> None:
+    def _launch(self, schedule: Schedule, memory: Mapping[int, Array], sizes: Sizes) -> None:
         try:
             workspace = self._idle.pop()
         except IndexError:
@@ -106,10 +109,14 @@ class Program(Executor):
             workspace.frame[word] = array.ctypes.data
         run = team_of(self.threads).run if schedule.is_parallel else run_alone
         failed = run(schedule.table_address, len(schedule.table), workspace.frame_address)
-        if failed >= 0:
-            status = next(it for it in workspace.statuses if it[layout.FAILED_CHECK])
-            error = BadIndexError.of(status[layout.BAD_INDEX], status[layout.AXIS_SIZE])
-            node = self._plan.launches[failed].indexers[status[layout.FAILED_CHECK] - 1]
-            locate(error, node.op.name, node.source)
-            raise error
-        self._idle.append(workspace)
+        if failed < 0:
+            return self._idle.append(workspace)
+        step = self._plan.steps[failed]
+        if isinstance(step, Guard):
+            evaluate_node(step.node, (), sizes)  # which raises
+        assert isinstance(step, Launch)
+        status = next(it for it in workspace.statuses if it[layout.FAILED_CHECK])
+        error = BadIndexError.of(status[layout.BAD_INDEX], status[layout.AXIS_SIZE])
+        node = step.indexers[status[layout.FAILED_CHECK] - 1]
+        locate(error, node.op.name, node.source)
+        raise error

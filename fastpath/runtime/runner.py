@@ -64,9 +64,14 @@ def _relax(builder: Any, spins: Any, yield_function: Any) -> None:
         builder.call(builder.inttoptr(yield_function, ir.FunctionType(I32, []).as_pointer()), [])
 
 
-get, put, fetch_and_add, call_kernel, relax = (
-    VOCABULARY[name] for name in ("get_word", "put_word", "fetch_and_add", "call_kernel", "relax")
-)
+@word(gives(numba.boolean), "is_true")
+def _is_true(builder: Any, address: Any) -> Any:
+    byte = builder.load_atomic(builder.inttoptr(address, ir.IntType(8).as_pointer()), "acquire", 1)
+    return builder.icmp_unsigned("!=", byte, byte.type(0))
+
+
+get, put, fetch_and_add = (VOCABULARY[it] for it in ("get_word", "put_word", "fetch_and_add"))
+call_kernel, relax, is_true = (VOCABULARY[it] for it in ("call_kernel", "relax", "is_true"))
 
 
 @numba.njit(inline="always")
@@ -107,9 +112,18 @@ def _has_chunks(cursor: int) -> bool:
 
 
 def lead(table: int, count: int, frame: int, board: int) -> int:
-    """Run `count` launches, alone if `board` is 0. Gives the number of one that failed, or -1."""
-    for number in range(count):
-        launch = table + number * layout.LAUNCH_WORDS * 8
+    """Run a table of `count` rows, alone if `board` is 0. Gives the row that failed, or -1."""
+    following = 0
+    while following < count:
+        number, following = following, following + 1
+        launch = table + number * layout.ROW_WORDS * 8
+        if get(launch, layout.KIND) == layout.STOP:
+            return number
+        if get(launch, layout.KIND) == layout.JUMP:
+            unless = get(launch, layout.UNLESS)
+            if not (unless and is_true(get(frame, unless))):
+                following = get(launch, layout.TARGET)
+            continue
         units, shares = get(launch, layout.UNITS), get(launch, layout.SHARES)
         if board == 0 or shares <= 1:
             if units and _run_units(launch, frame, 0, units, 0):

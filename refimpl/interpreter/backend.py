@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from refimpl.errors import InputError
 from refimpl.interpreter.executor import Interpreter
-from refimpl.ir.graph import Graph, Node
+from refimpl.ir.graph import Graph
 
 #: Wraps a list of slow steps, so that a terminal can show how far the work has got.
 Progress = Callable[[Sequence[Any]], Iterable[Any]]
@@ -18,18 +18,12 @@ class Backend(Protocol):
     ) -> Callable[..., Any]:
         """A callable that takes and returns what `Interpreter(graph)` does."""
 
-    def supports(self, node: Node) -> bool:
-        """Whether `compile` accepts graphs that hold `node`."""
-
 
 class ReferenceBackend:
     def compile(
         self, graph: Graph, threads: int | None = None, progress: Progress = iter
     ) -> Interpreter:
         return Interpreter(graph)
-
-    def supports(self, node: Node) -> bool:
-        return True
 
 
 def find_backend(name: str) -> Backend:

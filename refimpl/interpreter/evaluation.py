@@ -1,7 +1,7 @@
 """Evaluating nodes and graphs with NumPy. This is the definition of every result."""
 
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 
 import numpy as np
 
@@ -40,7 +40,7 @@ def _evaluate(op: Op, operands: Sequence[Array], sizes: Sizes) -> list[Array]:
         return []
     op = op.with_sizes(sizes)
     if isinstance(op, Control):
-        return op.evaluate(partial(evaluate_graph, sizes=sizes), *operands)
+        return op.evaluate(evaluate_graph, sizes, *operands)
     if isinstance(op, Composite):
         return evaluate_graph(_decomposition(op, tuple(map(type_of, operands))), operands, {})
     assert isinstance(op, Primitive)

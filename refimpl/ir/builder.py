@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from types import MappingProxyType
 from typing import Any
 
@@ -23,6 +24,8 @@ class Builder:
         self.producers: dict[Value, Node] = {}
         self.state: dict[Value, Array] = {}
         self.metadata: dict[str, str] = {}
+        #: How many regions are open around the next node.
+        self.depth = 0
         self._checked: set[tuple[Any, ...]] = set()
 
     def input(self, name: str, tensor_type: TensorType) -> Value:
@@ -54,6 +57,25 @@ class Builder:
         if isinstance(op, Check):
             return ()
         return self._append(op, inputs, result_types)
+
+    def copy_nodes(self, nodes: Iterable[Node], values: dict[Value, Value]) -> None:
+        """Add nodes of another graph. `values` says what stands for its values, and is extended."""
+        for node in nodes:
+            self.source = node.source
+            outputs = self.emit_many(node.op, [values[value] for value in node.inputs])
+            values.update(zip(node.outputs, outputs, strict=True))
+
+    @contextmanager
+    def aside(self) -> Iterator[list[Node]]:
+        """Nodes emitted in this block go to the list that it gives, and are then forgotten."""
+        outer = self.nodes, set(self._checked)
+        self.nodes, self.depth = [], self.depth + 1
+        try:
+            yield self.nodes
+        finally:
+            for value in (value for node in self.nodes for value in node.outputs):
+                del self.producers[value]
+            (self.nodes, self._checked), self.depth = outer, self.depth - 1
 
     def _require(self, check: Check) -> None:
         verdict = check.verdict()

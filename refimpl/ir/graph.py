@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from refimpl.ir.dims import Symbol, as_atom
-from refimpl.ir.op import Op
+from refimpl.ir.op import Control, Op
 from refimpl.ir.types import Array, TensorType
 
 MAX_NODES = 1_000_000
@@ -33,8 +33,13 @@ class Node:
     source: str = ""
 
     @property
+    def has_effect(self) -> bool:
+        return self.op.has_effect or any(it.has_effect for it in self.regions.values())
+
+    @property
     def regions(self) -> dict[str, Graph]:
-        return {name: it for name, it in self.op.attributes.items() if isinstance(it, Graph)}
+        attributes = self.op.attributes if isinstance(self.op, Control) else {}
+        return {name: it for name, it in attributes.items() if isinstance(it, Graph)}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -99,6 +104,10 @@ class Graph:
         """How deep regions nest inside this graph."""
         regions = (region for node in self.nodes for region in node.regions.values())
         return max((region.depth + 1 for region in regions), default=0)
+
+    @cached_property
+    def has_effect(self) -> bool:
+        return any(node.has_effect for node in self.nodes)
 
     def walk(self) -> Iterator[Node]:
         """Every node, those of regions too."""

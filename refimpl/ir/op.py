@@ -107,10 +107,12 @@ class Primitive(Op, abstract=True):
 class Control(Op, abstract=True):
     """An op whose attributes include regions: closed graphs that see only their operands."""
 
-    required = ("infer", "evaluate")
-    has_effect = True  # a region may hold checks
-    #: (run, *operands) to the results, where `run(region, arrays)` evaluates a region.
+    required = ("infer", "evaluate", "lower")
+    never_folded = "it holds a region"
+    #: (run, sizes, *operands) to the results, where `run(region, arrays, sizes)` runs a region.
     evaluate: ClassVar[Callable[..., list[Array]]]
+    #: (assembler, results, operands) to nothing: it adds the steps that write the results.
+    lower: ClassVar[Callable[..., None]]
 
 
 class Check(Op):

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
-from refimpl.errors import UnsupportedError, locate
 from refimpl.ir.dims import Dim
 from refimpl.ir.graph import Graph, Node, Value
 from refimpl.ir.op import Pattern, Primitive
@@ -43,10 +42,7 @@ class Launch:
 
 
 def primitive_of(node: Node) -> Primitive:
-    if not isinstance(node.op, Primitive):
-        error = UnsupportedError("this op has no kernel")
-        locate(error, node.op.name, node.source)
-        raise error
+    assert isinstance(node.op, Primitive), f"{node.op.name} has no kernel"
     return node.op
 
 
@@ -67,10 +63,10 @@ def stages_of(node: Node, read: Reader, write: Writer) -> list[Stage]:
     return [stage for stage in stages if 0 not in stage.shape]
 
 
-def unfused_groups(graph: Graph) -> Iterator[Group]:
-    """A kernel for each stage of each node that has operands or makes its own elements."""
+def unfused_groups(graph: Graph, stored: Collection[Value]) -> Iterator[Group]:
+    """A kernel for each stage of each primitive that has operands or makes its own elements."""
     for node in graph.nodes:
-        if node.outputs and node.op.name != "constant":
+        if isinstance(node.op, Primitive) and node.op.name != "constant":
             count = len(stages_of(node, lambda *_: None, lambda *_: None))
             yield from (Group(node, stage) for stage in range(count))
 

@@ -1,6 +1,15 @@
 """The primitives: a closed set of ops that neither promote nor broadcast their operands."""
 
-from refimpl.ops import along_axes, control, indexed, movement, pointwise, sources, transcendental
+from refimpl.ops import (
+    along_axes,
+    control,
+    indexed,
+    movement,
+    pointwise,
+    randomness,
+    sources,
+    transcendental,
+)
 
 __all__ = [
     "along_axes",
@@ -8,6 +17,7 @@ __all__ = [
     "indexed",
     "movement",
     "pointwise",
+    "randomness",
     "sources",
     "transcendental",
 ]

@@ -1,96 +1,275 @@
-"""Constant folding: the interpreter, run on the values that are known before any call."""
+"""Constant folding: the interpreter, run on the values that are known before any call.
 
+A value is *known* if it follows from constants, *deferred* if it follows from those and from lifted
+inputs, whose arrays come later, and otherwise *unknown*. State is an input, so it is unknown, and
+no write can be lost.
+"""
+
+import copy
+import dataclasses
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import count
+from typing import Any
 
-from refimpl.errors import TruefoldError
+import numpy as np
+
+from refimpl.errors import InputError, TruefoldError
 from refimpl.interpreter.evaluation import evaluate_node, without_repeats
 from refimpl.interpreter.executor import require_graph
 from refimpl.ir.graph import Graph, Node, Value
-from refimpl.ir.types import Array, TensorType, read_only_copy
-from refimpl.ops.movement import Broadcast
-from refimpl.ops.sources import Constant
+from refimpl.ir.op import Op
+from refimpl.ir.types import Array, read_only_copy, type_of
+from refimpl.ops.movement import Broadcast, Reshape
+from refimpl.ops.pointwise import Cast
+from refimpl.ops.sources import Constant, Source
+from refimpl.passes.constants import Budget, Constants
 from refimpl.passes.dead_code import remove_dead_code
+from refimpl.passes.report import Folded, FoldReport, Footprint, Kept
 from refimpl.passes.rewriting import Rewriter, map_regions
 from refimpl.passes.simplification import simplify
 
-#: A result may be this many bytes larger than its operands, and still be stored.
-_ALLOWED_GROWTH = 4096
+NodeTest = Callable[[Node], bool]
 
 
-def constant_fold(graph: Graph) -> Graph:
-    """A graph with the same results, bit for bit, that no longer computes what is constant."""
-    graph = simplify(require_graph(graph))
-    return simplify(_Folder(graph).rewrite(graph))
+def constant_fold(graph: Graph, constraint_fn: NodeTest | None = None, **options: Any) -> Graph:
+    """A graph that gives the same bits, and no longer computes what is constant.
+
+    The options are those of `ConstantFolder`, except that `skip_constructors` starts as true.
+    """
+    options = {"skip_constructors": True, **options}
+    return ConstantFolder(graph, constraint_fn=constraint_fn, **options).run()
 
 
-class _Folder(Rewriter):
-    """Copies every node, and puts a constant in place of each known value that others read.
+class ConstantFolder:
+    """`run()` gives the folded graph, and fills `report` and `node_replacements`.
 
-    The copies of the folded nodes are then dead code.
+    A node runs at every call, and so does what reads it, if `constraint_fn` is false for it, or
+    `skip_folding_node_fn` or `is_impure` is true. A result is not stored, though what follows from
+    it may be, if `insertable_tensor_check` refuses it, if it would add more than `max_growth`
+    bytes, or if it is a constructor's (such as iota's) and `skip_constructors` is set.
     """
 
-    def __init__(self, graph: Graph) -> None:
-        super().__init__()
-        self.foldable = _foldable_nodes(graph)
-        reads = Counter(value for node in self.foldable for value in node.inputs)
-        others = (node for node in graph.nodes if node not in self.foldable)
-        self.stored = {value for node in others for value in node.inputs} | set(graph.results)
-        self.reads_left = reads
-        self.known: dict[Value, Array] = {}
+    def __init__(
+        self,
+        graph: Graph,
+        skip_constructors: bool = False,
+        *,
+        constraint_fn: NodeTest | None = None,
+        skip_folding_node_fn: NodeTest | None = None,
+        lifted_constant_names: Iterable[str] = (),
+        max_growth: int = 4096,
+        max_work: int = 1 << 26,
+    ) -> None:
+        self.graph, self.skip_constructors = require_graph(graph), skip_constructors
+        self.constraint_fn, self.skip_folding_node_fn = constraint_fn, skip_folding_node_fn
+        self.budget = Budget(max_growth, max_work)
+        self.lifted_constant_names = _input_names(graph, lifted_constant_names)
+        self.node_replacements: dict[Node, Any] = {}
+        self.report = FoldReport(Footprint.of(graph), Footprint.of(graph))
 
-    def rewrite(self, graph: Graph) -> Graph:
-        return remove_dead_code(super().rewrite(graph))
+    def is_impure(self, node: Node) -> bool:
+        """Whether `node` must run at every call, even on constants."""
+        return bool(_impurity(node))
+
+    def insertable_tensor_check(self, array: Array) -> bool:
+        """Whether `array` may be stored in the graph."""
+        return True
+
+    def add_node_replacement(self, node: Node, array: Any) -> None:
+        """Store `array` in the place of `node`. One with several results gets a tuple."""
+        self.node_replacements[node] = array
+
+    def run(self) -> Graph:
+        self.node_replacements.clear()
+        self.report = FoldReport(Footprint.of(self.graph), Footprint.of(self.graph))
+        self._names = _free_names(self.graph)
+        #: Why a hook held back each op, by identity. The op is here to keep its id in use.
+        self._vetoes: dict[int, tuple[str, Op]] = {}
+        graph = self._fold(self._mark_vetoes(self.graph))
+        labels = {node.op.label for node in graph.walk() if isinstance(node.op, Constant)}
+        self.report.folded = [it for it in self.report.folded if it.name in labels]
+        self.report.after = Footprint.of(graph)
+        return graph
+
+    def with_lifted(self, graph: Graph, veto: Callable[[Node], str] | None = None) -> Constants:
+        """What in `graph` is known or deferred. An input that is written is neither."""
+        named = (value for value in graph.parameters if value.name in self.lifted_constant_names)
+        lifted = [value for value in named if value not in graph.updates]
+
+        def refuse(node: Node) -> str:
+            return (
+                "a reshape moves nothing"
+                if isinstance(node.op, Reshape)
+                else self._constructor(node)
+            )
+
+        return Constants(graph, lifted, self.budget, veto or self._veto, refuse)
+
+    def _veto(self, node: Node) -> str:
+        if isinstance(node.op, Constant):
+            return ""
+        if self.is_impure(node):
+            return _impurity(node) or "is_impure is true of it"
+        if self.constraint_fn and not self.constraint_fn(node):
+            return "constraint_fn is false of it"
+        is_skipped = self.skip_folding_node_fn and self.skip_folding_node_fn(node)
+        return "skip_folding_node_fn is true of it" if is_skipped else ""
+
+    def _constructor(self, node: Node) -> str:
+        is_skipped = self.skip_constructors and isinstance(node.op, Source)
+        return "it is a constructor, and skip_constructors is set" if is_skipped else ""
+
+    def _mark_vetoes(self, graph: Graph) -> Graph:
+        """Ask the hooks about the caller's own nodes. Rewrites keep ops, so the answers follow."""
+        nodes = []
+        for node in graph.nodes:
+            op = map_regions(node, self._mark_vetoes)
+            if reason := self._veto(node):
+                op = copy.copy(op)
+                self._vetoes[id(op)] = reason, op
+            nodes.append(node if op is node.op else dataclasses.replace(node, op=op))
+        return dataclasses.replace(graph, nodes=tuple(nodes))
+
+    def _marked(self, node: Node) -> str:
+        # A rewrite makes a new op of one that holds regions.
+        return self._veto(node) if node.regions else self._vetoes.get(id(node.op), ("",))[0]
+
+    def _fold(self, graph: Graph) -> Graph:
+        """Fold until nothing changes, since a new constant may decide an `if` or be uniform."""
+        while True:
+            graph = simplify(graph)
+            constants, replacements = self._find_replacements(graph)
+            if not replacements:
+                break
+            replacer = _Replacer(replacements, self._names)
+            graph = replacer.rewrite(graph)
+            self.report.folded += replacer.folded
+        kept = constants.kept
+        if self.lifted_constant_names:
+            deferred = self.with_lifted(graph, self._marked).stored
+            kept = dict.fromkeys(deferred, "its value comes later, from a lifted input") | kept
+        nodes = []
+        for node in graph.nodes:
+            self.report.kept += (
+                [Kept(node.op.name, node.source, kept[node])] if node in kept else []
+            )
+            nodes.append(
+                dataclasses.replace(node, op=map_regions(node, self._fold))
+                if node.regions
+                else node
+            )
+        return remove_dead_code(dataclasses.replace(graph, nodes=tuple(nodes)))
+
+    def _find_replacements(self, graph: Graph) -> tuple[Constants, dict[Node, Any]]:
+        """Evaluating may show that a node raises or is refused. The choice is then made again."""
+        raising: dict[Node, str] = {}
+        refused: dict[Node, str] = {}
+        while True:
+            constants = Constants(
+                graph,
+                (),
+                self.budget,
+                lambda node: raising.get(node) or self._marked(node),
+                lambda node: refused.get(node) or self._constructor(node),
+            )
+            results = {}
+            for node, arrays in _evaluate(constants.needed(), raising):
+                if not isinstance(node.op, Constant) and not all(
+                    map(self.insertable_tensor_check, arrays)
+                ):
+                    refused[node] = "insertable_tensor_check refused its result"
+                elif node in constants.stored:
+                    results[node] = arrays[0] if len(arrays) == 1 else tuple(arrays)
+            if len(results) == len(constants.stored):
+                break
+        for node, result in results.items():
+            self.add_node_replacement(node, result)
+        accepted = self.node_replacements
+        constants.kept |= {
+            it: "add_node_replacement declined it" for it in results if it not in accepted
+        }
+        return constants, {node: accepted[node] for node in results if node in accepted}
+
+
+def _evaluate(
+    nodes: Sequence[Node], raising: dict[Node, str]
+) -> Iterator[tuple[Node, list[Array]]]:
+    """The results of `nodes`, each freed at its last use. What raises is left to raise in a run."""
+    known: dict[Value, Array] = {}
+    reads_left = Counter(value for node in nodes for value in node.inputs)
+    for node in nodes:
+        if all(value in known for value in node.inputs):
+            try:
+                arrays = evaluate_node(node, [known[value] for value in node.inputs], {})
+            except TruefoldError as error:
+                raising[node] = f"it raises: {error}"
+            else:
+                known.update(zip(node.outputs, arrays, strict=True))
+                yield node, arrays
+        reads_left.subtract(node.inputs)
+        for value in (*node.inputs, *node.outputs):
+            if not reads_left[value]:
+                known.pop(value, None)
+
+
+def _impurity(node: Node) -> str:
+    op = node.op
+    if (
+        isinstance(op, Cast)
+        and op.dtype.name == "bfloat16"
+        and node.inputs[0].type.dtype.itemsize == 1
+    ):
+        return "its operand is an 8-bit weight, which stays small"
+    return op.never_folded
+
+
+def replace_node_with_constant(
+    graph: Graph, node: Node, constant: Any, name: str | None = None
+) -> Graph:
+    """`graph` with `constant` in the place of `node`, and without what only that node needed."""
+    if node not in require_graph(graph).nodes:
+        raise InputError(f"the node is not one of the graph's own, but {node!r:.80}")
+    names = iter([name] * len(node.outputs)) if name else _free_names(graph)
+    return remove_dead_code(_Replacer({node: constant}, names).rewrite(graph))
+
+
+class _Replacer(Rewriter):
+    def __init__(self, replacements: Mapping[Node, Any], names: Iterator[str]) -> None:
+        super().__init__()
+        self.replacements, self.names = replacements, names
+        self.folded: list[Folded] = []
 
     def node(self, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
-        outputs = list(self.builder.emit_many(map_regions(node, constant_fold), inputs))
-        if node not in self.foldable:
-            return outputs
-        for position, array in enumerate(self._evaluate(node)):
-            value = node.outputs[position]
-            if self.reads_left[value]:
-                self.known[value] = array
-            if value in self.stored and not isinstance(node.op, Constant):
-                outputs[position] = self._store(array)
-        for value in node.inputs:
-            self.reads_left[value] -= 1
-            if not self.reads_left[value]:
-                self.known.pop(value, None)
-        return outputs
+        if node not in self.replacements:
+            return super().node(node, inputs)
+        given = self.replacements[node]
+        arrays = [np.asarray(it) for it in (given if isinstance(given, tuple) else [given])]
+        found, wanted = list(map(type_of, arrays)), [value.type for value in node.outputs]
+        if found != wanted:
+            raise InputError(f"a constant for {node.op.name} must be {wanted}, not {found}")
+        return [self.store(node, array) for array in arrays]
 
-    def _evaluate(self, node: Node) -> list[Array]:
-        """The results, or nothing if the node raises: it must raise when the graph runs."""
-        if any(value not in self.known for value in node.inputs):
-            return []
-        try:
-            return evaluate_node(node, [self.known[value] for value in node.inputs], {})
-        except TruefoldError:
-            return []
-
-    def _store(self, array: Array) -> Value:
-        stored = self.builder.emit(Constant(read_only_copy(without_repeats(array))))
-        return self.builder.emit(Broadcast(array.shape), stored)
+    def store(self, node: Node, array: Array) -> Value:
+        constant = Constant(read_only_copy(without_repeats(array)), next(self.names))
+        self.folded.append(Folded(constant.label, type_of(array), node.op.name, node.source))
+        value = self.builder.emit(constant)
+        return (
+            value
+            if value.type.shape == array.shape
+            else self.builder.emit(Broadcast(array.shape), value)
+        )
 
 
-def _foldable_nodes(graph: Graph) -> set[Node]:
-    """The nodes whose operands are constant and whose results are no larger, judged from types."""
-    footprints: dict[Value, int] = {}
-    foldable = set()
-    for node in graph.nodes:
-        fixed = all(isinstance(value.type.size, int) for value in node.outputs)
-        known = all(value in footprints for value in node.inputs)
-        if node.op.has_effect or not known or not fixed or any(node.op.symbols()):
-            continue
-        operands = sum(footprints[value] for value in set(node.inputs))
-        results = [
-            operands if isinstance(node.op, Broadcast) else _bytes(it.type) for it in node.outputs
-        ]
-        if isinstance(node.op, Constant) or sum(results) <= operands + _ALLOWED_GROWTH:
-            foldable.add(node)
-            footprints.update(zip(node.outputs, results, strict=True))
-    return foldable
+def _free_names(graph: Graph) -> Iterator[str]:
+    taken = {node.op.label for node in graph.walk() if isinstance(node.op, Constant)}
+    taken.update(graph.output_names, (value.name for value in graph.inputs))
+    return (name for number in count() if (name := f"_frozen_param{number}") not in taken)
 
 
-def _bytes(tensor_type: TensorType) -> int:
-    assert isinstance(tensor_type.size, int)
-    return tensor_type.size * tensor_type.dtype.itemsize
+def _input_names(graph: Graph, names: Iterable[str]) -> frozenset[str]:
+    given = frozenset([names] if isinstance(names, str) else names)
+    known = [value.name for value in graph.parameters]
+    for name in given.difference(known):
+        raise InputError(f"there is no input named {name!r} among {known}")
+    return given

@@ -30,6 +30,16 @@ def freeze(graph: Graph, /, inputs: Any = None, **arrays: Any) -> Graph:
     return verify(_Freezer(frozen, sizes).rewrite(graph))
 
 
+def fix_sizes(graph: Graph, sizes: Mapping[str, int]) -> Graph:
+    """`graph` for just these values of some of its sizes."""
+    symbols = {symbol.name: symbol for symbol in graph.symbols}
+    for name in sizes.keys() - symbols:
+        raise InputError(f"there is no size named {name!r} among {list(symbols)}")
+    return verify(
+        _Freezer({}, {symbols[name]: size for name, size in sizes.items()}).rewrite(graph)
+    )
+
+
 class _Freezer(Rewriter):
     def __init__(self, frozen: Mapping[Value, Array], sizes: Mapping[Symbol, int]) -> None:
         super().__init__()
@@ -44,7 +54,7 @@ class _Freezer(Rewriter):
         if value in graph.updates:
             return self.builder.state_input(value.name, self.frozen[value])
         self.builder.source = value.name
-        return self.builder.emit(Constant(self.frozen[value]))
+        return self.builder.emit(Constant(self.frozen[value], value.name))
 
     def node(self, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
         op = map_regions(node, lambda region: _Freezer({}, self.sizes).rewrite(region))

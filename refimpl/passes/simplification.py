@@ -13,6 +13,7 @@ import numpy as np
 
 from refimpl.ir.graph import Graph, Node, Value
 from refimpl.ir.op import Op, Pattern
+from refimpl.ops.control import If
 from refimpl.ops.movement import Broadcast, Concat, Movement, Reshape, Slice, Transpose
 from refimpl.ops.pointwise import Add, Cast, Div, Mul, Pointwise, Sub
 from refimpl.ops.sources import Constant
@@ -32,7 +33,17 @@ class Simplifier(Rewriter):
         self._emitted: dict[tuple[Any, ...], Sequence[Value]] = {}
 
     def node(self, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+        if isinstance(node.op, If) and (decided := self.made_by(inputs[0], Constant)):
+            return self.inline(node.op.then if decided.op.value else node.op.otherwise, inputs[1:])
         return self.emit_many(map_regions(node, simplify), inputs)
+
+    def inline(self, region: Graph, arguments: Sequence[Value]) -> list[Value]:
+        values = dict(zip(region.inputs, arguments, strict=True))
+        for node in region.nodes:
+            self.builder.source = node.source
+            outputs = self.node(node, [values[value] for value in node.inputs])
+            values.update(zip(node.outputs, outputs, strict=True))
+        return [values[value] for value in region.outputs]
 
     def emit(self, op: Op, *inputs: Value) -> Value:
         return self.emit_many(op, inputs)[0]
@@ -54,13 +65,12 @@ class Simplifier(Rewriter):
 
     def is_all(self, value: Value, number: float) -> bool:
         """Whether `value` is one constant, with the bits of `number`, perhaps repeated."""
-        while (node := self.made_by(value, Movement)) and node.op.pattern is Pattern.VIEW:
-            value = node.inputs[0]
+        for record in Broadcast, Reshape:
+            value = node.inputs[0] if (node := self.made_by(value, record)) else value
         node = self.made_by(value, Constant)
-        expected = np.array(number).astype(value.type.dtype)
-        return (
-            bool(node) and node.op.value.size == 1 and node.op.value.tobytes() == expected.tobytes()
-        )
+        if not node or value.type.size != 1:
+            return False
+        return node.op.value.tobytes() == np.array(number).astype(value.type.dtype).tobytes()
 
 
 def _changes_nothing(s: Simplifier, op: Any, x: Value, *others: Value) -> Value | None:
@@ -112,10 +122,30 @@ def _compute_before_repeating(s: Simplifier, op: Pointwise, *operands: Value) ->
     return s.emit(Broadcast(shape), s.emit(op, *(s.emit(Broadcast(small), it) for it in sources)))
 
 
+def _store_uniform_once(s: Simplifier, op: Constant) -> Value | None:
+    """A constant whose elements all have the same bits -> broadcast(one element)."""
+    bits = op.value.reshape(-1).view(f"u{op.value.itemsize}")
+    if bits.size < 2 or bits[0] != bits[-1] or (bits != bits[0]).any():
+        return None
+    element = op.value.reshape(-1)[:1].reshape((1,) * op.value.ndim).copy()
+    return s.emit(Broadcast(op.value.shape), s.emit(Constant(element, op.label)))
+
+
+def _view_of_uniform(s: Simplifier, op: Movement, x: Value, *_: Value) -> Value | None:
+    """view(broadcast(one element)) -> broadcast(one element), whatever the sizes are."""
+    inner = s.made_by(x, Broadcast)
+    if op.pattern is not Pattern.VIEW or not inner or inner.inputs[0].type.size != 1:
+        return None
+    shape = op.infer(x.type).shape
+    return s.emit(Broadcast(shape), s.emit(Reshape((1,) * len(shape)), *inner.inputs))
+
+
 RULES: list[tuple[Any, Callable[..., Value | None]]] = [
     (Cast | Reshape | Broadcast | Slice | Concat, _changes_nothing),
     (Reshape | Broadcast, _merge_alike),
     (Transpose, _merge_transposes),
+    (Constant, _store_uniform_once),
+    (Movement, _view_of_uniform),
     (Add | Sub | Mul | Div, _neutral_operand),
     (Pow, _square),
     (Pointwise, _compute_before_repeating),

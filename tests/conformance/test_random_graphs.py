@@ -7,7 +7,7 @@ from hypothesis import given, settings
 import refimpl
 from fastpath.compiler import build
 from fastpath.cpu.target import host
-from fastpath.plan.planning import make_plan
+from fastpath.plan.planning import Plan
 from tests.contract import EXECUTORS, assert_any_order, assert_same_bits, assert_within_ulps
 from tests.random_graphs import MAX_ELEMENTS, random_case
 
@@ -45,4 +45,4 @@ def test_compiled_code_keeps_the_contract(seed):
 @given(seed=seeds)
 def test_every_vector_width_keeps_the_contract(vector_bytes, registers, seed):
     target = dataclasses.replace(host(), vector_bytes=vector_bytes, vector_registers=registers)
-    check(seed, {str(vector_bytes): lambda graph: build(make_plan(graph), target, 2)})
+    check(seed, {str(vector_bytes): lambda graph: build(Plan(graph), target, 2)})

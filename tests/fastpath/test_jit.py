@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import numpy as np
 import pytest
 
@@ -87,10 +85,6 @@ def test_a_written_view_is_written_in_the_callers_array():
         (lambda: fastpath.jit("cpu"), "expected a function"),
         (lambda: fastpath.compile(np.exp), "expected a graph"),
         (lambda: fastpath.jit(lambda x: x)(np.ones(2, complex)), "argument 'x': dtype complex128"),
-        (
-            lambda: fastpath.compile(Path(__file__).parents[1] / "data/version1.graph"),
-            "if: this op has no kernel",
-        ),
     ],
 )
 def test_what_is_refused(call, message):

@@ -12,7 +12,7 @@ import fastpath
 import refimpl
 from fastpath.compiler import build
 from fastpath.cpu.target import host
-from fastpath.plan.planning import make_plan
+from fastpath.plan.planning import Plan
 from refimpl import TensorType
 from refimpl.cli.timing import relative_difference
 from tests.benchmarks.workloads import WORKLOADS
@@ -49,7 +49,7 @@ def test_matmul_of_every_shape_and_layout(dtype, target):
         return a @ b + 1, a @ bt.T, (a @ b).T * 2
 
     types = (TensorType(dtype, list(shape)) for shape in ("mk", "kn", "nk"))
-    program = build(make_plan(refimpl.trace(products, *types)), target, 3)
+    program = build(Plan(refimpl.trace(products, *types)), target, 3)
     for m, k, n in itertools.product([0, 1, 5, 13, 200], [0, 1, 17, 600], [1, 33, 64, 130]):
         arrays = [small_integers(shape, dtype) for shape in [(m, k), (k, n), (n, k)]]
         assert_same_bits(program(*arrays), products(*arrays), f"{m} x {k} x {n}")

@@ -9,7 +9,7 @@ import fastpath
 import refimpl
 from fastpath.compiler import generate_all
 from fastpath.cpu.target import host
-from fastpath.plan.planning import make_plan
+from fastpath.plan.planning import Plan
 from refimpl import TensorType
 from tests.benchmarks.workloads import WORKLOADS
 from tests.contract import assert_same_bits
@@ -31,11 +31,11 @@ ROWS = TensorType("float32", ("batch", "length", 64))
 )
 def test_launch_counts(name, launches):
     function, arrays = WORKLOADS[name]
-    assert len(make_plan(refimpl.trace(partial(function, np), *arrays)).launches) == launches
+    assert len(Plan(refimpl.trace(partial(function, np), *arrays)).launches) == launches
 
 
 def test_an_expensive_value_is_not_recomputed_for_each_repeat():
-    plan = make_plan(refimpl.trace(lambda x, y: x * np.exp(y), ROWS, np.ones(64, "f4")))
+    plan = Plan(refimpl.trace(lambda x, y: x * np.exp(y), ROWS, np.ones(64, "f4")))
     assert [len(launch.kernel.find("exp")) for launch in plan.launches] == [1, 0]
 
 
@@ -44,7 +44,7 @@ def test_views_leave_no_division_and_no_needless_loop():
         heads = x.reshape(*x.shape[:2], 4, 16).swapaxes(1, 2) + 1
         return heads.swapaxes(1, 2).reshape(-1) * 2
 
-    (launch,) = make_plan(refimpl.trace(function, ROWS)).launches
+    (launch,) = Plan(refimpl.trace(function, ROWS)).launches
     assert len(launch.kernel.variables) == 1
     assert "//" not in str(launch.kernel) and "%" not in str(launch.kernel)
 
@@ -56,7 +56,7 @@ def test_equal_layers_share_their_code_and_their_memory():
         return x
 
     graph = refimpl.trace(layers, ROWS)
-    plan = make_plan(graph)
+    plan = Plan(graph)
     assert len({source.text for source in generate_all(plan, host(), 1)}) == 1
     assert (
         fastpath.compile(graph, threads=1).arena_bytes(batch=10, length=100) < 2.1 * 1000 * 64 * 4

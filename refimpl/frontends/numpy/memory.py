@@ -35,7 +35,16 @@ class Cell:
     twins: list[Cell] = field(default_factory=list)
     stale: bool = False
 
+    def __post_init__(self) -> None:
+        #: How many regions were open when it was made. It can be written only in the same one.
+        self.depth = self.contents.builder.depth
+
     def write(self, contents: Tensor) -> None:
+        if self.depth != contents.builder.depth:
+            raise TraceError(
+                "a branch or a loop can only write to arrays that it made. Write to a copy, "
+                "and return that"
+            )
         for twin in self.twins:
             if twin is not self:
                 twin.stale = True
@@ -57,9 +66,11 @@ class View:
             raise TraceError(_AMBIGUOUS)
         tensor = self.cell.contents
         for view in self._path():
-            if not view._cached or view._cached[0] is not self.cell.contents:
-                view._cached = self.cell.contents, tensor.then(view.op) if view.op else tensor
-            tensor = view._cached[1]
+            contents, seen = view._cached or (None, tensor)
+            if contents is not self.cell.contents or seen.value not in seen.builder.producers:
+                seen = tensor.then(view.op) if view.op else tensor
+                view._cached = self.cell.contents, seen
+            tensor = seen
         return tensor
 
     def write(self, new: Tensor) -> None:

@@ -1,9 +1,12 @@
 """The state of one trace, and the user's line that it is at."""
 
+from __future__ import annotations
+
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from types import FrameType
 from typing import Any
 
@@ -22,16 +25,34 @@ class NeedsValueError(TraceError):
         self.arguments = arguments
 
 
+_active: ContextVar[Recording | None] = ContextVar("recording", default=None)
+
+
 class Recording:
+    """Open for the length of a `with` block."""
+
     def __init__(self) -> None:
         self.builder = Builder()
         self.finished = False
         self._constants: dict[Constant, Tensor] = {}
 
+    def __enter__(self) -> Recording:
+        self._token = _active.set(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _active.reset(self._token)
+        self.finished = True
+
+    @staticmethod
+    def active() -> Recording | None:
+        return _active.get()
+
     def constant(self, array: Any) -> Tensor:
         """A captured array, as it is now. Equal ones are stored once."""
         op = Constant(read_only_copy(array))
-        if op not in self._constants:
+        # One that was made in a region that is now closed cannot be used again.
+        if op not in self._constants or self._constants[op].value not in self.builder.producers:
             self._constants[op] = source(self.builder, op)
         return self._constants[op]
 

@@ -56,17 +56,14 @@ def trace_call(
         return to_tensor(recording, leaf).value
 
     try:
-        positional = list(map(stand_in, positional_names(function, len(args)), args))
-        returned = function(
-            *positional, **{name: stand_in(name, it) for name, it in kwargs.items()}
-        )
-        outputs = map_leaves(output, returned)
+        with recording:
+            positional = list(map(stand_in, positional_names(function, len(args)), args))
+            named = {name: stand_in(name, example) for name, example in kwargs.items()}
+            outputs = map_leaves(output, function(*positional, **named))
     except ValueError as error:
         if isinstance(error.__cause__, TraceError):  # NumPy rewords what it meets in an assignment
             raise error.__cause__ from None
         raise
-    finally:
-        recording.finished = True
     updates = {
         value: cell.contents.value
         for value, cell in cells.items()

@@ -1,0 +1,161 @@
+"""Branches and loops that stay in the graph. On real arrays, each is plain Python."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from refimpl.errors import InputError, TraceError
+from refimpl.frontends.numpy.promotion import is_weak, to_tensor
+from refimpl.frontends.numpy.recording import Recording
+from refimpl.frontends.numpy.tracer import Tracer
+from refimpl.frontends.shared.regions import OpenRegion, close_regions, record_region
+from refimpl.ir.graph import Value
+from refimpl.ir.op import Op
+from refimpl.ir.trees import flatten, map_leaves
+from refimpl.ir.types import BOOL, TensorType
+from refimpl.ops.control import If, Scan, While
+from refimpl.tensor import Tensor
+
+Function = Callable[..., Any]
+
+
+def cond(condition: Any, then: Function, otherwise: Function, *operands: Any) -> Any:
+    """`then(*operands) if condition else otherwise(*operands)`. Only the chosen one ever runs."""
+    if not isinstance(condition, Tracer):
+        return (then if condition else otherwise)(*operands)
+    recording, structures = condition.recording, []
+
+    def arm(function: Function) -> Any:
+        structures.append(flatten(returned := function(*operands))[1])
+        return returned
+
+    with recording.step("cond"):
+        truth = _truth(recording, condition).value
+        arms = [_region(recording, [], partial(arm, it)) for it in (then, otherwise)]
+        _require_alike(*structures, "the two arms")
+        graphs, captured = close_regions(*arms)
+        return _emit(recording, If(*graphs), [truth, *captured], structures[0])
+
+
+def while_loop(condition: Function, body: Function, carried: Any) -> Any:
+    """`while condition(carried): carried = body(carried)`, and then `carried`.
+
+    It is an array, or tuples, lists and dicts of them, whose types must not change.
+    """
+    recording = Recording.active()
+    if recording is None:
+        carried = map_leaves(_as_numpy, carried)
+        while condition(carried):
+            carried = body(carried)
+        return carried
+    with recording.step("while_loop"):
+        start, structure = _values(recording, carried)
+
+        def test(*leaves: Tracer) -> Tracer:
+            holds = condition(map_leaves(leaves.__getitem__, structure))
+            return Tracer.of(recording, _truth(recording, holds))
+
+        def step(*leaves: Tracer) -> Any:
+            return _next(
+                recording, body(map_leaves(leaves.__getitem__, structure)), leaves, structure
+            )
+
+        types = [value.type for value in start]
+        graphs, captured = close_regions(*(_region(recording, types, it) for it in (test, step)))
+        return _emit(recording, While(*graphs), start + captured, structure)
+
+
+def scan(body: Function, carried: Any, scanned: Any) -> tuple[Any, Any]:
+    """`for row in scanned: carried, result = body(carried, row)`.
+
+    Gives the last `carried`, and the results stacked. Each of the three may be nested.
+    """
+    recording = Recording.active()
+    if recording is None:
+        return _scan_arrays(body, map_leaves(_as_numpy, carried), scanned)
+    with recording.step("scan"):
+        (start, structure), (whole, row_structure) = (
+            _values(recording, carried),
+            _values(recording, scanned),
+        )
+        returned = []
+
+        def step(*leaves: Tracer) -> Any:
+            before, rows = leaves[: len(start)], leaves[len(start) :]
+            after, result = body(
+                map_leaves(before.__getitem__, structure),
+                map_leaves(rows.__getitem__, row_structure),
+            )
+            returned.append((_next(recording, after, before, structure), result))
+            return returned[0]
+
+        types = [it.type for it in start] + [
+            TensorType(it.type.dtype, it.type.shape[1:]) for it in whole
+        ]
+        (graph,), captured = close_regions(_region(recording, types, step))
+        op = Scan(graph, len(start), len(whole))
+        return _emit(recording, op, start + whole + captured, flatten(returned[0])[1])
+
+
+def _scan_arrays(body: Function, carried: Any, scanned: Any) -> tuple[Any, Any]:
+    arrays, structure = flatten(scanned)
+    if len({len(array) for array in arrays}) != 1 or not len(arrays[0]):
+        raise InputError("scan: untraced, it needs arrays of one length, with at least one row")
+    results = []
+    for rows in zip(*arrays, strict=True):
+        carried, result = body(carried, map_leaves(rows.__getitem__, structure))
+        results.append(flatten(result)[0])
+    stacked = [np.stack(rows) for rows in zip(*results, strict=True)]
+    return carried, map_leaves(stacked.__getitem__, flatten(result)[1])
+
+
+def _as_numpy(leaf: Any) -> Any:
+    """A carried Python number has a dtype, traced or not."""
+    return np.asarray(leaf)[()]
+
+
+def _truth(recording: Recording, condition: Any) -> Tensor:
+    return to_tensor(recording, condition, BOOL).reshape(())
+
+
+def _values(recording: Recording, tree: Any) -> tuple[list[Value], Any]:
+    leaves, structure = flatten(tree)
+    return [to_tensor(recording, leaf).value for leaf in leaves], structure
+
+
+def _next(recording: Recording, after: Any, before: Sequence[Tracer], structure: Any) -> Any:
+    """What a step gave, where a Python number takes the dtype of what it replaces."""
+    leaves, found = flatten(after)
+    _require_alike(structure, found, "a loop's start and its step")
+    leaves = [
+        Tracer.of(recording, to_tensor(recording, new, old.dtype)) if is_weak(new) else new
+        for new, old in zip(leaves, before, strict=True)
+    ]
+    return map_leaves(leaves.__getitem__, structure)
+
+
+def _require_alike(first: Any, second: Any, which: str) -> None:
+    if repr(first) != repr(second):
+        raise TraceError(f"{which} must be nested alike, not as {first} and {second}")
+
+
+def _region(recording: Recording, types: Sequence[TensorType], function: Function) -> OpenRegion:
+    def body(*parameters: Value) -> list[Value]:
+        tracers = [Tracer.of(recording, Tensor(recording.builder, it)) for it in parameters]
+        for tracer in tracers:
+            tracer.view_of_memory.cell.depth = -1  # untraced, it would be the caller's own array
+        return _values(recording, function(*tracers))[0]
+
+    source = recording.builder.source
+    region = record_region(recording.builder, types, body)
+    recording.builder.source = source
+    return region
+
+
+def _emit(recording: Recording, op: Op, operands: Sequence[Value], structure: Any) -> Any:
+    outputs = recording.builder.emit_many(op, operands)
+    return map_leaves(
+        lambda at: Tracer.of(recording, Tensor(recording.builder, outputs[at])), structure
+    )

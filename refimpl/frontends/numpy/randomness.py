@@ -1,0 +1,47 @@
+"""Random arrays that have the same bits traced or not, on every backend.
+
+A key is a uint64 array of one element, such as `np.array(seed, np.uint64)`. Each draw advances it
+in place, so in a graph it is a written argument or, once frozen, state.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from refimpl.errors import InputError
+from refimpl.frontends.numpy.sizes import as_shape
+from refimpl.frontends.numpy.tracer import Tracer
+from refimpl.ir.types import Shape, as_dtype
+from refimpl.ops.randomness import RandomBits
+
+
+def random_bits(key: Any, shape: Any) -> Any:
+    """Uniform uint64 elements."""
+    if not isinstance(key, np.ndarray) or key.dtype != np.uint64 or key.size != 1:
+        raise InputError(f"a key is one uint64 in an array, np.array(seed, np.uint64), not {key!r}")
+    following, drawn = _bits(key.reshape(()), (2,))
+    key[...] = following
+    return _bits(drawn, as_shape(shape))
+
+
+def random_uniform(key: Any, shape: Any, dtype: Any = np.float32) -> Any:
+    """Floats from 0 up to 1, evenly spaced as finely as `dtype` is just below 1."""
+    if as_dtype(dtype).kind != "f":
+        raise InputError(f"random_uniform gives float16, float32 or float64, not {np.dtype(dtype)}")
+    digits = np.finfo(dtype).nmant + 1
+    return (random_bits(key, shape) >> 64 - digits).astype(np.int64).astype(dtype) * 2.0**-digits
+
+
+def random_normal(key: Any, shape: Any, dtype: Any = np.float32) -> Any:
+    """Standard normal floats, by the Box-Muller transform. Their last bits are not exact."""
+    wide = np.result_type(dtype, np.float32)
+    radius = np.sqrt(-2 * np.log(1 - random_uniform(key, shape, wide)))
+    return (radius * np.cos(2 * np.pi * random_uniform(key, shape, wide))).astype(dtype)
+
+
+def _bits(key: Any, shape: Shape) -> Any:
+    if isinstance(key, Tracer):
+        with key.recording.step("random_bits"):
+            return Tracer.of(key.recording, key.tensor.then(RandomBits(shape)))
+    with np.errstate(over="ignore"):
+        return RandomBits(shape).evaluate(np.asarray(key))

@@ -1,0 +1,47 @@
+"""Making regions out of code that reads whatever is in scope.
+
+The code runs on the enclosing builder, as any other does. Its nodes are then cut out, and the outer
+values that they read become operands.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from refimpl.ir.builder import Builder
+from refimpl.ir.graph import Graph, Node, Value
+from refimpl.ir.types import TensorType
+from refimpl.passes.dead_code import remove_dead_code
+
+
+@dataclass(frozen=True)
+class OpenRegion:
+    parameters: Sequence[Value]
+    nodes: Sequence[Node]
+    results: Sequence[Value]
+
+    def captured(self) -> list[Value]:
+        own = {*self.parameters, *(value for node in self.nodes for value in node.outputs)}
+        read = [*(value for node in self.nodes for value in node.inputs), *self.results]
+        return [value for value in read if value not in own]
+
+
+def record_region(
+    builder: Builder, types: Sequence[TensorType], body: Callable[..., Sequence[Value]]
+) -> OpenRegion:
+    """The nodes that `body` emits, given values of these types."""
+    parameters = [Value(it) for it in types]
+    with builder.aside() as nodes:
+        results = body(*parameters)
+    return OpenRegion(parameters, nodes, results)
+
+
+def close_regions(*regions: OpenRegion) -> tuple[list[Graph], list[Value]]:
+    """A graph for each region, and the outer values that all of them take after their own."""
+    captured = list(dict.fromkeys(value for region in regions for value in region.captured()))
+    graphs = []
+    for region in regions:
+        builder, outer = Builder(), [*region.parameters, *captured]
+        values = {it: builder.input(f"x{number}", it.type) for number, it in enumerate(outer)}
+        builder.copy_nodes(region.nodes, values)
+        graphs.append(remove_dead_code(builder.finish(tuple(values[it] for it in region.results))))
+    return graphs, captured

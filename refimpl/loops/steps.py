@@ -1,0 +1,161 @@
+"""From a graph to a flat list of steps: launches, checks of sizes, and jumps for its regions."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from refimpl.ir.dims import Dim
+from refimpl.ir.graph import Graph, Node, Value
+from refimpl.ir.op import Check, Control
+from refimpl.ir.types import BOOL, INT64, Array, TensorType
+from refimpl.loops.indices import Variable, loops_over
+from refimpl.loops.kernel import Buffer
+from refimpl.loops.lowering import Group, Launch, lower
+from refimpl.loops.recorder import Recorder
+
+
+@dataclass(eq=False)
+class Jump:
+    """Go on at step `target`: always, or only if the bool scalar `unless` is false."""
+
+    unless: Value | None = None
+    target: int = -1
+    #: The values that must be whole when the jump is made.
+    values: tuple[Value, ...] = ()
+
+
+@dataclass(frozen=True)
+class Guard:
+    """A `check` node. In a region, it raises only if the run gets this far."""
+
+    node: Node
+    check: Check
+    values: tuple[Value, ...] = ()
+
+
+Step: TypeAlias = Launch | Jump | Guard
+#: Chooses the kernels of a graph that store the given values.
+Grouping: TypeAlias = Callable[[Graph, Collection[Value]], Iterable[Group]]
+
+
+class Steps:
+    """The steps that compute `graph`, which has no composites."""
+
+    def __init__(
+        self, graph: Graph, grouping: Grouping, simplify: Callable[[Dim], Dim] = lambda it: it
+    ) -> None:
+        self.graph, self._grouping, self._simplify = graph, grouping, simplify
+        self.steps: list[Step] = []
+        self.constants: dict[Value, Array] = {}
+        #: For each result of the graph, the value that holds its elements.
+        self.holders = self.region(graph, graph.inputs)
+
+    def region(self, graph: Graph, arguments: Sequence[Value]) -> list[Value]:
+        """Add the steps of a graph whose inputs are held by `arguments`, and give its holders."""
+        reshaped: dict[Value, Value] = {}  # a reshape moves nothing
+        for node in (node for node in graph.nodes if node.op.name == "reshape"):
+            reshaped[node.outputs[0]] = reshaped.get(node.inputs[0], node.inputs[0])
+        # One graph may be the region of several nodes, so a region's values get stand-ins.
+        names = dict(zip(graph.inputs, arguments, strict=True))
+
+        def holder(value: Value) -> Value:
+            return names.setdefault(value, value if graph is self.graph else Value(value.type))
+
+        def holders(values: Iterable[Value]) -> list[Value]:
+            return [holder(reshaped.get(value, value)) for value in values]
+
+        operands = (
+            it for node in graph.nodes if isinstance(node.op, Control) for it in node.inputs
+        )
+        groups: dict[Node, list[Group]] = {}
+        for group in self._grouping(
+            graph, {reshaped.get(it, it) for it in (*graph.results, *operands)}
+        ):
+            groups.setdefault(group.root, []).append(group)
+        for node in graph.nodes:
+            if isinstance(node.op, Check):
+                self.steps.append(Guard(node, node.op))
+            elif isinstance(node.op, Control):
+                node.op.lower(Assembler(self, node), holders(node.outputs), holders(node.inputs))
+            elif node.op.name == "constant":
+                self.constants[holder(node.outputs[0])] = node.op.attributes["value"]
+            for launch in (lower(group, self._simplify) for group in groups.get(node, ())):
+                self.steps.append(
+                    dataclasses.replace(launch, values=tuple(map(holder, launch.values)))
+                )
+        return holders(graph.results)
+
+
+class Assembler:
+    """What the `lower` of a control op may do. Values here are only places in memory."""
+
+    def __init__(self, owner: Steps, node: Node) -> None:
+        self.steps, self.region, self.node = owner.steps, owner.region, node
+
+    def jump(self, unless: Value | None = None) -> Jump:
+        """A jump forward, to where `land` is called."""
+        self.steps.append(jump := Jump(unless, values=(unless,) if unless else ()))
+        return jump
+
+    def land(self, jump: Jump) -> None:
+        jump.target = len(self.steps)
+
+    @contextmanager
+    def loop(self, keeping: Sequence[Value]) -> Iterator[Callable[[Value], None]]:
+        """Repeat the block, which is given `go_on_if(truth)`. `keeping` is whole throughout."""
+        exits: list[Jump] = []
+        start = len(self.steps) + 1
+        self.steps.append(Jump(None, start, tuple(keeping)))
+        yield lambda truth: exits.append(self.jump(unless=truth))
+        self.steps.append(Jump(None, start, tuple(keeping)))
+        for jump in exits:
+            self.land(jump)
+
+    def assign(self, targets: Sequence[Value], sources: Sequence[Value]) -> None:
+        """Copy all at once, as Python's `a, b = b, a` does."""
+        pairs = [pair for pair in zip(targets, sources, strict=True) if pair[0] is not pair[1]]
+        saved = {source: Value(source.type) for _, source in pairs if source in targets}
+        for source, copy in saved.items():
+            self.copy(copy, source)
+        for target, source in pairs:
+            self.copy(target, saved.get(source, source))
+
+    def copy(
+        self, target: Value, source: Value, counter: Value | None = None, into_row: bool = False
+    ) -> None:
+        """With a `counter`, one side is that row of the source, or of the target."""
+        row, whole = (source, target) if into_row else (target, source)
+        (position,), variables = loops_over((row.type.size,))
+        ops, in_whole = Recorder(), position
+        if counter:
+            step = ops.indirect_indexing(ops.load(Buffer(2, INT64), 0), whole.type.size)
+            in_whole = step * row.type.size + position
+        element = ops.load(Buffer(1, source.type.dtype), position if into_row else in_whole)
+        ops.store(Buffer(0, target.type.dtype), in_whole if into_row else position, element)
+        if row.type.size != 0:
+            self._launch(ops, variables, target, source, *filter(None, [counter]))
+
+    def new_counter(self) -> Value:
+        ops, counter = Recorder(), Value(TensorType(INT64, ()))
+        ops.store(Buffer(0, INT64), 0, ops.constant(-1, INT64))
+        self._launch(ops, (), counter)
+        return counter
+
+    def advance(self, counter: Value, length: Dim) -> Value:
+        """Take the counter to its next step, and give whether that is below `length`."""
+        ops, is_inside = Recorder(), Value(TensorType(BOOL, ()))
+        step = ops.add(ops.load(Buffer(0, INT64), 0), ops.constant(1, INT64))
+        ops.store(Buffer(0, INT64), 0, step)
+        ops.store(Buffer(1, BOOL), 0, ops.lt(step, ops.index_expr(length)))
+        self._launch(ops, (), counter, is_inside)
+        return is_inside
+
+    def _launch(self, ops: Recorder, variables: tuple[Variable, ...], *values: Value) -> None:
+        buffers = tuple(Buffer(number, it.type.dtype) for number, it in enumerate(values))
+        self.steps.append(
+            Launch(ops.finish(variables, buffers), values, (self.node,), (self.node,))
+        )

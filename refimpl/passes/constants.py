@@ -1,0 +1,143 @@
+"""Which nodes can be computed ahead of a call, and which of their results are worth storing.
+
+All of it is judged from types. Nothing is evaluated, so it serves for weights that come later too,
+and a result that would be huge is never made.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from refimpl.composites.composite import Composite
+from refimpl.ir.dims import Dim, Symbol, atoms, substitute
+from refimpl.ir.graph import Graph, Node, Value
+from refimpl.ir.op import Pattern
+from refimpl.ops.movement import Broadcast
+from refimpl.ops.sources import Constant
+
+#: What stands for a size of a lifted input that is not known yet.
+_TYPICAL_SIZE = 128
+#: Any budget allows this many operations for each byte of the weights that a node comes from.
+_WORK_PER_BYTE = 4
+
+
+@dataclass(frozen=True)
+class Budget:
+    #: The bytes that one new constant may add, beyond those that it frees.
+    max_growth: int
+    #: The operations that one node may take, beyond a few passes over its weights.
+    max_work: int
+
+
+class Constants:
+    """`veto(node)` says why a node must run at each call, and `refuse(node)` why its result cannot
+    be stored, though what follows from it may be. Each gives "" if there is no such reason."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        lifted: Collection[Value],
+        budget: Budget,
+        veto: Callable[[Node], str],
+        refuse: Callable[[Node], str],
+    ) -> None:
+        self.graph, self.lifted, self.budget = graph, lifted, budget
+        #: For each node that has only constant operands and yet stays, the reason.
+        self.kept: dict[Node, str] = {}
+        self.computable = self._find_computable(veto)
+        #: The nodes whose results are stored: the last of each chain that can be.
+        self.stored: set[Node] = set()
+        computable = set(self.computable)
+        wanted = {it for node in graph.nodes if node not in computable for it in node.inputs}
+        wanted.update(graph.results)
+        # A value that has to stay frees nothing, which may leave others with too little to gain.
+        while len(staying := self._choose(wanted, refuse)) > len(wanted):
+            wanted = staying
+
+    def needed(self) -> list[Node]:
+        """The nodes that the stored results are computed from, in order."""
+        nodes, wanted = [], set[Value]()
+        for node in reversed(self.computable):
+            if node in self.stored or not wanted.isdisjoint(node.outputs):
+                nodes.append(node)
+                wanted.update(node.inputs)
+        return nodes[::-1]
+
+    def _find_computable(self, veto: Callable[[Node], str]) -> list[Node]:
+        known_sizes = {atom for it in self.lifted for dim in it.type.shape for atom in atoms(dim)}
+        #: For each constant value, the bytes of the largest weight that it comes from.
+        weights = {value: _bytes(value) for value in self.lifted}
+        computable = []
+        for node in self.graph.nodes:
+            if not node.outputs or any(value not in weights for value in node.inputs):
+                continue
+            own = _bytes(node.outputs[0]) if isinstance(node.op, Constant) else 0
+            weight = max([own, *(weights[value] for value in node.inputs)])
+            if sizes := set(node.op.symbols()) - known_sizes:
+                reason = f"it depends on the size {', '.join(sorted(map(str, sizes)))}"
+            elif (work := _work(node)) > self.budget.max_work + _WORK_PER_BYTE * weight:
+                reason = f"it would take {work:,} operations, which is past max_work"
+            else:
+                reason = veto(node)
+            if not reason:
+                computable.append(node)
+                weights.update(dict.fromkeys(node.outputs, weight))
+            elif not isinstance(node.op, Broadcast):
+                self.kept[node] = reason
+        return computable
+
+    def _choose(self, wanted: set[Value], refuse: Callable[[Node], str]) -> set[Value]:
+        """Walk back from what the rest of the graph reads. Gives the values that stay in it."""
+        freed, wanted = self._bytes_freed(wanted), set(wanted)
+        self.stored.clear()
+        for node in reversed(self.computable):
+            if isinstance(node.op, Constant) or wanted.isdisjoint(node.outputs):
+                continue
+            growth = round(sum(map(_bytes, node.outputs)) - freed[node])
+            too_large = f"storing it would add {growth:,} bytes, which is past max_growth"
+            if isinstance(node.op, Broadcast):  # it costs nothing where it is
+                wanted.update(node.inputs)
+            elif reason := refuse(node) or too_large * (growth > self.budget.max_growth):
+                self.kept[node] = reason
+                wanted.update(node.inputs)
+            else:
+                self.stored.add(node)
+        return wanted
+
+    def _bytes_freed(self, staying: set[Value]) -> dict[Node, float]:
+        """The weights that each node would make needless. Readers share a weight by their sizes."""
+        claims: dict[Node, int] = {}
+        claimed: dict[Value, int] = defaultdict(int)
+        for node in self.computable:
+            repeats = isinstance(node.op, Broadcast)
+            claims[node] = max(sum(map(_bytes, node.inputs if repeats else node.outputs)), 1)
+            for value in set(node.inputs):
+                claimed[value] += claims[node]
+        worth: dict[Value, float] = {value: _bytes(value) for value in self.lifted}
+        freed: dict[Node, float] = {}
+        for node in self.computable:
+            shares = (worth[it] * claims[node] / claimed[it] for it in set(node.inputs) - staying)
+            freed[node] = claims[node] if isinstance(node.op, Constant) else sum(shares)
+            worth.update(dict.fromkeys(node.outputs, freed[node] / len(node.outputs)))
+        return freed
+
+
+def _count(size: Dim) -> int:
+    if isinstance(size, int):
+        return size
+    return substitute(size, {it: _TYPICAL_SIZE for it in atoms(size) if isinstance(it, Symbol)})
+
+
+def _bytes(value: Value) -> int:
+    return _count(value.type.size) * value.type.dtype.itemsize
+
+
+def _work(node: Node) -> int:
+    op = node.op
+    if isinstance(op, Constant | Broadcast):
+        return 0
+    if isinstance(op, Composite):
+        return sum(map(_work, op.as_graph([value.type for value in node.inputs]).nodes))
+    if getattr(op, "pattern", None) is Pattern.CONTRACTION:
+        return _count(node.outputs[0].type.size * node.inputs[0].type.shape[-1])
+    return max(_count(value.type.size) for value in (*node.inputs, *node.outputs))
