@@ -44,6 +44,8 @@ def read_file(path: str | os.PathLike[str]) -> Graph | onnx.ModelProto:
             if file.peek().startswith(ZIP_MAGIC):
                 return read_archive(file)
             data = file.read()
+        if not data or data.isspace():
+            raise LoadError("the file is empty")
         if is_text_form(data):
             return parse(data.decode("utf-8-sig"))
         from refimpl.frontends.onnx.files import external_tensors, fill_tensors, parse_model

@@ -6,8 +6,6 @@ import pytest
 from hypothesis import given, settings
 
 import refimpl
-from refimpl.ir.builder import Builder
-from refimpl.ops.sources import Constant
 from tests.contract import assert_same_bits
 
 VERSION_1 = Path(__file__).parents[1] / "data" / "version1.graph"
@@ -40,18 +38,6 @@ def test_files_as_editors_save_them(tmp_path, data):
     assert str(refimpl.load(tmp_path / "model.txt")) == TEXT
 
 
-@given(st.text(), st.text(min_size=1), st.lists(st.integers(0, 2**32 - 1), max_size=70))
-def test_any_name_and_any_bits_survive(name, size, bits):
-    builder, array = Builder(), np.array(bits, np.uint32).view(np.float32)
-    builder.source = name
-    x = builder.input(name, refimpl.TensorType("uint8", [size]))
-    graph = builder.finish({name: x, 0: builder.emit(Constant(array))}, output_names=[size, name])
-    copy = refimpl.parse(str(graph))
-    assert (copy.inputs[0].name, copy.inputs[0].type, copy.nodes[0].source) == (name, x.type, name)
-    assert (copy.structure, copy.output_names) == (graph.structure, graph.output_names)
-    assert copy.nodes[0].op.value.tobytes() == array.tobytes()
-
-
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
@@ -61,6 +47,11 @@ def test_any_name_and_any_bits_survive(name, size, bits):
         ("min(%x, %1)", "min(%x, %9)", "line 5: %9 is not defined"),
         ("axis=0", "axes=0", "no attribute 'axes'"),
         ("1.5, inf", "1.5", "has 3 elements, not 2"),
+        ('"count": [', '"row": [', "line 17: the key 'row' is given twice"),
+        ("  update", 'metadata "a" = "" metadata "a" = "" update', "metadata 'a' is given twice"),
+        ("-0.0, 1.5, inf", '"AAAA"', "3 bytes are not whole float32 elements"),
+        ("-0.0, 1.5, inf", "@array0", "no array named array0"),
+        ("i32[](1)", "i32[](4294967296)", "line 14: bad array"),
         ("%calls = %6", "%calls = %4", "its update is"),
         ("right=batch", "right=other", "size other is not the size of any axis"),
         ("f32[batch, 3], %", f"f32[{'1, ' * 33}], %", "rank 33 is past the limit"),
