@@ -9,6 +9,7 @@ import onnx
 
 from refimpl.errors import InputError, LoadError, TruefoldError, UnsupportedError, locate
 from refimpl.frontends.onnx.converters import CONVERTERS, Context, array_from_onnx, dtype_from_onnx
+from refimpl.frontends.onnx.metadata import read_metadata
 from refimpl.frontends.shared.known import KnownValues
 from refimpl.ir.builder import Builder
 from refimpl.ir.graph import Graph
@@ -35,6 +36,7 @@ def read_model(model: onnx.ModelProto) -> Graph:
         raise UnsupportedError("sparse initializers are not supported")
 
     builder = Builder()
+    builder.metadata.update(read_metadata(model, opset))
     tensors = {
         name: Tensor(builder, builder.input(name, it)) for name, it in input_types(model).items()
     }

@@ -1,0 +1,164 @@
+"""From a graph to an ONNX model, or to its files."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from functools import reduce
+from pathlib import Path
+
+import onnx
+
+from refimpl.errors import UnsupportedError
+from refimpl.files import replacing
+from refimpl.frontends.onnx.metadata import OPSET, integer_entry, write_metadata
+from refimpl.frontends.onnx.reader import OLDEST_OPSET
+from refimpl.frontends.onnx.writing import (
+    carriers,
+    control,
+    corners,
+    indexing,
+    quantisation,
+    spelling,
+)
+from refimpl.frontends.onnx.writing.draft import Draft, OpsetTooOld, Term, element_type
+from refimpl.frontends.onnx.writing.protos import GraphFiller
+from refimpl.frontends.onnx.writing.rewording import reword
+from refimpl.frontends.onnx.writing.sizes import SizeWriter
+from refimpl.frontends.onnx.writing.writer import Writer
+from refimpl.ir.graph import Graph
+from refimpl.ir.types import Array
+from refimpl.passes.dead_code import remove_dead_code
+
+# Importing `control` and `spelling` fills the table of spellings.
+__all__ = ["control", "spelling", "write_file", "write_model"]
+
+#: For a graph that did not come from ONNX.
+DEFAULT_OPSET = 18
+#: Protobuf cannot serialise a larger message.
+MAX_MODEL_BYTES = 2**31 - 1
+#: Smaller tensors stay in the model, where shape inference can read them.
+_MIN_EXTERNAL_BYTES = 1024
+#: Runtimes map a tensor into memory only if it starts on a page.
+_PAGE_BYTES = 4096
+#: A bound on what an initializer's data adds to the model besides itself.
+_FRAMING_BYTES = 16
+#: From this version on, an initializer need not be an input.
+_OLDEST_IR_VERSION = 4
+
+Weights = Sequence[tuple[onnx.TensorProto, Array]]
+
+
+def write_model(graph: Graph) -> onnx.ModelProto:
+    """The model that computes `graph`.
+
+    The next value of each written input, state included, is one more output, `NAME_next`. State
+    is an input whose initializer is its initial value.
+    """
+    model, weights = _model_without_data(graph)
+    _embed(weights)
+    return model
+
+
+def write_file(
+    graph: Graph, path: str | os.PathLike[str], external_above: int = MAX_MODEL_BYTES
+) -> None:
+    """Save the model. Past `external_above` bytes, its weights go beside it, in `PATH.data`."""
+    model, weights = _model_without_data(graph)
+    size = model.ByteSize() + sum(array.nbytes + _FRAMING_BYTES for _, array in weights)
+    with replacing(path) as draft:
+        if size <= external_above:
+            _embed(weights)
+            draft.write_bytes(model.SerializeToString())
+            return
+        with replacing(f"{Path(path).resolve()}.data") as data:
+            _embed([it for it in weights if it[1].nbytes < _MIN_EXTERNAL_BYTES])
+            _store([it for it in weights if it[1].nbytes >= _MIN_EXTERNAL_BYTES], data)
+            draft.write_bytes(model.SerializeToString())
+
+
+def _model_without_data(graph: Graph) -> tuple[onnx.ModelProto, Weights]:
+    output_names = _output_names(graph)
+    draft = _draft_at_lowest_opset(_reworded(graph))
+    names = {term: value.name for term, value in zip(draft.inputs, graph.inputs, strict=True)}
+    _name_outputs(draft, names, output_names)
+    arrays = {term: term.array for term in reversed(draft.prune()) if term.array is not None}
+    for term, value in zip(draft.inputs, graph.inputs, strict=True):
+        if value in graph.state:
+            arrays[term] = graph.state[value]
+
+    model, filler = _empty_model(draft.opset), GraphFiller(names)
+    weights = []
+    for term, array in arrays.items():
+        name, dtype = filler.name(term, "constant"), element_type(array.dtype)
+        tensor = model.graph.initializer.add(name=name, data_type=dtype, dims=array.shape)
+        weights.append((tensor, array))
+    filler.fill(model.graph, draft, "main")
+    write_metadata(graph.metadata, model)
+    return model, weights
+
+
+def _reworded(graph: Graph) -> Graph:
+    """Each pass may emit what only a later one can make fit for ONNX."""
+    passes = quantisation.RULES, {**corners.RULES, **indexing.RULES}, carriers.RULES
+    return reduce(reword, passes, remove_dead_code(graph))
+
+
+def _draft_at_lowest_opset(graph: Graph) -> Draft:
+    wanted = integer_entry(graph.metadata, OPSET) or DEFAULT_OPSET
+    opset = min(max(wanted, OLDEST_OPSET), onnx.defs.onnx_opset_version())
+    while True:
+        draft = Draft(opset, inputs=[Term(value.type) for value in graph.inputs])
+        try:
+            return draft.finish(Writer(graph, draft, SizeWriter(draft)).write(draft.inputs))
+        except OpsetTooOld as needed:
+            opset = needed.opset
+
+
+def _output_names(graph: Graph) -> list[str]:
+    names = [*graph.output_names, *(f"{value.name}_next" for value in graph.updates)]
+    if not names:
+        raise UnsupportedError("an ONNX model needs an output, and the graph has none")
+    if not all([*names, *(value.name for value in graph.inputs)]):
+        raise UnsupportedError("ONNX needs a name for every input and output, and one is empty")
+    # In ONNX a name is a tensor, so only one value can go by it.
+    named = {(value.name, value) for value in graph.inputs}
+    named |= set(zip(names, graph.results, strict=True))
+    for name, count in Counter(name for name, _ in named).items():
+        if count > 1:
+            raise UnsupportedError(f"ONNX cannot give two inputs or outputs the name {name!r}")
+    return names
+
+
+def _name_outputs(draft: Draft, names: dict[Term, str], output_names: Sequence[str]) -> None:
+    """An output that has the name of an input, or of an earlier output, is that tensor."""
+    terms = {name: term for term, name in names.items()}
+    for position, name in enumerate(output_names):
+        draft.outputs[position] = terms.setdefault(name, draft.outputs[position])
+        names[draft.outputs[position]] = name
+
+
+def _empty_model(opset: int) -> onnx.ModelProto:
+    imports = [onnx.helper.make_opsetid("", opset)]
+    version = max(onnx.helper.find_min_ir_version_for(imports), _OLDEST_IR_VERSION)
+    return onnx.ModelProto(ir_version=version, opset_import=imports, producer_name="truefold")
+
+
+def _little_endian(array: Array) -> bytes:
+    bits = array.view(f"u{array.itemsize}")
+    return bits.astype(f"<u{array.itemsize}", copy=False).tobytes()
+
+
+def _embed(weights: Weights) -> None:
+    for tensor, array in weights:
+        tensor.raw_data = _little_endian(array)
+
+
+def _store(weights: Weights, path: Path) -> None:
+    with path.open("wb") as file:
+        for tensor, array in weights:
+            file.write(bytes(-file.tell() % _PAGE_BYTES))
+            place = {"location": path.name, "offset": file.tell(), "length": array.nbytes}
+            tensor.data_location = onnx.TensorProto.EXTERNAL
+            for key, value in place.items():
+                tensor.external_data.add(key=key, value=str(value))
+            file.write(_little_endian(array))

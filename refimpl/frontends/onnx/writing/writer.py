@@ -1,0 +1,74 @@
+"""The walk over a graph, and the table of how each op is spelt in ONNX.
+
+A spelling is `function(writer, node, *operands)`. The operands are views, and so are the results,
+though a term will do for a result that has the shape the node says.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from refimpl.errors import TruefoldError, UnsupportedError, locate
+from refimpl.frontends.onnx.writing.draft import Draft, Term
+from refimpl.frontends.onnx.writing.sizes import SizeWriter
+from refimpl.frontends.onnx.writing.views import View, ViewWriter
+from refimpl.ir.graph import Graph, Node, Value
+from refimpl.ir.op import Op
+
+Spelling = Callable[..., Any]
+SPELLINGS: dict[type[Op], Spelling] = {}
+
+
+def spells(*records: type[Op]) -> Callable[[Spelling], Spelling]:
+    def register(spelling: Spelling) -> Spelling:
+        SPELLINGS.update(dict.fromkeys(records, spelling))
+        return spelling
+
+    return register
+
+
+class Writer(ViewWriter):
+    """Writes the nodes of one graph or region into a draft."""
+
+    def __init__(self, graph: Graph, draft: Draft, sizes: SizeWriter) -> None:
+        super().__init__(draft, sizes)
+        self.graph = graph
+        self.views: dict[Value, View] = {}
+        self.producers = {value: node for node in graph.nodes for value in node.outputs}
+        self._readers: dict[Value, list[Node]] = defaultdict(list)
+        for node in graph.nodes:
+            for value in node.inputs:
+                self._readers[value].append(node)
+
+    def write(self, operands: Sequence[View | Term]) -> list[Term]:
+        """The results of the graph on these operands."""
+        self._define(self.graph.inputs, operands)
+        for node in self.graph.nodes:
+            self.draft.source = node.source
+            try:
+                self._define(node.outputs, self._spell(node))
+            except TruefoldError as error:
+                locate(error, node.op.name, node.source)
+                raise
+        self.draft.source = ""
+        return [self.whole(self.views[value]) for value in self.graph.results]
+
+    def write_region(
+        self, region: Graph, draft: Draft, operands: Sequence[View | Term]
+    ) -> list[Term]:
+        return Writer(region, draft, self.sizes).write(operands)
+
+    def only_reader(self, node: Node, record: type[Op]) -> Any:
+        """The op that reads the result of `node`, if there is just one and it is a `record`."""
+        readers = self._readers[node.outputs[0]]
+        return readers[0].op if len(readers) == 1 and isinstance(readers[0].op, record) else None
+
+    def _spell(self, node: Node) -> Sequence[View | Term]:
+        if type(node.op) not in SPELLINGS:
+            raise UnsupportedError("cannot be written, since ONNX has no op with its results")
+        results = SPELLINGS[type(node.op)](self, node, *(self.views[it] for it in node.inputs))
+        return [results] if isinstance(results, View | Term) else results
+
+    def _define(self, values: Sequence[Value], results: Sequence[View | Term]) -> None:
+        for value, result in zip(values, results, strict=True):
+            self.views[value] = View.of(result) if isinstance(result, Term) else result
