@@ -33,9 +33,10 @@ class RandomBits(Primitive):
 
     def evaluate(self, key: Array) -> Array:
         positions = np.arange(math.prod(concrete(self.shape)), dtype=_UINT64)
-        keys = [(key >> 32).astype(_UINT32), key.astype(_UINT32)]
+        keys: list[Array] = [(key >> 32).astype(_UINT32), key.astype(_UINT32)]
         keys.append(keys[0] ^ keys[1] ^ _PARITY)
-        high, low = (positions >> 32).astype(_UINT32) + keys[0], positions.astype(_UINT32) + keys[1]
+        high: Array = (positions >> 32).astype(_UINT32) + keys[0]
+        low: Array = positions.astype(_UINT32) + keys[1]
         for turn in range(1, _KEY_INJECTIONS + 1):
             for rotation in _ROTATIONS[(turn - 1) % 2]:
                 high = high + low

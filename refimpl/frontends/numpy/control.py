@@ -34,7 +34,7 @@ def cond(condition: Any, then: Function, otherwise: Function, *operands: Any) ->
     with recording.step("cond"):
         truth = _truth(recording, condition).value
         arms = [_region(recording, [], partial(arm, it)) for it in (then, otherwise)]
-        _require_alike(*structures, "the two arms")
+        _require_alike(structures[0], structures[1], "the two arms")
         graphs, captured = close_regions(*arms)
         return _emit(recording, If(*graphs), [truth, *captured], structures[0])
 
