@@ -17,11 +17,11 @@ from refimpl.ir.builder import Builder
 from refimpl.ir.dims import product, substitute, symbol
 from refimpl.ir.graph import Graph
 from refimpl.ir.op import OPS
-from refimpl.ir.types import BOOL, DTYPES, FLOAT32, FLOAT64, INT64, TensorType
+from refimpl.ir.types import BOOL, FLOAT32, FLOAT64, INT64, TensorType, is_float
 from refimpl.ops import along_axes, indexed, movement, pointwise
 from refimpl.ops.transcendental import Transcendental
 from refimpl.tensor import Tensor, apply, constant, maximum, minimum, where
-from tests.contract import special_values
+from tests.contract import EVERY_DTYPE, special_values
 
 SIZES = [0, 1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 12, 17, 33, 64, 70]
 EXACT = [it for it in OPS.values() if issubclass(it, pointwise.Pointwise) and not it.__match_args__]
@@ -49,7 +49,7 @@ class _Generator:
 
     def case(self):
         choice = self.random.choice
-        dtype = choice([FLOAT32, FLOAT32, FLOAT32, FLOAT64, *DTYPES.values()])
+        dtype = choice([FLOAT32, FLOAT32, FLOAT32, FLOAT64, *EVERY_DTYPE.values()])
         self.pool.append(self.new_input(dtype, self.shape()))
         steps = [getattr(self, name) for name in dir(self) if name.startswith("step_")]
         steps += [self.step_pointwise] * 5 + [self.step_reduce, self.step_matmul] * 2
@@ -65,7 +65,7 @@ class _Generator:
             *self.random.sample(self.pool, min(len(self.pool), choice([0, 0, 2]))),
         ]
         last, bounded, sums = self.pool[-1], [], []
-        last = last if last.dtype.kind == "f" else last.astype(FLOAT32)
+        last = last if is_float(last.dtype) else last.astype(FLOAT32)
         if self.random.random() < 0.3:
             record = choice(BOUNDED)
             bounded = [apply(record(), last, *[self.partner(last)] * (record.arity - 1))]
@@ -96,7 +96,7 @@ class _Generator:
         shape = tuple(map(self.at, shape))
         plain = (
             self.numbers.standard_normal(shape) * 3
-            if dtype.kind == "f"
+            if is_float(dtype)
             else self.numbers.integers(-5, 6, shape)
         )
         special = self.numbers.choice(special_values(dtype), shape)
@@ -133,7 +133,7 @@ class _Generator:
         return {self.axis(x) for _ in range(self.random.choice([1, 1, 2, 3]))}
 
     def summable(self, x, kind="add"):
-        if x.dtype.kind != "f" or kind in ("max", "min", "set"):
+        if not is_float(x.dtype) or kind in ("max", "min", "set"):
             return x
         return sign(x) if kind == "mul" else minimum(maximum(x, -4), 4).then(pointwise.Rint())
 
@@ -169,7 +169,7 @@ class _Generator:
         return where((x < self.partner(x)) | is_nan(x), self.partner(x), x)
 
     def step_cast(self, x):
-        return x.astype(self.random.choice([FLOAT32] * 4 + list(DTYPES.values())))
+        return x.astype(self.random.choice([FLOAT32] * 4 + list(EVERY_DTYPE.values())))
 
     def step_positions(self, x):
         return x + shapes.positions_along(x, self.axis(x)).astype(x.dtype)

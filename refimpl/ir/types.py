@@ -63,7 +63,7 @@ def float_info(dtype: DType) -> Any:
         return np.finfo(dtype)
     import ml_dtypes
 
-    return ml_dtypes.finfo(dtype)
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
 
 
 def dtype_named(name: str) -> DType | None:

@@ -1,14 +1,12 @@
 """A real model, against ONNX Runtime."""
 
-import os
-
 import onnxruntime
 import pytest
 
 import fastpath
 import refimpl
 from refimpl.cli.timing import relative_difference
-from refimpl.loading import local_file
+from tests.conformance.onnx_models import downloaded
 from tests.contract import assert_same_bits
 from tests.minilm import MINILM, sentences
 
@@ -17,12 +15,7 @@ pytestmark = pytest.mark.download
 
 @pytest.fixture(scope="module")
 def session():
-    try:
-        return onnxruntime.InferenceSession(local_file(MINILM))
-    except refimpl.LoadError as error:
-        if os.environ.get("TRUEFOLD_TESTS_MUST_DOWNLOAD"):
-            raise
-        pytest.skip(f"offline: {MINILM} {error}")
+    return onnxruntime.InferenceSession(downloaded(MINILM))
 
 
 def test_one_compile_serves_every_size(session):

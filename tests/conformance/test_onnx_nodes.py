@@ -10,7 +10,7 @@ from onnx.backend.test.case.node import collect_testcases
 import fastpath
 import refimpl
 from refimpl.frontends.onnx.converters import CONVERTERS
-from refimpl.ir.types import DTYPE_NAMES
+from tests.contract import EVERY_DTYPE
 
 #: The operands that decide a shape, which the reader needs as constants.
 SHAPE_OPERANDS = {"Range": 0, "ConstantOfShape": 0}
@@ -29,10 +29,10 @@ def cases_by_op():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         cases = collect_testcases(None)
-    found = {}
+    found, supported = {}, set(EVERY_DTYPE.values())
     for case in (case for case in cases if len(case.model.graph.node) == 1):
         inputs, outputs = (list(map(as_array, it)) for it in case.data_sets[0])
-        is_plain = all(getattr(it, "dtype", None) in DTYPE_NAMES for it in inputs + outputs)
+        is_plain = {getattr(it, "dtype", None) for it in inputs + outputs} <= supported
         opset = case.model.opset_import[0]
         if is_plain and (opset.version >= 7 or case.model.graph.node[0].op_type == "Not"):
             opset.version = max(opset.version, 7)  # Not has never changed

@@ -7,10 +7,17 @@ import pytest
 
 import refimpl
 from refimpl.ir.op import OPS, Accuracy
-from refimpl.ir.types import BOOL, DTYPES
+from refimpl.ir.types import BOOL, is_float, kind_of
 from refimpl.ops import pointwise
 from refimpl.tensor import apply
-from tests.contract import EXECUTORS, assert_same_bits, assert_within_ulps, build, special_values
+from tests.contract import (
+    EVERY_DTYPE,
+    EXECUTORS,
+    assert_same_bits,
+    assert_within_ulps,
+    build,
+    special_values,
+)
 
 RECORDS = [
     it for it in OPS.values() if issubclass(it, pointwise.Pointwise) and not it.__match_args__
@@ -25,10 +32,10 @@ def results(function, *arrays):
     }
 
 
-@pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
+@pytest.mark.parametrize("dtype", EVERY_DTYPE.values(), ids=EVERY_DTYPE)
 def test_backends_agree_with_the_interpreter(dtype):
     x, y = (grid.ravel() for grid in np.meshgrid(special_values(dtype), special_values(dtype)))
-    records = [record for record in RECORDS if dtype.kind in record.kinds]
+    records = [record for record in RECORDS if kind_of(dtype) in record.kinds]
 
     def every_op(x, y):
         operands = {1: [x], 2: [x, y], 3: [x < y, x, y]}
@@ -47,16 +54,18 @@ def cast_by_the_contract(number, dtype):
     if dtype.kind not in "iu":
         return np.array(number).astype(dtype)
     highest = 2**64 - 1 if dtype == np.uint64 else 2**63 - 1
-    if number.dtype.kind == "f":
+    if is_float(number.dtype):
         number = 0 if math.isnan(number) else int(max(min(float(number), highest), -(2**63)))
     return np.array(int(number) % 2**64, np.uint64).astype(dtype)
 
 
-@pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
+@pytest.mark.parametrize("dtype", EVERY_DTYPE.values(), ids=EVERY_DTYPE)
 def test_casts(dtype):
     x = special_values(dtype)
-    expected = [np.array([cast_by_the_contract(it, to) for it in x]) for to in DTYPES.values()]
-    for executor, found in results(lambda x: [x.astype(to) for to in DTYPES.values()], x).items():
+    expected = [np.array([cast_by_the_contract(it, to) for it in x]) for to in EVERY_DTYPE.values()]
+    for executor, found in results(
+        lambda x: [x.astype(to) for to in EVERY_DTYPE.values()], x
+    ).items():
         assert_same_bits(found, expected, executor)
 
 
@@ -79,10 +88,10 @@ def test_float16_has_numpys_bits_for_every_value_and_at_every_tie():
     assert_same_bits(program(halves, doubles), conversions(halves, doubles))
 
 
-@pytest.mark.parametrize("dtype", [it for it in DTYPES.values() if it != BOOL], ids=str)
+@pytest.mark.parametrize("dtype", [it for it in EVERY_DTYPE.values() if it != BOOL], ids=str)
 def test_bitcasts(dtype):
     x = special_values(dtype)
-    targets = [it for it in DTYPES.values() if it.itemsize == dtype.itemsize and it != BOOL]
+    targets = [it for it in EVERY_DTYPE.values() if it.itemsize == dtype.itemsize and it != BOOL]
     for executor, found in results(
         lambda x: [x.then(pointwise.Bitcast(it)) for it in targets], x
     ).items():

@@ -7,18 +7,21 @@ import pytest
 import fastpath
 import refimpl
 from refimpl.ir.op import OPS, Accuracy
+from refimpl.ir.types import as_dtype, float_info
 from refimpl.tensor import apply
 from tests.contract import assert_within_ulps, build
 
 NAMES = [name for name, it in OPS.items() if getattr(it, "accuracy", None) is Accuracy.BOUNDED]
 #: The documented bounds. Rounding a float64 result once more can cost a hair over half an ulp.
-REFERENCE_ULPS = {"float16": 0.501, "float32": 0.501, "float64": 3}
+REFERENCE_ULPS = {"bfloat16": 0.501, "float16": 0.501, "float32": 0.501, "float64": 3}
 COMPILED_ULPS = 4
 
 
 def samples(dtype, count, seed=0):
-    random, info = np.random.default_rng(seed), np.finfo(dtype)
-    any_size = 2 ** random.uniform(np.log2(info.smallest_subnormal), info.maxexp - 0.01, count)
+    random, info = np.random.default_rng(seed), float_info(as_dtype(dtype))
+    any_size = 2 ** random.uniform(
+        np.log2(float(info.smallest_subnormal)), info.maxexp - 0.01, count
+    )
     limit = np.log(float(info.max)) * 1.2
     ranges = [random.uniform(-size, size, count) for size in (1, 6, 28, limit)]
     near_one = 1 + random.uniform(-1, 1, count) ** 9
@@ -38,7 +41,7 @@ def exact_value(name, *operands):
 
 
 def error_in_ulps(found, exact):
-    info = np.finfo(found.dtype)
+    info = float_info(found.dtype)
     if abs(exact) > float(info.max):
         return 0 if abs(found) >= info.max else np.inf
     exponent = max(mpmath.frexp(exact)[1] - 1, info.minexp) if exact else info.minexp
