@@ -19,7 +19,6 @@ from refimpl.ir.builder import Builder
 from refimpl.ir.graph import Graph
 from refimpl.ops.pointwise import Add, Mul, Neg
 from refimpl.ops.sources import Constant
-from refimpl.saving import save
 
 WIDTH = 128
 
@@ -55,7 +54,7 @@ def seconds(action: Callable[[], object]) -> float:
 def measure(graph: Graph, folder: Path) -> dict[str, float]:
     times = {"fold": seconds(partial(refimpl.constant_fold, graph))}
     for form, path in ("text", folder / "model.graph"), (".npz", folder / "model.npz"):
-        times[f"save {form}"] = seconds(partial(save, graph, path))
+        times[f"save {form}"] = seconds(partial(refimpl.save, graph, path))
         times[f"load {form}"] = seconds(partial(refimpl.load, path))
     return times
 

@@ -14,7 +14,6 @@ from hypothesis import given, settings
 
 import refimpl
 from refimpl.ir.op import OPS
-from refimpl.saving import save
 from tests.contract import assert_same_bits
 from tests.random_graphs import random_case
 
@@ -78,7 +77,7 @@ def test_a_saved_file_of_version_1_loads_runs_and_saves_as_it_was(tmp_path):
     program, ramp = refimpl.Interpreter(graph), np.arange(70, dtype=np.float32)
     assert_same_bits(program(np.ones((1, 70), np.float32)), ramp[None] + 1)
     assert_same_bits(program(np.ones((1, 70), np.float32)), 2 * ramp[None] + 1)
-    save(graph, tmp_path / "again.npz")
+    refimpl.save(graph, tmp_path / "again.npz")
     with np.load(tmp_path / "again.npz") as again:
         assert {name: npy(array) for name, array in again.items()} == MEMBERS
 

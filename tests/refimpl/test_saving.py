@@ -20,7 +20,6 @@ from refimpl.ir.op import OPS, Op
 from refimpl.ir.types import BOOL, DTYPES, TensorType, type_of
 from refimpl.ops.control import If
 from refimpl.ops.sources import Constant, Size
-from refimpl.saving import save
 from tests.random_graphs import random_case
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -65,7 +64,7 @@ def contents(it):
 
 
 def assert_survives(graph, path):
-    save(graph, path)
+    refimpl.save(graph, path)
     assert contents(refimpl.load(path)) == contents(graph)
 
 
@@ -102,6 +101,18 @@ def test_special_floats(dtype, path):
 
 def test_a_float32_that_rounds_twice_in_decimal(path):
     assert_survives(holding(np.uint32([0x15AE43FD]).view(np.float32)), path)
+
+
+def test_loops_branches_and_random_keys(path):
+    def function(rows, key):
+        def step(total, row):
+            return refimpl.cond(row.sum() > 0, lambda it: it + row, np.negative, total), total
+
+        start = refimpl.random_uniform(key, (100,)) + np.arange(100, dtype="f4")
+        total, history = refimpl.scan(step, start, rows)
+        return refimpl.while_loop(lambda it: it.max() > 1, lambda it: it / 2, total), history
+
+    assert_survives(refimpl.trace(function, TensorType("f4", ["n", 100]), np.uint64([7])), path)
 
 
 @given(name=NAMES, other=NAMES)
@@ -170,7 +181,7 @@ def test_a_structure_that_no_file_holds_is_refused_and_the_old_file_stays(functi
     graph = refimpl.trace(function, np.zeros(2))
     path.write_bytes(b"old")
     with pytest.raises(refimpl.UnsupportedError, match=f"{path.name}: .*{message}"):
-        save(graph, path)
+        refimpl.save(graph, path)
     assert [it.read_bytes() for it in path.parent.iterdir()] == [b"old"]
     with pytest.raises(refimpl.GraphError):  # rather than give back some other structure
         refimpl.parse(str(graph))
@@ -180,12 +191,12 @@ def test_a_size_that_would_not_load_is_not_saved(path):
     builder = Builder()
     x = builder.input("x", TensorType(BOOL, ["n", dims.product([dims.symbol("n")] * 65)]))
     with pytest.raises(refimpl.GraphError, match="size expression is too large"):
-        save(builder.finish(x), path)
+        refimpl.save(builder.finish(x), path)
 
 
 def test_numpy_opens_a_saved_graph_and_a_shared_weight_is_there_once(tmp_path):
     weight = Constant(np.arange(200, dtype=np.float32).reshape(2, 100)).value
-    save(holding(weight), tmp_path / "model.npz")
+    refimpl.save(holding(weight), tmp_path / "model.npz")
     with np.load(tmp_path / "model.npz") as arrays:
         assert list(arrays) == ["truefold_version", "text", "array0", "array1"]
         assert arrays["truefold_version"] == 1
@@ -194,7 +205,7 @@ def test_numpy_opens_a_saved_graph_and_a_shared_weight_is_there_once(tmp_path):
 
 
 def test_a_saved_graph_is_known_by_its_content_and_loads_with_numpy_alone(tmp_path):
-    save(holding(np.ones(100, np.float32)), tmp_path / "model.npz")
+    refimpl.save(holding(np.ones(100, np.float32)), tmp_path / "model.npz")
     script = (
         "import sys; sys.modules.update(onnx=None, ml_dtypes=None, numba=None, sympy=None)\n"
         "import refimpl; print(refimpl.run(refimpl.load(sys.argv[1]), True).sum())"
