@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 
-from refimpl.cli import bench, demo, models
+from refimpl.cli import bench, demo, fold, models
 from refimpl.errors import TruefoldError
 
 
@@ -41,26 +41,9 @@ def _parser() -> argparse.ArgumentParser:
 
     model = argparse.ArgumentParser(add_help=False)
     model.add_argument(
-        "model", metavar="MODEL", help="an ONNX or text-form file, or hf://owner/repo/file"
+        "model", metavar="MODEL", help="an ONNX, .npz or text-form file, or hf://owner/repo/file"
     )
-    inputs = argparse.ArgumentParser(add_help=False)
-    inputs.add_argument(
-        "-i",
-        "--input",
-        action="append",
-        default=[],
-        metavar="[NAME=]FILE",
-        help="an .npy for one input, or an .npz of named arrays (default: generate inputs)",
-    )
-    inputs.add_argument(
-        "--dim",
-        action="append",
-        default=[],
-        type=_named_size,
-        metavar="NAME=SIZE",
-        help="a size of the generated inputs",
-    )
-    inputs.add_argument("--seed", type=_natural, default=0, help="for generated inputs (default 0)")
+    inputs = _input_options("a size of the generated inputs")
 
     def command(
         function: Callable[..., None], *parents: argparse.ArgumentParser
@@ -90,6 +73,25 @@ def _parser() -> argparse.ArgumentParser:
         action="store_true",
         help="print large constants too, so that the text loads again",
     )
+    show.add_argument("-o", "--output", metavar="FILE", help="draw it, as .svg, .png, .pdf or .dot")
+    show.add_argument(
+        "--around", metavar="NAME", help="draw what is near this input, constant, source or kernel"
+    )
+    show.add_argument("--radius", type=_natural, help="how many arrows away still counts as near")
+    folding = command(fold.fold, model, _input_options("fix a size in the folded model"))
+    folding.add_argument(
+        "-o",
+        "--output",
+        required=True,
+        metavar="FILE",
+        help="an .onnx file, an .npz file, or any other name for the text form",
+    )
+    folding.add_argument(
+        "--max-growth", type=_natural, metavar="BYTES", help="how much a fold may add to the model"
+    )
+    folding.add_argument(
+        "--max-work", type=_natural, metavar="OPERATIONS", help="how much work a fold may take"
+    )
     race = command(bench.bench, model, inputs)
     race.add_argument(
         "--threads",
@@ -101,6 +103,28 @@ def _parser() -> argparse.ArgumentParser:
         "--rounds", type=_positive, default=7, help="turns that each side takes (default 7)"
     )
     return parser
+
+
+def _input_options(dim_help: str) -> argparse.ArgumentParser:
+    inputs = argparse.ArgumentParser(add_help=False)
+    inputs.add_argument(
+        "-i",
+        "--input",
+        action="append",
+        default=[],
+        metavar="[NAME=]FILE",
+        help="an .npy for one input, or an .npz of named arrays (default: generate inputs)",
+    )
+    inputs.add_argument(
+        "--dim",
+        action="append",
+        default=[],
+        type=_named_size,
+        metavar="NAME=SIZE",
+        help=dim_help,
+    )
+    inputs.add_argument("--seed", type=_natural, default=0, help="for generated inputs (default 0)")
+    return inputs
 
 
 def _natural(text: str) -> int:

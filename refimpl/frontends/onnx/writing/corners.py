@@ -8,7 +8,8 @@ from refimpl.frontends.onnx.writing.rewording import Rules, constant_elements
 from refimpl.frontends.shared.arithmetic import is_nan
 from refimpl.ir.types import BOOL, FLOAT32, FLOAT64, INT64, accumulator_dtype, is_float
 from refimpl.ops import pointwise, transcendental
-from refimpl.ops.pointwise import Bitcast, Cast, Ceil, Floor, Quot, Rem, RoundTo, Shl, Shr
+from refimpl.ops.pointwise import Bitcast, Cast, Ceil, Floor, Quot, Rem, Shl, Shr
+from refimpl.ops.rounding import RoundTo
 from refimpl.ops.transcendental import Atan, Exp, Log, Tanh
 from refimpl.tensor import Tensor, apply, where
 

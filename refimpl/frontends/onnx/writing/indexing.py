@@ -100,6 +100,8 @@ def _arg_reduce(op: ArgReduce, x: Tensor) -> Tensor | None:
 
 def _argsort(op: Argsort, x: Tensor) -> Tensor | None:
     """TopK has no place for NaN. Sort it as infinity, then sort by whether it is NaN."""
+    if x.shape[op.axis] == 0:  # TopK wants at least one element
+        return positions_along(x, op.axis).broadcast_to(x.shape)
     if not is_float(x.dtype):
         return None
     order = where(is_nan(x), math.inf, x).then(op)

@@ -56,7 +56,14 @@ class ViewWriter:
             array = np.broadcast_to(compact.array, result.shape_at({}))
             return self.draft.constant(array, compact.label)
         repeats = [new if old == 1 else 1 for old, new in zip(x.compact, x.shape, strict=True)]
+        if 0 in repeats:  # ONNX Runtime's optimiser takes an Expand from 1 to 0 for no change
+            return self._empty(result)
         return self.draft.emit("Expand", result, compact, self.sizes.vector(repeats))
+
+    def _empty(self, result: TensorType) -> Term:
+        if _fits(result, 0):
+            return self.draft.constant(np.empty(result.shape_at({}), result.dtype))
+        return self.reshaped(self.draft.constant(np.empty(0, result.dtype)), result.shape)
 
     def implicit(self, x: View, whole_axes: int = 0) -> Term:
         """A tensor that ONNX would broadcast to `x`, and that has its last `whole_axes` in full."""

@@ -1,0 +1,118 @@
+"""The command that folds a model, checks the result, and only then saves it."""
+
+import argparse
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from refimpl.cli.arrays import inputs_for
+from refimpl.cli.models import load_model
+from refimpl.cli.terminal import status
+from refimpl.cli.timing import relative_difference
+from refimpl.errors import InputError, TruefoldError, UnsupportedError
+from refimpl.files import replacing
+from refimpl.interpreter.arguments import as_array, bind_sizes, by_position
+from refimpl.interpreter.evaluation import evaluate_graph
+from refimpl.ir.graph import Graph
+from refimpl.ir.types import Array, float_info, is_float
+from refimpl.loading import load
+from refimpl.passes.folding import ConstantFolder
+from refimpl.passes.freezing import fix_sizes
+from refimpl.saving import save
+
+Inputs = Mapping[str, Array]
+
+#: ONNX spells some ops, such as log1p, by formulas that round differently. The results may then
+#: differ by this many units in the last place of the largest element.
+_ONNX_ULPS = 64
+
+
+def fold(arguments: argparse.Namespace) -> None:
+    """fold a model's constants, check the result against the original, and save it"""
+    original = load_model(arguments)
+    graph = fix_sizes(original, dict(arguments.dim)) if arguments.dim else original
+    inputs = inputs_for(graph, argparse.Namespace(**vars(arguments) | {"dim": []}))
+    expected = _original_results(original, inputs)
+
+    limits = {name: getattr(arguments, name) for name in ("max_growth", "max_work")}
+    limits = {name: limit for name, limit in limits.items() if limit is not None}
+    with status("folding"):
+        folder = ConstantFolder(graph, skip_constructors=True, **limits)
+        folded = folder.run()
+    print(folder.report)
+    with status("checking"):
+        _require(_same_bits(_results(folded, inputs), expected), "the folded graph")
+    print("checked: the folded graph gives the same bits as the original")
+
+    with status("writing"), replacing(arguments.output) as draft:
+        save(folded, draft)
+        verdict = _check_file(draft, folded, inputs, expected)
+        for weights in set(draft.parent.iterdir()) - {draft}:
+            weights.replace(Path(arguments.output).resolve().with_name(weights.name))
+    print(f"checked: {verdict}\nwrote {arguments.output}")
+
+
+def _results(graph: Graph, inputs: Inputs) -> list[Array]:
+    """The outputs and then the updates of a first call. Nothing is written to."""
+    arguments = list(map(as_array, graph.parameters, by_position(graph, (), inputs)))
+    arrays = dict(zip(graph.parameters, arguments, strict=True)) | dict(graph.state)
+    sizes = bind_sizes(graph.parameters, arguments)
+    return list(map(np.asarray, evaluate_graph(graph, [arrays[it] for it in graph.inputs], sizes)))
+
+
+def _original_results(graph: Graph, inputs: Inputs) -> list[Array]:
+    try:
+        with status("running the original"):
+            return _results(graph, inputs)
+    except InputError as error:
+        raise InputError(f"the check needs inputs that the model accepts (-i): {error}") from None
+
+
+def _check_file(path: Path, folded: Graph, inputs: Inputs, expected: Sequence[Array]) -> str:
+    """Read the file back and run it. Returns how well it agrees."""
+    is_onnx, how = path.suffix.lower() == ".onnx", "read back"
+    try:
+        found = _results(load(path), inputs)
+    except UnsupportedError:
+        if not is_onnx:
+            raise
+        found, how = _onnx_reference_results(path, folded, inputs), "run by onnx.reference"
+    if _same_bits(found, expected):
+        return f"the file, {how}, gives the same bits"
+    _require(is_onnx and all(map(_is_close, found, expected)), f"the file, {how},")
+    return f"the file, {how}, agrees to {relative_difference(found, expected):.1e}"
+
+
+def _onnx_reference_results(path: Path, graph: Graph, inputs: Inputs) -> list[Array]:
+    """For a model with ops that truefold writes but does not read, such as Loop."""
+    from onnx.reference import ReferenceEvaluator
+
+    feeds = {value.name: as_array(value, inputs[value.name]) for value in graph.parameters}
+    try:
+        with np.errstate(all="ignore"):
+            return list(map(np.asarray, ReferenceEvaluator(str(path)).run(None, feeds)))
+    except Exception as error:  # its errors have no base of their own
+        cause = str(error).partition("\n")[0]
+        raise UnsupportedError(f"onnx.reference cannot run the file to check it: {cause}") from None
+
+
+def _same_bits(found: Sequence[Array], expected: Sequence[Array]) -> bool:
+    """NaN payloads aside."""
+
+    def bits(x: Array) -> tuple[object, ...]:
+        return x.dtype, x.shape, (x != x).tobytes(), x[x == x].tobytes()
+
+    return list(map(bits, found)) == list(map(bits, expected))
+
+
+def _is_close(found: Array, expected: Array) -> bool:
+    if not is_float(expected.dtype):
+        return _same_bits([found], [expected])
+    limit = _ONNX_ULPS * float(float_info(expected.dtype).eps)
+    return relative_difference(found, expected) <= limit
+
+
+def _require(agrees: bool, what: str) -> None:
+    if not agrees:
+        raise TruefoldError(f"{what} differs from the original, so nothing was written")

@@ -1,0 +1,105 @@
+"""Every op, written and then run by ONNX Runtime or by ONNX's own reference."""
+
+import dataclasses
+
+import numpy as np
+import onnx
+import pytest
+
+import refimpl
+from refimpl.frontends.onnx.converters import CONVERTERS
+from refimpl.ir.types import DTYPES, is_half
+from refimpl.ops import along_axes, pointwise
+from refimpl.ops.rounding import RoundTo
+from refimpl.tensor import apply
+from tests.conformance.test_onnx_nodes import SHAPE_OPERANDS, cases_by_op  # noqa: F401
+from tests.contract import assert_within_ulps, build, special_values
+from tests.onnx_runtimes import assert_equal, in_onnx_reference, in_onnx_runtime, written
+from tests.random_graphs import EXACT, random_case
+
+
+def all_pairs(dtype, arity):
+    return [it.ravel() for it in np.meshgrid(*[special_values(dtype)] * arity)]
+
+
+@pytest.mark.parametrize("record", EXACT, ids=lambda record: record.name)
+def test_exact_ops_on_special_values(record):
+    for dtype in (it for it in DTYPES.values() if it.kind in record.kinds):
+        arrays = all_pairs(dtype, record.arity)
+        model = written(build(lambda *xs: apply(record(), *xs), *arrays))
+        assert_equal(in_onnx_runtime(model, *arrays), [record().evaluate(*arrays)], dtype)
+
+
+@pytest.mark.parametrize("source", DTYPES.values(), ids=str)
+def test_casts_on_special_values(source):
+    x = special_values(source)
+    graph = build(lambda x: [x.astype(it) for it in DTYPES.values()], x)
+    assert_equal(in_onnx_runtime(written(graph), x), refimpl.run(graph, x))
+
+
+@pytest.mark.parametrize("format", ["bf16", "tf32"])
+def test_rounding_and_bits(format):
+    x = special_values("float32")
+    ops = RoundTo(format), pointwise.Bitcast(np.dtype("int32"))
+    graph = build(lambda x: [x.then(op) for op in ops], x)
+    assert_equal(in_onnx_runtime(written(graph), x), [ops[0].evaluate(x), x.view("int32")])
+
+
+@pytest.mark.parametrize("function", [np.log1p, np.expm1, np.arctan2])
+def test_functions_that_onnx_lacks(function):
+    arrays = all_pairs("float32", function.nin)
+    graph = refimpl.trace(lambda *xs: function(*xs), *arrays)
+    (found,) = in_onnx_reference(written(graph), *arrays)
+    assert_within_ulps(found, function(*(x.astype(float) for x in arrays)), 4)
+
+
+def test_nan_along_axes():
+    def function(x):
+        running = np.maximum.accumulate(x, 1)
+        return x.max(1), x.min(1), x.argmax(1), x.argmin(1), np.argsort(x, stable=True), running
+
+    x = np.random.default_rng(0).choice(np.float32([np.nan, np.inf, -np.inf, *range(20)]), (30, 37))
+    model = written(refimpl.trace(function, refimpl.TensorType("float32", ("rows", "columns"))))
+    assert_equal(in_onnx_runtime(model, x), function(x))
+
+
+def onnx_runtime_rounds_and_wraps(graph):
+    """It computes runs of 16-bit floats in float32, and its integer sums and products saturate."""
+    values = [*graph.inputs, *(value for node in graph.nodes for value in node.outputs)]
+    return not any(is_half(it.type.dtype) for it in values) and not any(
+        isinstance(node.op, along_axes.Reduce)
+        and node.op.kind in ("add", "mul")
+        and node.outputs[0].type.dtype.kind in "iu"
+        for node in graph.nodes
+    )
+
+
+@pytest.mark.parametrize("first_seed", range(0, 600, 150))
+def test_random_graphs(first_seed):
+    for seed in range(first_seed, first_seed + 150):
+        case = random_case(seed)
+        expected = refimpl.run(case.graph, *case.arrays)[0]
+        graph = dataclasses.replace(
+            case.graph,
+            outputs=case.graph.outputs[: len(expected)],
+            output_names=case.graph.output_names[: len(expected)],
+            structure=list(range(len(expected))),
+        )
+        run = in_onnx_runtime if onnx_runtime_rounds_and_wraps(graph) else in_onnx_reference
+        for variant in graph, refimpl.constant_fold(graph):
+            assert_equal(run(written(variant), *case.arrays), expected, f"seed {seed}")
+
+
+def test_node_tests_read_and_then_written(cases_by_op):  # noqa: F811
+    for op_type in CONVERTERS:
+        for case, inputs, expected in cases_by_op[op_type]:
+            model, passed = onnx.ModelProto(), SHAPE_OPERANDS.get(op_type, len(inputs))
+            model.CopyFrom(case.model)
+            for info, array in list(zip(model.graph.input, inputs, strict=True))[passed:]:
+                stored = onnx.numpy_helper.from_array(np.asarray(array), info.name)
+                model.graph.initializer.append(stored)
+            found = in_onnx_reference(written(refimpl.from_onnx(model)), *inputs[:passed])
+            for a, b in zip(found, expected, strict=True):
+                np.testing.assert_allclose(
+                    a, b, case.rtol, case.atol, err_msg=case.name, strict=True
+                )
