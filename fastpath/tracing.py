@@ -13,6 +13,7 @@ from refimpl.errors import InputError
 from refimpl.frontends.numpy.recording import NeedsValueError
 from refimpl.frontends.numpy.tracer import Tracer
 from refimpl.frontends.numpy.tracing import positional_names, trace_call
+from refimpl.ops.precision import settings
 
 Function = Callable[..., Any]
 
@@ -54,7 +55,7 @@ class _Specialisations:
         self.tracing = threading.RLock()
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        key: list[Any] = []
+        key: list[Any] = [*settings.get().items()]
         inputs, fixed = [], []
         for name, argument in (*zip(self.names(len(args)), args, strict=True), *kwargs.items()):
             kind = type(argument)

@@ -1,5 +1,12 @@
 """truefold's reference: graphs, and the interpreter that defines them. It needs NumPy alone."""
 
+from refimpl.debugging.printer import (
+    DebugPrinterManager,
+    IntermediateValueDebuggingLevel,
+    NaNError,
+    debug,
+)
+from refimpl.debugging.stepping import Watcher
 from refimpl.errors import (
     BadIndexError,
     GraphError,
@@ -11,6 +18,7 @@ from refimpl.errors import (
     UnsupportedError,
 )
 from refimpl.frontends.numpy.control import cond, scan, while_loop
+from refimpl.frontends.numpy.layers import conv
 from refimpl.frontends.numpy.randomness import random_bits, random_normal, random_uniform
 from refimpl.frontends.numpy.tracing import trace
 from refimpl.interpreter.executor import Interpreter, run
@@ -18,31 +26,42 @@ from refimpl.ir.graph import Graph
 from refimpl.ir.parser import parse
 from refimpl.ir.types import TensorType
 from refimpl.loading import from_onnx, load
+from refimpl.ops.precision import fp32_precision, precision
 from refimpl.passes.folding import ConstantFolder, constant_fold, replace_node_with_constant
 from refimpl.passes.freezing import freeze
 from refimpl.passes.splitting import constant_graph_tag, split_constants
+from refimpl.pictures.picture import draw
 from refimpl.saving import save, to_onnx
 
 __all__ = [
     "BadIndexError",
     "ConstantFolder",
+    "DebugPrinterManager",
     "Graph",
     "GraphError",
     "InputError",
+    "IntermediateValueDebuggingLevel",
     "Interpreter",
     "LoadError",
     "MissingExtraError",
+    "NaNError",
     "TensorType",
     "TraceError",
     "TruefoldError",
     "UnsupportedError",
+    "Watcher",
     "cond",
     "constant_fold",
     "constant_graph_tag",
+    "conv",
+    "debug",
+    "draw",
+    "fp32_precision",
     "freeze",
     "from_onnx",
     "load",
     "parse",
+    "precision",
     "random_bits",
     "random_normal",
     "random_uniform",

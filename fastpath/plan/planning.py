@@ -3,6 +3,7 @@
 import dataclasses
 from functools import cache
 
+from fastpath.plan.bounds import without_needless_checks
 from fastpath.plan.fusion import fuse
 from fastpath.plan.indices import simplify
 from fastpath.plan.loops import tidy_loops
@@ -10,19 +11,20 @@ from fastpath.plan.memory import plan_arena
 from refimpl.ir.graph import Graph
 from refimpl.loops.lowering import Launch
 from refimpl.loops.steps import Steps
+from refimpl.ops.precision import stamp
 from refimpl.passes.decomposition import decompose
 from refimpl.passes.folding import constant_fold
 
 
 class Plan(Steps):
     def __init__(self, graph: Graph) -> None:
-        super().__init__(constant_fold(decompose(graph)), fuse, simplify)
+        super().__init__(constant_fold(decompose(stamp(graph))), fuse, simplify)
         tidy = cache(tidy_loops)
         self.steps = [
             dataclasses.replace(step, kernel=tidy(step.kernel))
             if isinstance(step, Launch)
             else step
-            for step in self.steps
+            for step in without_needless_checks(self.steps, self.constants)
         ]
         self.launches = [step for step in self.steps if isinstance(step, Launch)]
         self.arena = plan_arena(self.steps, {*self.graph.inputs, *self.constants, *self.holders})

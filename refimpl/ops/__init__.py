@@ -7,6 +7,7 @@ from refimpl.ops import (
     movement,
     pointwise,
     randomness,
+    rounding,
     sources,
     transcendental,
 )
@@ -18,6 +19,7 @@ __all__ = [
     "movement",
     "pointwise",
     "randomness",
+    "rounding",
     "sources",
     "transcendental",
 ]

@@ -12,6 +12,8 @@ from refimpl.loops.handlers import ops
 from refimpl.loops.indices import Index, Variable, loops_over, replace_axes
 from refimpl.loops.operands import Operand, Result, Scalar, Stage
 from refimpl.ops.combining import combine, identity, require_combiner
+from refimpl.ops.precision import narrows, require_precision
+from refimpl.ops.rounding import RoundTo
 
 
 def _widened(x: Array) -> Array:
@@ -158,8 +160,12 @@ def _magnitude(integers: Array) -> int:
 
 
 class Matmul(Primitive):
-    """The matrix product over the last two axes. The axes before them must match."""
+    """The matrix product over the last two axes. The axes before them must match.
 
+    A `precision` other than "ieee" is a format of `round_to`, which both operands pass through.
+    """
+
+    precision: str = ""
     accuracy, pattern = Accuracy.ANY_ORDER, Pattern.CONTRACTION
 
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
@@ -167,12 +173,16 @@ class Matmul(Primitive):
         require(a.dtype == b.dtype, f"operands differ in dtype, {a} and {b}")
         require(a.rank == b.rank >= 2, f"operands need one rank, at least 2, not {a} and {b}")
         require(a.shape[:-2] == b.shape[:-2], f"batch sizes differ, {a} and {b}")
+        require_precision(self.precision, a)
         return TensorType(a.dtype, (*a.shape[:-1], b.shape[-1]))
 
     def conditions(self, a: TensorType, b: TensorType) -> list[Check]:
         return [Check(a.shape[-1], "==", b.shape[-2], f"inner sizes differ, {a} and {b}")]
 
     def evaluate(self, a: Array, b: Array) -> Array:
+        if narrows(self.precision):
+            a, b = map(RoundTo(self.precision).evaluate, (a, b))
+
         def multiply_in(dtype: DType) -> Array:
             # Always copies: NumPy takes another route, with other roundings, if a and b overlap.
             wide = (
@@ -188,6 +198,7 @@ class Matmul(Primitive):
         return multiply_in(a.dtype)
 
     def lower(self, index: Index, a: Operand, b: Operand) -> Scalar:
+        assert not narrows(self.precision), "decomposition takes the rounding out of a matmul"
         (step,), variables = loops_over(a.shape[-1:], inside=index)
         left, right = a[*index[:-1], step], b[*index[:-2], step, index[-1]]
         if variables:

@@ -10,7 +10,6 @@ from refimpl.ir.types import (
     BITS,
     BOOL,
     EVERY_KIND,
-    FLOAT32,
     FLOATS,
     INTEGERS,
     NUMBERS,
@@ -280,32 +279,3 @@ class Bitcast(Pointwise):
 
     def evaluate(self, *operands: Array) -> Array:
         return operands[0].view(self.dtype)
-
-
-class RoundTo(Pointwise):
-    """A float32 rounded to the precision of "bf16" or "tf32", with ties to even."""
-
-    format: str
-    kinds = FLOATS
-    dropped_bits: ClassVar[dict[str, int]] = {"bf16": 16, "tf32": 13}
-
-    def infer(self, *operands: TensorType) -> TensorType:
-        x = super().infer(*operands)
-        require(x.dtype == FLOAT32, f"takes float32, not {x.dtype}")
-        require(self.format in self.dropped_bits, f"unknown format {self.format!r}")
-        return x
-
-    def evaluate(self, *operands: Array) -> Array:
-        (x,) = operands
-        _, exponent = np.frexp(x)
-        spacing = np.ldexp(1.0, np.maximum(exponent, -125) - 24 + self.dropped_bits[self.format])
-        return (np.rint(x / spacing) * spacing).astype(np.float32)
-
-    def lower(self, index: Index, *operands: Operand) -> Scalar:
-        x, dropped, uint32 = operands[0][index], self.dropped_bits[self.format], np.dtype("uint32")
-        shift, one = ops.constant(dropped, uint32), ops.constant(1, uint32)
-        bits = ops.bitcast(x, uint32)
-        is_odd = ops.and_(ops.shr(bits, shift), one)
-        nudged = ops.add(ops.add(bits, is_odd), ops.constant(2 ** (dropped - 1) - 1, uint32))
-        rounded = ops.bitcast(ops.shl(ops.shr(nudged, shift), shift), FLOAT32)
-        return ops.select(ops.eq(x, x), rounded, x)

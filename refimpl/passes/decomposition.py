@@ -4,18 +4,28 @@ from collections.abc import Sequence
 
 from refimpl.composites.composite import Composite
 from refimpl.ir.graph import Graph, Node, Value
+from refimpl.ops.along_axes import Matmul
+from refimpl.ops.precision import narrows
+from refimpl.ops.rounding import RoundTo
 from refimpl.passes.rewriting import Rewriter, map_regions
 
 
 class _Decomposer(Rewriter):
     def node(self, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
         if isinstance(node.op, Composite):
+            self.builder.origin = node.origin or node.op.name
             return node.op.expand(self.builder, inputs)
+        if isinstance(node.op, Matmul) and narrows(node.op.precision):
+            rounded = (self.builder.emit(RoundTo(node.op.precision), it) for it in inputs)
+            return [self.builder.emit(Matmul("ieee"), *rounded)]
         return self.builder.emit_many(map_regions(node, decompose), inputs)
 
 
 def decompose(graph: Graph) -> Graph:
-    """`graph` with primitives alone."""
-    while any(isinstance(node.op, Composite) for node in graph.walk()):
+    """`graph` with primitives alone, and with each rounding of an operand as a node."""
+    while any(
+        isinstance(node.op, Composite) or narrows(getattr(node.op, "precision", ""))
+        for node in graph.walk()
+    ):
         graph = _Decomposer().rewrite(graph)
     return graph

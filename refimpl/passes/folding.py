@@ -22,6 +22,7 @@ from refimpl.ir.op import Op
 from refimpl.ir.types import Array, read_only_copy, type_of
 from refimpl.ops.movement import Broadcast, Reshape
 from refimpl.ops.pointwise import Cast
+from refimpl.ops.precision import stamp_node
 from refimpl.ops.sources import Constant, Source
 from refimpl.passes.constants import Budget, Constants
 from refimpl.passes.dead_code import remove_dead_code
@@ -121,10 +122,13 @@ class ConstantFolder:
         return "it is a constructor, and skip_constructors is set" if is_skipped else ""
 
     def _mark_vetoes(self, graph: Graph) -> Graph:
-        """Ask the hooks about the caller's own nodes. Rewrites keep ops, so the answers follow."""
+        """Ask the hooks about the caller's own nodes. Rewrites keep ops, so the answers follow.
+
+        Products get the current precision for good, so that those folded and those left agree.
+        """
         nodes = []
         for node in graph.nodes:
-            op = map_regions(node, self._mark_vetoes)
+            op = map_regions(node, self._mark_vetoes) if node.regions else stamp_node(node).op
             if reason := self._veto(node):
                 op = copy.copy(op)
                 self._vetoes[id(op)] = reason, op

@@ -21,7 +21,7 @@ class Rewriter:
         for value in graph.inputs:
             self.values[value] = self.input(graph, value)
         for node in graph.nodes:
-            self.builder.source = node.source
+            self.builder.source, self.builder.origin = node.source, node.origin
             outputs = self.node(node, [self.values[value] for value in node.inputs])
             self.values.update(zip(node.outputs, outputs, strict=True))
         return self.builder.finish(

@@ -40,7 +40,7 @@ class Simplifier(Rewriter):
     def inline(self, region: Graph, arguments: Sequence[Value]) -> list[Value]:
         values = dict(zip(region.inputs, arguments, strict=True))
         for node in region.nodes:
-            self.builder.source = node.source
+            self.builder.source, self.builder.origin = node.source, node.origin
             outputs = self.node(node, [values[value] for value in node.inputs])
             values.update(zip(node.outputs, outputs, strict=True))
         return [values[value] for value in region.outputs]

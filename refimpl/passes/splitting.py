@@ -3,11 +3,13 @@
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
+from refimpl.interpreter.executor import require_graph
 from refimpl.ir.builder import Builder
 from refimpl.ir.dims import Symbol, as_atom, atoms
 from refimpl.ir.graph import Graph, Node, Value
 from refimpl.ir.trees import map_leaves
 from refimpl.ir.verify import verify
+from refimpl.ops.precision import stamp
 from refimpl.passes.constants import Constants
 from refimpl.passes.folding import ConstantFolder
 
@@ -29,6 +31,7 @@ def split_constants(
     The constant graph takes the lifted inputs that it needs, and returns a tuple. The main graph
     takes the inputs that remain, and then that tuple's arrays.
     """
+    graph = stamp(require_graph(graph))
     constants = _analyse(graph, lifted, options)
     ahead, main_nodes = constants.needed(), _main_nodes(constants)
     read_ahead, read_by_main = _reads(ahead), _reads(main_nodes).union(graph.results)

@@ -9,6 +9,7 @@ import refimpl
 from refimpl.ir.op import OPS, Accuracy
 from refimpl.ir.types import BOOL, is_float, kind_of
 from refimpl.ops import pointwise
+from refimpl.ops.rounding import RoundTo
 from refimpl.tensor import apply
 from tests.contract import (
     EVERY_DTYPE,
@@ -118,5 +119,5 @@ def test_rounding_to_bfloat16_agrees_with_ml_dtypes():
 
     bits = np.random.default_rng(0).integers(0, 2**32, 5000).astype(np.uint32)
     x = np.concatenate([special_values("f4"), bits.view("f4"), (bits & 0xFFFF8000).view("f4")])
-    for found in results(lambda x: x.then(pointwise.RoundTo("bf16")), x).values():
+    for found in results(lambda x: x.then(RoundTo("bf16")), x).values():
         assert_same_bits(found, x.astype(bfloat16).astype(np.float32))

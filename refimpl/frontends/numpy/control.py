@@ -1,6 +1,6 @@
 """Branches and loops that stay in the graph. On real arrays, each is plain Python."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
@@ -63,8 +63,10 @@ def while_loop(condition: Function, body: Function, carried: Any) -> Any:
             )
 
         types = [value.type for value in start]
-        graphs, captured = close_regions(*(_region(recording, types, it) for it in (test, step)))
-        return _emit(recording, While(*graphs), start + captured, structure)
+        graphs, captured = close_regions(
+            *(_region(recording, types, it, _arrays(carried)) for it in (test, step))
+        )
+        return _emit(recording, While(*graphs), start + captured, structure, _arrays(carried))
 
 
 def scan(body: Function, carried: Any, scanned: Any) -> tuple[Any, Any]:
@@ -94,9 +96,11 @@ def scan(body: Function, carried: Any, scanned: Any) -> tuple[Any, Any]:
         types = [it.type for it in start] + [
             TensorType(it.type.dtype, it.type.shape[1:]) for it in whole
         ]
-        (graph,), captured = close_regions(_region(recording, types, step))
+        (graph,), captured = close_regions(_region(recording, types, step, _arrays(carried)))
         op = Scan(graph, len(start), len(whole))
-        return _emit(recording, op, start + whole + captured, flatten(returned[0])[1])
+        return _emit(
+            recording, op, start + whole + captured, flatten(returned[0])[1], _arrays(carried)
+        )
 
 
 def _scan_arrays(body: Function, carried: Any, scanned: Any) -> tuple[Any, Any]:
@@ -113,7 +117,7 @@ def _scan_arrays(body: Function, carried: Any, scanned: Any) -> tuple[Any, Any]:
 
 def _as_numpy(leaf: Any) -> Any:
     """A carried Python number has a dtype, traced or not."""
-    return np.asarray(leaf)[()]
+    return leaf if isinstance(leaf, np.ndarray) else np.asarray(leaf)[()]
 
 
 def _truth(recording: Recording, condition: Any) -> Tensor:
@@ -123,6 +127,11 @@ def _truth(recording: Recording, condition: Any) -> Tensor:
 def _values(recording: Recording, tree: Any) -> tuple[list[Value], Any]:
     leaves, structure = flatten(tree)
     return [to_tensor(recording, leaf).value for leaf in leaves], structure
+
+
+def _arrays(tree: Any) -> set[int]:
+    """The leaves that are arrays, even if their rank is 0, and not scalars."""
+    return {at for at, leaf in enumerate(flatten(tree)[0]) if isinstance(leaf, np.ndarray)}
 
 
 def _next(recording: Recording, after: Any, before: Sequence[Tracer], structure: Any) -> Any:
@@ -141,9 +150,14 @@ def _require_alike(first: Any, second: Any, which: str) -> None:
         raise TraceError(f"{which} must be nested alike, not as {first} and {second}")
 
 
-def _region(recording: Recording, types: Sequence[TensorType], function: Function) -> OpenRegion:
+def _region(
+    recording: Recording,
+    types: Sequence[TensorType],
+    function: Function,
+    arrays: Collection[int] = (),
+) -> OpenRegion:
     def body(*parameters: Value) -> list[Value]:
-        tracers = [Tracer.of(recording, Tensor(recording.builder, it)) for it in parameters]
+        tracers = _tracers(recording, parameters, arrays)
         for tracer in tracers:
             tracer.view_of_memory.cell.depth = -1  # untraced, it would be the caller's own array
         return _values(recording, function(*tracers))[0]
@@ -154,8 +168,21 @@ def _region(recording: Recording, types: Sequence[TensorType], function: Functio
     return region
 
 
-def _emit(recording: Recording, op: Op, operands: Sequence[Value], structure: Any) -> Any:
+def _emit(
+    recording: Recording,
+    op: Op,
+    operands: Sequence[Value],
+    structure: Any,
+    arrays: Collection[int] = (),
+) -> Any:
     outputs = recording.builder.emit_many(op, operands)
-    return map_leaves(
-        lambda at: Tracer.of(recording, Tensor(recording.builder, outputs[at])), structure
-    )
+    return map_leaves(_tracers(recording, outputs, arrays).__getitem__, structure)
+
+
+def _tracers(
+    recording: Recording, values: Sequence[Value], arrays: Collection[int]
+) -> list[Tracer]:
+    tracers = [Tracer.of(recording, Tensor(recording.builder, value)) for value in values]
+    for position in arrays:
+        tracers[position].is_scalar = False
+    return tracers

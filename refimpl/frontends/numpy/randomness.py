@@ -11,7 +11,7 @@ import numpy as np
 from refimpl.errors import InputError
 from refimpl.frontends.numpy.sizes import as_shape
 from refimpl.frontends.numpy.tracer import Tracer
-from refimpl.ir.types import Shape, as_dtype
+from refimpl.ir.types import Shape, accumulator_dtype, as_dtype, float_info, is_float
 from refimpl.ops.randomness import RandomBits
 
 
@@ -26,15 +26,16 @@ def random_bits(key: Any, shape: Any) -> Any:
 
 def random_uniform(key: Any, shape: Any, dtype: Any = np.float32) -> Any:
     """Floats from 0 up to 1, evenly spaced as finely as `dtype` is just below 1."""
-    if as_dtype(dtype).kind != "f":
-        raise InputError(f"random_uniform gives float16, float32 or float64, not {np.dtype(dtype)}")
-    digits = np.finfo(dtype).nmant + 1
-    return (random_bits(key, shape) >> 64 - digits).astype(np.int64).astype(dtype) * 2.0**-digits
+    if not is_float(as_dtype(dtype)):
+        raise InputError(f"random_uniform gives floats, not {np.dtype(dtype)}")
+    digits = float_info(as_dtype(dtype)).nmant + 1
+    steps = (random_bits(key, shape) >> 64 - digits).astype(np.int64)
+    return (steps.astype(accumulator_dtype(as_dtype(dtype))) * 2.0**-digits).astype(dtype)
 
 
 def random_normal(key: Any, shape: Any, dtype: Any = np.float32) -> Any:
     """Standard normal floats, by the Box-Muller transform. Their last bits are not exact."""
-    wide = np.result_type(dtype, np.float32)
+    wide = accumulator_dtype(as_dtype(dtype))
     radius = np.sqrt(-2 * np.log(1 - random_uniform(key, shape, wide)))
     return (radius * np.cos(2 * np.pi * random_uniform(key, shape, wide))).astype(dtype)
 

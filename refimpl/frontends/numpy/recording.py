@@ -13,6 +13,7 @@ from typing import Any
 from refimpl.errors import TraceError, TruefoldError, locate
 from refimpl.ir.builder import Builder
 from refimpl.ir.types import read_only_copy
+from refimpl.ops.precision import settings, stamp_node
 from refimpl.ops.sources import Constant
 from refimpl.tensor import Tensor, source
 
@@ -34,6 +35,7 @@ class Recording:
     def __init__(self) -> None:
         self.builder = Builder()
         self.finished = False
+        self._outer_precision = settings.get()
         self._constants: dict[Constant, Tensor] = {}
 
     def __enter__(self) -> Recording:
@@ -63,7 +65,10 @@ class Recording:
         try:
             if self.finished:
                 raise TraceError("this traced array has outlived its trace. Return it instead")
+            start = len(self.builder.nodes)
             yield
+            if settings.get() is not self._outer_precision:  # a scope inside the traced function
+                self.builder.nodes[start:] = map(stamp_node, self.builder.nodes[start:])
         except TruefoldError as error:
             locate(error, name, self.builder.source)
             raise

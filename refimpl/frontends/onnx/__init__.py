@@ -3,6 +3,6 @@
 from refimpl.errors import needs_extra
 
 with needs_extra("onnx", "reading ONNX"):
-    from refimpl.frontends.onnx import layers, pointwise, quantisation, structure
+    from refimpl.frontends.onnx import convolution, layers, pointwise, quantisation, structure
 
-__all__ = ["layers", "pointwise", "quantisation", "structure"]
+__all__ = ["convolution", "layers", "pointwise", "quantisation", "structure"]
