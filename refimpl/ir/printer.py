@@ -62,7 +62,7 @@ class Printer:
     def node(self, node: Node, names: dict[Value, str]) -> str:
         results = ", ".join(f"{names[value]}: {self.type(value.type)}" for value in node.outputs)
         arguments = [names[value] for value in node.inputs]
-        arguments += [f"{key}={self.attribute(it)}" for key, it in _stated(node.op)]
+        arguments += [f"{key}={self.attribute(it)}" for key, it in stated_attributes(node.op)]
         line = f"{results}{' = ' if results else ''}{node.op.name}({', '.join(arguments)})"
         return f"{line} at {quote(node.source)}" if node.source else line
 
@@ -119,7 +119,7 @@ class FilePrinter(Printer):
         return super().attribute(attribute)
 
 
-def _stated(op: Op) -> Iterator[tuple[str, Any]]:
+def stated_attributes(op: Op) -> Iterator[tuple[str, Any]]:
     """The attributes, less those that have their default value."""
     for key, attribute in op.attributes.items():
         default = getattr(type(op), key, MISSING)
