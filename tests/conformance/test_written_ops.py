@@ -37,7 +37,7 @@ def test_casts_on_special_values(source):
     assert_equal(in_onnx_runtime(written(graph), x), refimpl.run(graph, x))
 
 
-@pytest.mark.parametrize("format", ["bf16", "tf32"])
+@pytest.mark.parametrize("format", ["bf16", "tf32", "tf32/away/flush", "bf16/truncate"])
 def test_rounding_and_bits(format):
     x = special_values("float32")
     ops = RoundTo(format), pointwise.Bitcast(np.dtype("int32"))

@@ -183,3 +183,21 @@ def test_what_onnx_cannot_say_is_refused_by_name(tmp_path):
     x, y = builder.input("x", BATCHED), builder.input("y", BATCHED)
     with pytest.raises(refimpl.UnsupportedError, match="the name 'x'"):
         refimpl.to_onnx(builder.finish([x, y], output_names=["z", "x"]))
+
+
+@pytest.mark.parametrize("padding", ["pads = [1, 0, 2, 1]", 'auto_pad = "SAME_UPPER"'])
+def test_convolution_keeps_its_op(padding):
+    original = parsed(f"""m (float[n, 2, h, 7] x, float[4, 1, 3, 2] w) => (float[n, 4, a, b] y)
+        {{ y = Conv <group = 2, strides = [2, 1], {padding}> (x, w) }}""")
+    model = rewritten(original)
+    assert op_types(model)[-1] == "Conv"
+    for height in 4, 5:
+        arrays = counting(3, 2, height, 7), counting(4, 1, 3, 2)
+        assert_equal(in_onnx_runtime(model, *arrays), in_onnx_runtime(original, *arrays))
+
+
+def test_reduced_precision_is_written_out():
+    x = np.float32([[257, 3]])  # bfloat16 has 8 bits, so 257 is 256
+    with refimpl.precision("bf16"):
+        graph = refimpl.constant_fold(refimpl.trace(lambda x: x @ x.T, x))
+    assert_equal(in_onnx_runtime(written(graph), x), [np.float32([[256 * 256 + 9]])])

@@ -3,6 +3,7 @@
 import inspect
 from collections import Counter
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import onnx
@@ -21,6 +22,7 @@ from refimpl.tensor import Tensor, source
 
 OLDEST_OPSET = 7
 _STANDARD_DOMAINS = ("", "ai.onnx")
+_signature = cache(inspect.signature)
 
 
 def read_model(model: onnx.ModelProto) -> Graph:
@@ -114,7 +116,7 @@ def _convert(node: onnx.NodeProto, context: Context, tensors: dict[str, Tensor])
     attributes = {it.name: _attribute(it) for it in node.attribute}
     converter = CONVERTERS[node.op_type]
     try:
-        inspect.signature(converter).bind(context, *inputs, **attributes)
+        _signature(converter).bind(context, *inputs, **attributes)
     except TypeError as error:
         raise UnsupportedError(f"this form of the op is not supported: {error}") from None
     results = converter(context, *inputs, **attributes)

@@ -9,7 +9,7 @@ from refimpl.frontends.shared.arithmetic import is_nan
 from refimpl.ir.types import BOOL, FLOAT32, FLOAT64, INT64, accumulator_dtype, is_float
 from refimpl.ops import pointwise, transcendental
 from refimpl.ops.pointwise import Bitcast, Cast, Ceil, Floor, Quot, Rem, Shl, Shr
-from refimpl.ops.rounding import RoundTo
+from refimpl.ops.rounding import FORMATS, Format, RoundTo
 from refimpl.ops.transcendental import Atan, Exp, Log, Tanh
 from refimpl.tensor import Tensor, apply, where
 
@@ -68,10 +68,16 @@ def _bitcast(op: Bitcast, x: Tensor) -> Tensor | None:
 
 
 def _round_to(op: RoundTo, x: Tensor) -> Tensor:
-    bits, unit = x.then(Bitcast(UINT32)), 2 ** op.dropped_bits[op.format]
-    is_odd = apply(Quot(), bits, unit) & 1
-    rounded = apply(Quot(), bits + is_odd + (unit // 2 - 1), unit) * unit
-    return where(is_nan(x), x, rounded.then(Bitcast(FLOAT32)))
+    """Floats of one sign order as their bits do, so adding to the bits rounds."""
+    name, rounding, subnormals = Format.parse(op.format)
+    bits, unit = x.then(Bitcast(UINT32)), 2 ** (23 - FORMATS[name])
+    if subnormals == "flush":
+        bits = where(abs(x) < np.finfo(FLOAT32).smallest_normal, bits & 2**31, bits)
+    if rounding == "even":
+        bits = bits + (apply(Quot(), bits, unit) & 1) + (unit // 2 - 1)
+    elif rounding == "away":
+        bits = bits + unit // 2
+    return where(is_nan(x), x, (bits & (2**32 - unit)).then(Bitcast(FLOAT32)))
 
 
 def _truncate(_: pointwise.Trunc, x: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from refimpl.frontends.onnx.writing import (
     control,
     corners,
     indexing,
+    products,
     quantisation,
     spelling,
 )
@@ -99,7 +100,11 @@ def _model_without_data(graph: Graph) -> tuple[onnx.ModelProto, Weights]:
 
 def _reworded(graph: Graph) -> Graph:
     """Each pass may emit what only a later one can make fit for ONNX."""
-    passes = quantisation.RULES, {**corners.RULES, **indexing.RULES}, carriers.RULES
+    passes = (
+        {**products.RULES, **quantisation.RULES},
+        {**corners.RULES, **indexing.RULES},
+        carriers.RULES,
+    )
     return reduce(reword, passes, remove_dead_code(graph))
 
 

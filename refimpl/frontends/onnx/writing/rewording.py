@@ -4,36 +4,44 @@ A rule is `function(op, *tensors)`. It returns the result, or None to keep the n
 a rule emits are not looked at again by the same pass.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 
-from refimpl.ir.graph import Graph, Node, Value
+from refimpl.ir.builder import Builder
+from refimpl.ir.graph import Graph, Value
 from refimpl.ir.op import Op
 from refimpl.ir.types import Array
 from refimpl.ops.movement import Broadcast, Reshape
 from refimpl.ops.sources import Constant
-from refimpl.passes.rewriting import Rewriter, map_regions
+from refimpl.passes.rewriting import map_regions
 from refimpl.tensor import Tensor
 
 Rules = Mapping[type[Op], Callable[..., Tensor | None]]
 
 
 def reword(graph: Graph, rules: Rules) -> Graph:
-    if not any(type(node.op) in rules for node in graph.walk()):
-        return graph
-    return _Reworder(rules).rewrite(graph)
+    """Few nodes change, so the others keep their values and skip their type rules."""
+    builder, replaced = Builder(), dict[Value, Value]()
 
+    def current(value: Value) -> Value:
+        return replaced.get(value, value)
 
-class _Reworder(Rewriter):
-    def __init__(self, rules: Rules) -> None:
-        super().__init__()
-        self.rules = rules
-
-    def node(self, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
-        rule = self.rules.get(type(node.op))
-        if rule and (result := rule(node.op, *(Tensor(self.builder, it) for it in inputs))):
-            return [result.value]
-        return self.builder.emit_many(map_regions(node, partial(reword, rules=self.rules)), inputs)
+    for node in graph.nodes:
+        builder.source, inputs = node.source, tuple(map(current, node.inputs))
+        rule = rules.get(type(node.op))
+        if rule and (result := rule(node.op, *(Tensor(builder, it) for it in inputs))):
+            replaced[node.outputs[0]] = result.value
+            continue
+        op = map_regions(node, lambda region: reword(region, rules))
+        is_same = op is node.op and inputs == node.inputs
+        builder.nodes.append(node if is_same else replace(node, op=op, inputs=inputs))
+        builder.producers.update(dict.fromkeys(node.outputs, builder.nodes[-1]))
+    return replace(
+        graph,
+        nodes=tuple(builder.nodes),
+        outputs=tuple(map(current, graph.outputs)),
+        updates={target: current(value) for target, value in graph.updates.items()},
+    )
 
 
 def constant_elements(x: Tensor) -> Array | None:
