@@ -66,12 +66,13 @@ def write_statement(out: Writer, instruction: Instruction, simd: Simd) -> None:
             out.line(f"{result} = {load(out, buffer, index, simd, mask)}")
         case "store", buffer, index, value, combine:
             _store(out, buffer, index, simd, name(value), combine)
-        case "indirect_indexing", value, size, mask:
+        case "indirect_indexing", value, size, mask, check, wrap_neg:
             number = out.kernel.find("indirect_indexing").index(instruction) + 1
             arguments = f"{name(value)}, {out.dim(size)}"
-            with out.block(f"if report_bad_index(scratch, {arguments}, {_mask(simd, mask)})"):
-                out.line(f"return {number}")
-            out.line(f"{result} = wrap_index({arguments})")
+            if check:
+                with out.block(f"if report_bad_index(scratch, {arguments}, {_mask(simd, mask)})"):
+                    out.line(f"return {number}")
+            out.line(f"{result} = {f'wrap_index({arguments})' if wrap_neg else name(value)}")
             if not simd.variable:
                 out.line(f"index{instruction.result.number} = as_index({result})")
         case "cast", x, dtype:

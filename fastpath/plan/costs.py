@@ -1,7 +1,15 @@
 """Rough prices, in additions. They only ever choose between plans that are all correct."""
 
+from functools import lru_cache, partial
+
 from refimpl.ir.dims import Dim, Symbol, atoms, substitute
-from refimpl.ir.op import OPS, Accuracy
+from refimpl.ir.op import OPS, Accuracy, Primitive
+from refimpl.ir.types import TensorType
+from refimpl.loops.counting import OpCounterCSE
+from refimpl.loops.handlers import V, ops
+from refimpl.loops.indices import Index, flatten_index, loops_over
+from refimpl.loops.kernel import Buffer
+from refimpl.loops.operands import Operand, Scalar
 
 _TYPICAL_SIZE = 128
 _DIVISIONS = ("div", "sqrt", "quot", "rem")
@@ -10,9 +18,22 @@ _DIVISIONS = ("div", "sqrt", "quot", "rem")
 def price(op_name: str) -> int:
     if getattr(OPS.get(op_name), "accuracy", None) is Accuracy.BOUNDED:
         return 20
-    if op_name == "random_bits":
-        return 100
     return 6 if op_name in _DIVISIONS else 1
+
+
+@lru_cache(maxsize=1 << 10)
+def element_price(op: Primitive, result: TensorType, *operands: TensorType) -> int:
+    """The price of what `op` lowers to for one element. Work on indices is free, as for views."""
+
+    def load(number: int, index: Index) -> Scalar:
+        operand = operands[number]
+        return ops.load(Buffer(number, operand.dtype), flatten_index(index, operand.shape))
+
+    counter, (index, _) = OpCounterCSE(), loops_over(result.shape)
+    loaded = [Operand(it.dtype, it.shape, partial(load, at)) for at, it in enumerate(operands)]
+    with V.set_ops_handler(counter):
+        op.lower(index, *loaded)
+    return sum(price(name) * count for name, count in counter.getvalue().arithmetic.items())
 
 
 def typical(dim: Dim) -> int:

@@ -13,7 +13,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import partial
 
-from fastpath.plan.costs import price
+from fastpath.plan.costs import element_price
 from fastpath.plan.indices import is_affine, simplify
 from refimpl.ir.dims import Dim, never_negative, product
 from refimpl.ir.graph import Graph, Node, Value
@@ -193,7 +193,8 @@ def _prices_if_fused(graph: Graph) -> dict[Value, int]:
             pattern = getattr(node.op, "pattern", None)
             operands = sum(prices[operand] for operand in set(node.inputs))
             if pattern is Pattern.POINTWISE:
-                prices[value] = min(operands + price(node.op.name), 1000)
+                own = element_price(node.op, value.type, *(it.type for it in node.inputs))
+                prices[value] = min(operands + own, 1000)
             elif pattern is Pattern.VIEW and node.inputs:
                 # What a view repeats will be stored, unless it costs no more than a load.
                 repeats = not never_negative(node.inputs[0].type.size - value.type.size)

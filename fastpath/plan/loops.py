@@ -1,12 +1,13 @@
 """Reshaping a kernel's loops: split where an index divides by a size, merge where none can tell."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from fastpath.plan.indices import divisions, simplify
 from refimpl.ir.dims import Dim, Expr, as_atom, product, substitute
 from refimpl.loops.indices import Variable, flatten_index
 from refimpl.loops.kernel import Kernel
+from refimpl.loops.protocol import WrapperHandler
 from refimpl.loops.recorder import Recorder
 
 
@@ -59,11 +60,12 @@ def _with_extents(kernel: Kernel, extents: dict[Variable, tuple[Dim, ...]]) -> K
     return recorder.inner.finish(recorder.rename(kernel.variables), kernel.buffers)
 
 
-class _Renamer:
+class _Renamer(WrapperHandler):
     """A handler that records each call again, in terms of the new loops."""
 
     def __init__(self, loops: dict[Variable, tuple[Variable, ...]]) -> None:
-        self.inner, self.loops = Recorder(), loops
+        super().__init__(Recorder())
+        self.loops = loops
         self.steps = {
             old: flatten_index(tuple(it.expr for it in new), tuple(it.extent for it in new))
             for old, new in loops.items()
@@ -79,5 +81,5 @@ class _Renamer:
                 return tuple(new for old in argument for new in self.loops[old])
         return argument
 
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        return lambda *arguments: getattr(self.inner, name)(*map(self.rename, arguments))
+    def default(self, name: str, *arguments: Any) -> Any:
+        return super().default(name, *map(self.rename, arguments))

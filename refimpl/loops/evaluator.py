@@ -13,11 +13,12 @@ import numpy as np
 
 from refimpl.errors import BadIndexError
 from refimpl.ir.dims import Atom, Dim, substitute
-from refimpl.ir.op import OPS, Primitive
+from refimpl.ir.op import OPS
 from refimpl.ir.types import INT64, Array, DType, Sizes, is_float
-from refimpl.loops.handlers import PointwiseByRecord
+from refimpl.loops.handlers import V
 from refimpl.loops.indices import Indirect, Variable
 from refimpl.loops.kernel import Buffer, Kernel
+from refimpl.loops.protocol import DefaultHandler, split_call
 
 _TILE_ELEMENTS = 1 << 20
 
@@ -38,16 +39,14 @@ def evaluate_kernel(kernel: Kernel, buffers: Sequence[Array], sizes: Sizes) -> N
             tiles += [{**tile, outer: tile[outer][half:]}, {**tile, outer: tile[outer][:half]}]
         else:
             with np.errstate(all="ignore"):
-                kernel.replay(EvaluatingHandler(kernel, buffers, sizes, tile))
+                kernel.replay(EvaluatingHandler(buffers, sizes, tile))
 
 
-class EvaluatingHandler(PointwiseByRecord):
+class EvaluatingHandler(DefaultHandler):
     """Computes every step of one tile at once."""
 
-    def __init__(
-        self, kernel: Kernel, buffers: Sequence[Array], sizes: Sizes, tile: dict[Variable, range]
-    ) -> None:
-        self.variables, self.buffers = kernel.variables, buffers
+    def __init__(self, buffers: Sequence[Array], sizes: Sizes, tile: dict[Variable, range]) -> None:
+        self.buffers = buffers
         self.rank = 1 + max((variable.level for variable in tile), default=0)
         self.grids: dict[Atom, Any] = {**sizes}  # type: ignore[dict-item]
         for variable, steps in tile.items():
@@ -60,14 +59,14 @@ class EvaluatingHandler(PointwiseByRecord):
     def index_expr(self, index: Dim) -> Array:
         return self.constant(0, INT64) + substitute(index, self.grids)
 
-    def load(self, buffer: Buffer, index: Dim, mask: Array | None) -> Array:
+    def load(self, buffer: Buffer, index: Dim, mask: Array | None = None) -> Array:
         positions, wanted = np.broadcast_arrays(self.index_expr(index), _or_true(mask))
         values = np.zeros(positions.shape, buffer.dtype)
         values[wanted] = self.buffers[buffer.number][self._inside(buffer, positions[wanted])]
         return values
 
-    def store(self, buffer: Buffer, index: Dim, value: Array, combine: str | None) -> None:
-        positions = self._spread(self._inside(buffer, self.index_expr(index)), *self.variables)
+    def store(self, buffer: Buffer, index: Dim, value: Array, combine: str | None = None) -> None:
+        positions = self._spread(self._inside(buffer, self.index_expr(index)), *V.kernel.variables)
         positions, values = np.broadcast_arrays(positions, value)
         target = self.buffers[buffer.number]
         if combine is None:
@@ -75,10 +74,14 @@ class EvaluatingHandler(PointwiseByRecord):
         else:
             target[:] = _op("scatter", 0, combine).evaluate(target, values, positions)
 
-    def indirect_indexing(self, value: Array, size: Dim, mask: Array | None) -> Dim:
+    def indirect_indexing(
+        self, value: Array, size: Dim, mask: Any = None, check: bool = True, wrap_neg: bool = True
+    ) -> Dim:
         extent = substitute(size, self.grids)
         value = np.where(_or_true(mask), value, 0)
         bad = ((value < -extent) | (value >= extent)) & _or_true(mask)
+        assert check or not bad.any(), "an index that is not checked is out of range"
+        assert wrap_neg or (value >= 0).all(), "an index that is not wrapped is negative"
         if bad.any():
             raise BadIndexError.of(value[bad][0], extent)
         atom = Indirect(len(self.grids))
@@ -100,7 +103,8 @@ class EvaluatingHandler(PointwiseByRecord):
     def sort(self, variable: Variable, value: Array) -> Array:
         return _op("argsort", variable.level).evaluate(self._spread(value, variable))
 
-    def pointwise(self, op: Primitive, operands: tuple[Any, ...]) -> Array:
+    def default(self, name: str, *arguments: Any) -> Array:
+        op, operands = split_call(name, arguments)
         return op.evaluate(*np.broadcast_arrays(*operands))
 
     def _spread(self, value: Array, *variables: Variable) -> Array:

@@ -1,26 +1,20 @@
-"""The `ops` slot. A lowering calls `ops.load` or `ops.add`, and a handler gives that meaning.
+"""Scoped slots. A lowering calls `ops.load` or `ops.add`, and a handler gives that meaning.
 
-A handler has a method for each pointwise primitive (operands first, then attributes), and these:
-
-    constant(value, dtype)
-    index_expr(index)                        the index as an int64 value
-    load(buffer, index, mask)                zero, and no read, where `mask` is false
-    store(buffer, index, value, combine)     `combine` is None, or how repeated stores merge
-    indirect_indexing(value, size, mask)     a value as an index: negatives wrap, bad ones raise
-    reduction(kind, variables, value)        `value` combined over whole loops
-    dot(variables, left, right)              the sum of `left * right`, with no product rounded
-    scan(kind, variable, value)              `value` combined up to the current step
-    sort(variable, value)                    the step at which the current rank's value occurs
-
-Lowerings may also call `masked(mask, body, other)`, which is recorded as masks on loads.
+The ops are declared in `protocol.py`. The other slots, on `V`, hold what a handler may ask about.
 """
+
+from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
-from refimpl.ir.op import OPS, Pattern, Primitive
+import numpy as np
+
+from refimpl.ir.types import is_float
+from refimpl.loops.text import MockHandler
 
 
 class NullHandler:
@@ -61,7 +55,80 @@ class Virtualized:
         return getattr(self.get_handler(), name)
 
 
-ops = Virtualized("ops")
+def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
+    def method(self: OpsValue, *others: Any) -> OpsValue:
+        operands = [self, *map(self._as_operand, others)]
+        return getattr(ops, name)(*(operands[::-1] if reflected else operands))
+
+    return method
+
+
+class OpsValue:
+    """A handler's `value`, on which Python's operators call `ops`.
+
+    There is no `//` or `%`, because `ops.quot` and `ops.rem` round as C does, not as Python does.
+    """
+
+    __slots__ = ("value",)
+    __array_ufunc__ = None  # so that a NumPy scalar on the left defers to the reflected operator
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __repr__(self) -> str:
+        return str(self.value)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a kernel's value has no truth until it runs: use ops.select or ops.masked")
+
+    __neg__, __abs__, __invert__ = _operator("neg"), _operator("abs"), _operator("not_")
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", reflected=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", reflected=True)
+    __pow__, __rpow__ = _operator("pow"), _operator("pow", reflected=True)
+    __and__, __rand__ = _operator("and_"), _operator("and_", reflected=True)
+    __or__, __ror__ = _operator("or_"), _operator("or_", reflected=True)
+    __xor__, __rxor__ = _operator("xor"), _operator("xor", reflected=True)
+    __lshift__, __rlshift__ = _operator("shl"), _operator("shl", reflected=True)
+    __rshift__, __rrshift__ = _operator("shr"), _operator("shr", reflected=True)
+    __lt__, __gt__ = _operator("lt"), _operator("lt", reflected=True)
+    __le__, __ge__ = _operator("le"), _operator("le", reflected=True)
+    __eq__ = _operator("eq")
+
+    def __ne__(self, other: object) -> Any:
+        return ~ops.eq(self, self._as_operand(other))
+
+    def _as_operand(self, other: Any) -> Any:
+        """A plain number takes this value's dtype, if the handler's values have one."""
+        dtype = getattr(self.value, "dtype", None)
+        if dtype is None or not isinstance(other, int | float | np.number):
+            return other
+        if isinstance(other, float | np.floating) and not is_float(dtype):
+            raise TypeError(f"{other} cannot be an operand of dtype {dtype}: use ops.cast")
+        return ops.constant(other, dtype)
+
+
+class _Ops(Virtualized):
+    """The slot of ops. Results get operators, which come off again before a handler sees them."""
+
+    def __getattr__(self, name: str) -> Any:
+        return partial(_call, name, getattr(self.get_handler(), name))
+
+    def masked(self, mask: Any, body: Callable[[], Any], other: Any) -> OpsValue:
+        return _call("masked", self.get_handler().masked, mask, lambda: _unwrap(body()), other)
+
+
+def _call(name: str, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    result = method(*map(_unwrap, arguments), **{k: _unwrap(v) for k, v in options.items()})
+    return result if name in ("store", "indirect_indexing") else OpsValue(result)
+
+
+def _unwrap(argument: Any) -> Any:
+    return argument.value if isinstance(argument, OpsValue) else argument
+
+
+ops = _Ops("ops", MockHandler)
 _graph, _kernel = Virtualized("graph"), Virtualized("kernel")
 _debug, _interpreter = Virtualized("debug"), Virtualized("interpreter")
 
@@ -85,7 +152,7 @@ class _Slots:
 
     @property
     def graph(self) -> Any:
-        """The graph that is being lowered."""
+        """The lowering in progress: its `group` of nodes, and the `current_node` among them."""
         return _graph.get_handler()
 
     @property
@@ -105,21 +172,3 @@ class _Slots:
 
 
 V = _Slots()
-
-
-class PointwiseByRecord:
-    """A base for handlers that treat all pointwise ops alike, in `pointwise(op, operands)`."""
-
-    def pointwise(self, op: Primitive, operands: tuple[Any, ...]) -> Any:
-        raise NotImplementedError
-
-    def __getattr__(self, name: str) -> Any:
-        record: Any = OPS.get(name.removesuffix("_"))
-        if getattr(record, "pattern", None) is not Pattern.POINTWISE:
-            raise AttributeError(f"there is no kernel op named {name!r}")
-
-        def call(*arguments: Any) -> Any:
-            operand_count = len(arguments) - len(record.__match_args__)
-            return self.pointwise(record(*arguments[operand_count:]), arguments[:operand_count])
-
-        return call

@@ -11,6 +11,7 @@ import numpy as np
 
 from refimpl.ir.dims import Dim, Expr, Symbol, atoms, substitute
 from refimpl.ir.types import DType
+from refimpl.loops.handlers import V
 from refimpl.loops.indices import Indirect, Variable, deepest
 
 
@@ -61,7 +62,7 @@ class Instruction:
 
     @cached_property
     def indices(self) -> tuple[Dim, ...]:
-        return tuple(argument for argument in self.arguments if isinstance(argument, int | Expr))
+        return tuple(argument for argument in self.arguments if _is_index(argument))
 
     @cached_property
     def loops(self) -> tuple[Variable, ...]:
@@ -74,6 +75,10 @@ class Instruction:
         """The numbers of the instructions whose results this one needs."""
         parts = [*self.arguments, *(atom for index in self.indices for atom in atoms(index))]
         return tuple(part.number for part in parts if isinstance(part, Temp | Indirect))
+
+
+def _is_index(argument: Any) -> bool:
+    return isinstance(argument, int | Expr) and not isinstance(argument, bool)
 
 
 @dataclass(frozen=True)
@@ -117,8 +122,11 @@ class Kernel:
         for instruction in self.instructions:
             yield from instruction.indices
 
-    def replay(self, handler: Any) -> None:
-        """Make the recorded calls on `handler`, passing along whatever it returns."""
+    def replay(self, handler: Any) -> list[Any]:
+        """Make the recorded calls on `handler`, with `V.kernel` set, and give what each returned.
+
+        Results are passed on as operands. An index from `indirect_indexing` is put into later ones.
+        """
         results: list[Any] = []
         indirect: dict[Indirect, Dim] = {}
 
@@ -129,8 +137,10 @@ class Kernel:
                 return substitute(argument, indirect)
             return argument.value if isinstance(argument, Bits) else argument
 
-        for instruction in self.instructions:
-            results.append(getattr(handler, instruction.op)(*map(present, instruction.arguments)))
-            if instruction.op == "indirect_indexing":
-                temp = instruction.result
-                indirect[Indirect(temp.number, temp.variables)] = results[-1]
+        with V.set_kernel_handler(self):
+            for instruction in self.instructions:
+                name, temp = instruction.op, instruction.result
+                results.append(getattr(handler, name)(*map(present, instruction.arguments)))
+                if name == "indirect_indexing" and isinstance(results[-1], int | Expr):
+                    indirect[Indirect(temp.number, temp.variables)] = results[-1]
+        return results

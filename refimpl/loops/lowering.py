@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 from refimpl.ir.dims import Dim
 from refimpl.ir.graph import Graph, Node, Value
 from refimpl.ir.op import Pattern, Primitive
-from refimpl.loops.handlers import ops
+from refimpl.loops.handlers import V, ops
 from refimpl.loops.indices import Index, flatten_index, loops_over
 from refimpl.loops.kernel import Buffer, Kernel, Temp
 from refimpl.loops.operands import Operand, Result, Scalar, Stage
@@ -76,25 +77,36 @@ def lower(group: Group, simplify: Callable[[Dim], Dim] = lambda index: index) ->
     return _Lowering(group, simplify).launch()
 
 
+class _CreditingRecorder(Recorder):
+    def __init__(self) -> None:
+        super().__init__()
+        #: For each instruction, the node whose lowering made it.
+        self.authors: list[Node] = []
+
+    def first_call(self, name: str, *arguments: Any) -> Any:
+        self.authors.append(V.graph.current_node)
+        return super().first_call(name, *arguments)
+
+
 class _Lowering:
+    """What `V.graph` holds while a group is lowered."""
+
     def __init__(self, group: Group, simplify: Callable[[Dim], Dim]) -> None:
         self.group, self.simplify = group, simplify
-        self.recorder = Recorder()
+        self.recorder = _CreditingRecorder()
         self.buffers: dict[Value, Buffer] = {}
-        self.elements: dict[tuple[Value, Index, Temp | None], Temp] = {}
-        #: For each instruction so far, the node whose lowering made it.
-        self.authors: list[Node] = []
-        self.active = [group.root]
+        self.elements: dict[tuple[Value, Index, Temp | None], Scalar] = {}
+        self.current_node = group.root
 
     def launch(self) -> Launch:
         stage = stages_of(self.group.root, self.read, self.write)[self.group.stage]
         index, variables = loops_over(stage.shape)
-        with ops.set_handler(self.recorder):
+        with V.set_graph_handler(self), V.set_ops_handler(self.recorder):
             stage.body(index)
-        self.credit()
+        authors = self.recorder.authors
         kernel = self.recorder.finish(variables, tuple(self.buffers.values()))
-        indexers = (self.authors[it.result.number] for it in kernel.find("indirect_indexing"))
-        nodes = tuple(dict.fromkeys(self.authors))
+        indexers = (authors[it.result.number] for it in kernel.find("indirect_indexing"))
+        nodes = tuple(dict.fromkeys(authors))
         return Launch(kernel, tuple(self.buffers), nodes, tuple(indexers))
 
     def read(self, value: Value, index: Index) -> Scalar:
@@ -106,13 +118,11 @@ class _Lowering:
             return ops.load(self.buffer(value), self.position(value, index))
         key = (value, index, self.recorder.mask)
         if key not in self.elements:
-            self.credit()
-            self.active.append(node)
+            reader, self.current_node = self.current_node, node
             self.elements[key] = primitive_of(node).lower(index, *operands_of(node, self.read))
             if value in self.group.also_stored:
                 self.write(value, index, self.elements[key], None)
-            self.credit()
-            self.active.pop()
+            self.current_node = reader
         return self.elements[key]
 
     def write(self, value: Value, index: Index, element: Scalar, combine: str | None) -> None:
@@ -123,6 +133,3 @@ class _Lowering:
 
     def buffer(self, value: Value) -> Buffer:
         return self.buffers.setdefault(value, Buffer(len(self.buffers), value.type.dtype))
-
-    def credit(self) -> None:
-        self.authors += [self.active[-1]] * (len(self.recorder.instructions) - len(self.authors))

@@ -1,49 +1,39 @@
 """The handler that prints a kernel, one call to a line."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
+from refimpl.ir.dims import Dim
 from refimpl.ir.types import name_of
-from refimpl.loops.indices import Indirect, Variable
+from refimpl.loops.indices import Indirect
 from refimpl.loops.kernel import Kernel
+from refimpl.loops.protocol import DefaultHandler
+from refimpl.loops.text import format_call, format_loops
 
 
-class KernelFormatterHandler:
-    """Writes each call as `tmpN = ops.name(...)`."""
+class KernelFormatterHandler(DefaultHandler):
+    """Writes each call as `tmpN = ops.name(...)`, repeats and all."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []
 
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        def call(*arguments: Any) -> Any:
-            result = Indirect(len(self.lines)).expr  # prints as tmpN, and works in an index too
-            text = ", ".join(_format(argument) for argument in arguments if argument is not None)
-            self.lines.append(f"{'' if name == 'store' else f'{result} = '}ops.{name}({text})")
-            return result
+    def default(self, name: str, *arguments: Any) -> Dim:
+        result = Indirect(len(self.lines)).expr  # prints as tmpN, and works in an index too
+        target = "" if name == "store" else f"{result} = "
+        self.lines.append(target + format_call(name, arguments))
+        return result
 
-        return call
+    def masked(self, mask: Any, body: Callable[[], Any], other: Any) -> Dim:
+        return self.default("masked", mask, body(), other)
+
+    def getvalue(self, result: Any = None) -> str:
+        """The lines so far, and one that returns `result` if there is one."""
+        return "\n".join(self.lines if result is None else [*self.lines, f"return {result}"])
 
 
 def format_kernel(kernel: Kernel, name: str = "kernel") -> str:
     formatter = KernelFormatterHandler()
     kernel.replay(formatter)
     buffers = ", ".join(f"{buffer}: {name_of(buffer.dtype)}" for buffer in kernel.buffers)
-    header = f"{name}({buffers}) over {_loops(kernel.variables)}:"
+    header = f"{name}({buffers}) over {format_loops(kernel.variables)}:"
     return "\n    ".join([header, *formatter.lines])
-
-
-def _loops(variables: Sequence[Variable]) -> str:
-    return f"[{', '.join(f'{variable} < {variable.extent}' for variable in variables)}]"
-
-
-def _format(argument: Any) -> str:
-    match argument:
-        case np.dtype():
-            return name_of(argument)
-        case tuple():
-            return _loops(argument)
-        case str():
-            return repr(argument)
-    return str(argument)

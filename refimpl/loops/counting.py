@@ -1,0 +1,53 @@
+"""How much work a kernel is: its distinct ops, and the bytes that it moves."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from refimpl.ir.dims import Dim, Expr, product
+from refimpl.loops.kernel import Buffer, Instruction
+from refimpl.loops.recorder import Recorder
+
+
+@dataclass(frozen=True)
+class OpCount:
+    """Ops are counted once each. Bytes are counted for each step of the loops they change with."""
+
+    used_ops: Counter[str]
+    #: Those of `used_ops` that compute on loaded data, and not on indices and constants alone.
+    arithmetic: Counter[str]
+    read_buffers: tuple[Buffer, ...]
+    #: The loads whose index is not a constant.
+    nontrivial_read_count: int
+    bytes_read: Dim
+    bytes_written: Dim
+
+    @property
+    def num_ops(self) -> int:
+        return self.used_ops.total()
+
+
+class OpCounterCSE(Recorder):
+    """Counts the calls that remain when repeats are dropped. `getvalue()` gives the counts."""
+
+    def getvalue(self) -> OpCount:
+        loads = [it for it in self.instructions if it.op == "load"]
+        stores = [it for it in self.instructions if it.op == "store"]
+        return OpCount(
+            used_ops=Counter(it.op for it in self.instructions),
+            arithmetic=Counter(it.op for it in self._on_data() if it.op not in ("load", "store")),
+            read_buffers=tuple(dict.fromkeys(it.arguments[0] for it in loads)),
+            nontrivial_read_count=sum(isinstance(it.arguments[1], Expr) for it in loads),
+            bytes_read=sum(map(_bytes_moved, loads)),
+            bytes_written=sum(map(_bytes_moved, stores)),
+        )
+
+    def _on_data(self) -> list[Instruction]:
+        found: dict[int, Instruction] = {}
+        for instruction in self.instructions:
+            if instruction.op == "load" or any(use in found for use in instruction.uses):
+                found[instruction.result.number] = instruction
+        return list(found.values())
+
+
+def _bytes_moved(access: Instruction) -> Dim:
+    return access.result.dtype.itemsize * product(it.extent for it in access.result.variables)
