@@ -6,6 +6,7 @@ from fastpath.compiler import build, checked_threads, generate_all
 from fastpath.cpu.target import host
 from fastpath.plan.planning import Plan
 from fastpath.runtime.program import Program
+from refimpl.debugging.names import launch_name, printable, sources_of
 from refimpl.interpreter.backend import Progress
 from refimpl.ir.graph import Graph
 from refimpl.loops.printer import format_kernel
@@ -16,6 +17,9 @@ class FastBackend:
         self, graph: Graph, threads: int | None = None, progress: Progress = iter
     ) -> Program:
         return build(Plan(graph), host(), checked_threads("cpu", threads), progress)
+
+    def plan(self, graph: Graph) -> Plan:
+        return Plan(graph)
 
     def kernels(self, graph: Graph) -> Iterator[str]:
         plan = Plan(graph)
@@ -28,10 +32,12 @@ class FastBackend:
 
 
 def _listing(plan: Plan, texts: list[str]) -> Iterator[str]:
-    """Each distinct text once, under the places in the user's model that it computes."""
+    """Each distinct text once, under the names of its launches and their sources."""
     users: dict[str, list[str]] = {}
     for number, (launch, text) in enumerate(zip(plan.launches, texts, strict=True)):
-        sources = list(dict.fromkeys(node.source for node in launch.nodes if node.source))
+        sources = sources_of(launch.nodes)
         shown = [*sources[:2], "...", sources[-1]] if len(sources) > 4 else sources
-        users.setdefault(text, []).append(f"# launch {number}: {', '.join(map(ascii, shown))}")
+        places = f" (from {', '.join(shown)})" if len(sources) > 1 else ""
+        comment = f"# launch {number}: {printable(launch_name(launch) + places)}"
+        users.setdefault(text, []).append(comment)
     return ("\n".join([*comments, text]) for text, comments in users.items())

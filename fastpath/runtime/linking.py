@@ -63,6 +63,10 @@ class Linkage:
                 row[layout.UNLESS] = self._place(step.unless) if step.unless else 0
         self.frame_size = layout.FRAME_HEADER + len(self._words)
 
+    def word_of(self, value: Value) -> int:
+        """The word that points to an input, a result or a value in the arena."""
+        return self._words[self.plan.arena.slot_of.get(value, value)]
+
     def _word(self, key: Any) -> int:
         return self._words.setdefault(key, layout.FRAME_HEADER + len(self._words))
 

@@ -1,22 +1,26 @@
 """A compiled graph, and what it does at each call."""
 
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from fastpath.cpu.generation import aligned_bytes
 from fastpath.plan.memory import ALIGNMENT
+from fastpath.plan.planning import Plan
 from fastpath.runtime import layout
 from fastpath.runtime.linking import Linkage, Schedule
+from fastpath.runtime.stepping import Memory, step_through
 from fastpath.runtime.team import run_alone, team_of
+from refimpl.debugging.stepping import Stepper
 from refimpl.errors import BadIndexError, InputError, locate
 from refimpl.interpreter.evaluation import evaluate_node
 from refimpl.interpreter.executor import Executor
 from refimpl.ir.types import Array, Sizes
 from refimpl.loops.lowering import Launch
 from refimpl.loops.steps import Guard
+from refimpl.pictures.picture import draw
 
 _REMEMBERED_SIZES = 512
 
@@ -51,6 +55,7 @@ class Program(Executor):
         super().__init__(linkage.plan.graph)
         self.threads = linkage.threads
         self._linkage, self._plan = linkage, linkage.plan
+        self.kernels = [launch.kernel for launch in self._plan.launches]
         self._schedule = lru_cache(_REMEMBERED_SIZES)(linkage.schedule)
         self._sizes_for: dict[tuple[Any, ...], Sizes] = {}
         self._idle: list[_Workspace] = []
@@ -59,6 +64,14 @@ class Program(Executor):
     def __repr__(self) -> str:
         launches = len(self._plan.launches)
         return f"<Program of {launches} launch(es) on {self.threads} thread(s): {self.graph!r}>"
+
+    @property
+    def plan(self) -> Plan:
+        """The launches that a call makes, which `refimpl.draw` shows as boxes."""
+        return self._plan
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        return draw(self)._repr_mimebundle_()
 
     def arena_bytes(self, sizes: Mapping[str, int] | None = None, /, **named: int) -> int:
         """The working memory of one call with these sizes, less inputs, results and weights."""
@@ -78,7 +91,14 @@ class Program(Executor):
         self._sizes_for[tuple([(array.dtype, array.shape) for array in arrays])] = sizes
         return arrays, sizes
 
-    def _execute(self, arrays: Sequence[Array], sizes: Sizes) -> list[Array]:
+    def _execute_stepwise(
+        self, arrays: Sequence[Array], sizes: Sizes, stepper: Stepper
+    ) -> list[Array]:
+        return self._execute(arrays, sizes, stepper)
+
+    def _execute(
+        self, arrays: Sequence[Array], sizes: Sizes, stepper: Stepper | None = None
+    ) -> list[Array]:
         schedule = self._schedule(tuple([sizes[symbol] for symbol in self.graph.symbols]))
         memory = {
             word: array if array.flags.carray else np.require(array, requirements=["C", "A"])
@@ -93,12 +113,14 @@ class Program(Executor):
                 memory[word] = results[-1]
             else:
                 copies.append((results[-1], original))
-        self._launch(schedule, memory, sizes)
+        self._launch(schedule, memory, sizes, stepper)
         for result, original in copies:
             result[...] = original.reshape(result.shape)
         return results
 
-    def _launch(self, schedule: Schedule, memory: Mapping[int, Array], sizes: Sizes) -> None:
+    def _launch(
+        self, schedule: Schedule, memory: Mapping[int, Array], sizes: Sizes, stepper: Stepper | None
+    ) -> None:
         try:
             workspace = self._idle.pop()
         except IndexError:
@@ -107,11 +129,22 @@ class Program(Executor):
             workspace.prepare(schedule)
         for word, array in memory.items():
             workspace.frame[word] = array.ctypes.data
+        if stepper is None:
+            self._run_rows(schedule, workspace, sizes, 0, len(schedule.table))
+        else:
+            values = Memory(self._linkage, schedule, workspace.arena, memory, sizes)
+            step_through(values, partial(self._run_rows, schedule, workspace, sizes), stepper)
+        self._idle.append(workspace)
+
+    def _run_rows(
+        self, schedule: Schedule, workspace: _Workspace, sizes: Sizes, first: int, count: int = 1
+    ) -> None:
         run = team_of(self.threads).run if schedule.is_parallel else run_alone
-        failed = run(schedule.table_address, len(schedule.table), workspace.frame_address)
+        address = schedule.table_address + first * layout.ROW_WORDS * 8
+        failed = run(address, count, workspace.frame_address)
         if failed < 0:
-            return self._idle.append(workspace)
-        step = self._plan.steps[failed]
+            return
+        step = self._plan.steps[first + failed]
         if isinstance(step, Guard):
             evaluate_node(step.node, (), sizes)  # which raises
         assert isinstance(step, Launch)

@@ -1,4 +1,4 @@
-"""The command that races a model against ONNX Runtime."""
+"""The command that races a model against ONNX Runtime, or times each of its kernels."""
 
 import argparse
 import time
@@ -11,6 +11,7 @@ from refimpl.cli.arrays import inputs_for
 from refimpl.cli.models import compile_graph, load_model
 from refimpl.cli.terminal import print_table
 from refimpl.cli.timing import cpus, format_seconds, on_cpus, race, relative_difference
+from refimpl.debugging.profiling import KernelCost, profile
 from refimpl.errors import UnsupportedError
 from refimpl.interpreter.executor import Interpreter
 from refimpl.ir.types import Array
@@ -19,6 +20,10 @@ from refimpl.loading import is_text_form, local_file
 
 def bench(arguments: argparse.Namespace) -> None:
     """time a model beside ONNX Runtime, or beside the interpreter if that is not installed"""
+    (_profile if arguments.profile else _race)(arguments)
+
+
+def _race(arguments: argparse.Namespace) -> None:
     started = time.perf_counter()
     graph = load_model(arguments)
     inputs = inputs_for(graph, arguments)
@@ -43,6 +48,26 @@ def bench(arguments: argparse.Namespace) -> None:
         rows.append([str(threads), *times, f"{theirs / mine:.2f}x", f"{difference:.1e}"])
     print_table(rows)
     print("Above 1x, truefold is faster. The difference is relative to the largest output.")
+
+
+def _profile(arguments: argparse.Namespace) -> None:
+    graph = load_model(arguments)
+    inputs = inputs_for(graph, arguments)
+    for threads in arguments.threads or [len(cpus())]:
+        with on_cpus(threads):
+            call = partial(compile_graph(graph, "fastpath", threads), inputs=inputs)
+            costs = profile(call, arguments.rounds)
+        total = sum(cost.seconds for cost in costs.values())
+        slowest_first = sorted(costs.items(), key=lambda item: -item[1].seconds)
+        rows = [[*_rates(cost, total), name] for name, cost in slowest_first]
+        print_table([["time", "share", "GFLOP/s", "GB/s", "launches", "kernel"], *rows])
+        print(f"{format_seconds(total)} in all, on {threads} thread(s), one launch at a time")
+
+
+def _rates(cost: KernelCost, total_seconds: float) -> list[str]:
+    rates = (f"{amount / cost.seconds / 1e9:.1f}" for amount in (cost.flops, cost.bytes))
+    share = f"{cost.seconds / total_seconds:.1%}"
+    return [format_seconds(cost.seconds), share, *rates, str(cost.launches)]
 
 
 def onnx_runtime(path: str, threads: int, inputs: Mapping[str, Array]) -> Callable[[], Any]:

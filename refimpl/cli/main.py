@@ -6,14 +6,15 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 
-from refimpl.cli import bench, demo, fold, models
+from refimpl.cli import bench, debug, demo, fold, models
 from refimpl.errors import TruefoldError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
+    status = 0
     try:
-        arguments.command(arguments)
+        status = arguments.command(arguments) or 0
         sys.stdout.flush()
     except BrokenPipeError:  # as in `truefold show model | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -23,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(str(error) or "out of memory")
     except KeyboardInterrupt:
         return 130
-    return 0
+    return status
 
 
 def _fail(cause: str) -> int:
@@ -46,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
     inputs = _input_options("a size of the generated inputs")
 
     def command(
-        function: Callable[..., None], *parents: argparse.ArgumentParser
+        function: Callable[..., int | None], *parents: argparse.ArgumentParser
     ) -> argparse.ArgumentParser:
         name, summary = function.__name__, function.__doc__
         added = commands.add_parser(name, parents=list(parents), help=summary, description=summary)
@@ -55,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
 
     command(demo.demo)
     command(models.info, model)
-    run = command(models.run, model, inputs)
+    run = command(models.run, model, inputs, debug.debug_options())
     run.add_argument("--backend", default="fastpath", help="fastpath (the default) or reference")
     run.add_argument("--threads", type=_positive, help="default: every CPU")
     run.add_argument("-o", "--output", metavar="FILE.npz", help="save the outputs, by name")
@@ -92,7 +93,11 @@ def _parser() -> argparse.ArgumentParser:
     folding.add_argument(
         "--max-work", type=_natural, metavar="OPERATIONS", help="how much work a fold may take"
     )
+    diff = command(debug.diff)
+    diff.add_argument("first", metavar="A", help="a --debug-folder, or one call in it")
+    diff.add_argument("second", metavar="B", help="another")
     race = command(bench.bench, model, inputs)
+    race.add_argument("--profile", action="store_true", help="time each kernel instead")
     race.add_argument(
         "--threads",
         type=_positive,

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from refimpl.cli.arrays import inputs_for, write_arrays
+from refimpl.cli.debug import running
 from refimpl.cli.terminal import print_table, progress, status
-from refimpl.errors import InputError, UnsupportedError
+from refimpl.errors import InputError, MissingExtraError, UnsupportedError
 from refimpl.files import blaming
 from refimpl.interpreter.backend import find_backend
 from refimpl.ir.dims import Symbol, atoms
@@ -19,6 +20,7 @@ from refimpl.ir.trees import flatten
 from refimpl.ir.types import Array, TensorType, type_of
 from refimpl.loading import from_onnx, load, read_file
 from refimpl.passes.folding import constant_fold
+from refimpl.pictures.picture import draw
 
 
 def load_model(arguments: argparse.Namespace) -> Graph:
@@ -71,10 +73,11 @@ def run(arguments: argparse.Namespace) -> None:
     """run a model, and summarise or save its outputs"""
     if arguments.output and not arguments.output.endswith(".npz"):
         raise InputError(f"--output {arguments.output}: the file's name must end in .npz")
+    scope = running(arguments)
     graph = load_model(arguments)
     inputs = inputs_for(graph, arguments)
     program = compile_graph(graph, arguments.backend, arguments.threads)
-    with status("running"):
+    with scope:
         outputs = dict(zip(graph.output_names, flatten(program(inputs=inputs))[0], strict=True))
     print_table([(name, type_of(array), _summary(array)) for name, array in outputs.items()])
     if arguments.output:
@@ -89,7 +92,16 @@ def _summary(array: Array) -> str:
 
 
 def show(arguments: argparse.Namespace) -> None:
-    """print a model's graph, its fused kernels, or their generated code"""
+    """print or draw a model's graph, its fused kernels, or their generated code"""
+    if arguments.output is not None:
+        _draw(arguments)
+    elif arguments.around is not None or arguments.radius is not None:
+        raise InputError("--around and --radius choose a part of a picture, so they need -o FILE")
+    else:
+        _print(arguments)
+
+
+def _print(arguments: argparse.Namespace) -> None:
     graph = load_model(arguments)
     if arguments.level == "graph":
         print(
@@ -102,3 +114,21 @@ def show(arguments: argparse.Namespace) -> None:
     with status("planning"):
         listing = "\n\n".join(getattr(find_backend("fastpath"), arguments.level)(graph))
     print(listing)
+
+
+def _draw(arguments: argparse.Namespace) -> None:
+    if arguments.level == "code":
+        raise InputError("code has no picture: draw the graph or the kernels")
+    subject = load_model(arguments)
+    with status("drawing"):
+        if arguments.level == "kernels":
+            backend: Any = find_backend("fastpath")
+            subject = backend.plan(subject)
+        elif arguments.fold:
+            subject = constant_fold(subject)
+        picture = draw(subject, around=arguments.around, radius=arguments.radius)
+    try:
+        picture.save(arguments.output)
+    except MissingExtraError:
+        print(picture, end="", flush=True)
+        raise

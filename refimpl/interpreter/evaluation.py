@@ -1,24 +1,29 @@
 """Evaluating nodes and graphs with NumPy. This is the definition of every result."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
 from refimpl.composites.composite import Composite
+from refimpl.debugging.stepping import Stepper
 from refimpl.errors import TruefoldError, locate
 from refimpl.ir.graph import Graph, Node
 from refimpl.ir.op import Check, Control, Op, Primitive
 from refimpl.ir.types import Array, Sizes, TensorType, type_of
 from refimpl.ops.pointwise import Pointwise
+from refimpl.ops.sources import Constant
 
 
-def evaluate_graph(graph: Graph, arrays: Sequence[Array], sizes: Sizes) -> list[Array]:
+def evaluate_graph(
+    graph: Graph, arrays: Sequence[Array], sizes: Sizes, stepper: Stepper | None = None
+) -> list[Array]:
     """The results of `graph`, given an array for each input. They may be views of anything."""
     values = dict(zip(graph.inputs, arrays, strict=True))
+    evaluate = partial(_step, stepper) if stepper else evaluate_node
     for node, dying in zip(graph.nodes, graph.last_uses, strict=True):
         operands = [values[value] for value in node.inputs]
-        values.update(zip(node.outputs, evaluate_node(node, operands, sizes), strict=True))
+        values.update(zip(node.outputs, evaluate(node, operands, sizes), strict=True))
         del operands
         for value in dying:
             del values[value]
@@ -32,6 +37,16 @@ def evaluate_node(node: Node, operands: Sequence[Array], sizes: Sizes) -> list[A
     except TruefoldError as error:
         locate(error, node.op.name, node.source)
         raise
+
+
+def _step(stepper: Stepper, node: Node, operands: Sequence[Array], sizes: Sizes) -> list[Array]:
+    """`evaluate_node`, as a launch if the node computes anything itself."""
+    if isinstance(node.op, Control):
+        return node.op.evaluate(partial(evaluate_graph, stepper=stepper), sizes, *operands)
+    compute = partial(evaluate_node, node, operands, sizes)
+    if isinstance(node.op, Check | Constant):
+        return compute()
+    return stepper.launch([node], list(zip(node.inputs, operands, strict=True)), compute)
 
 
 def _evaluate(op: Op, operands: Sequence[Array], sizes: Sizes) -> list[Array]:

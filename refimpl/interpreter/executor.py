@@ -6,12 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from refimpl.errors import InputError
+from refimpl.debugging.printer import active_watcher
+from refimpl.debugging.stepping import Stepper
+from refimpl.errors import InputError, UnsupportedError
 from refimpl.interpreter.arguments import as_array, bind_sizes, by_position, require_writable
 from refimpl.interpreter.evaluation import evaluate_graph
 from refimpl.ir.graph import Graph
 from refimpl.ir.trees import map_leaves
 from refimpl.ir.types import Array, Sizes
+from refimpl.loops.handlers import V
+from refimpl.ops.precision import settings, stamp
 
 
 def require_graph(graph: Any) -> Graph:
@@ -39,18 +43,29 @@ class Executor:
             arguments = by_position(graph, arrays, merge_named(inputs, named))
         bound, sizes = self._bind(arguments)
         if not graph.updates and not graph.state:
-            return map_leaves(self._execute(bound, sizes).__getitem__, graph.structure)
+            return map_leaves(self._run(bound, sizes).__getitem__, graph.structure)
 
         require_writable(graph, arguments)
         with self._turn:
             current = dict(zip(graph.parameters, bound, strict=True)) | self._state
-            results = self._execute([current[value] for value in graph.inputs], sizes)
+            results = self._run([current[value] for value in graph.inputs], sizes)
             for target, result in zip(graph.updates, results[len(graph.outputs) :], strict=True):
                 if target in graph.state:
                     self._state[target] = result
                 else:
                     arguments[graph.parameters.index(target)][...] = result
         return map_leaves(results.__getitem__, graph.structure)
+
+    def sizes_of(self, arrays: Sequence[Array]) -> Sizes:
+        """The value of each of the graph's sizes, given an array for each of its inputs."""
+        return bind_sizes(self.graph.inputs, arrays)
+
+    def _run(self, arrays: Sequence[Array], sizes: Sizes) -> list[Array]:
+        watcher = active_watcher()
+        if watcher is None or V.interpreter:  # the graphs that a watcher runs are not watched
+            return self._execute(arrays, sizes)
+        with V.set_interpreter_handler(self), watcher.watching(arrays) as watcher:
+            return self._execute_stepwise(arrays, sizes, Stepper(self.graph, watcher))
 
     def _bind(self, arguments: Sequence[Any]) -> tuple[list[Array], Sizes]:
         arrays = list(map(as_array, self.graph.parameters, arguments))
@@ -59,6 +74,12 @@ class Executor:
     def _execute(self, arrays: Sequence[Array], sizes: Sizes) -> list[Array]:
         """The outputs and then the updates, as new arrays that share no memory with anything."""
         raise NotImplementedError
+
+    def _execute_stepwise(
+        self, arrays: Sequence[Array], sizes: Sizes, stepper: Stepper
+    ) -> list[Array]:
+        """`_execute`, with every launch made through `stepper`."""
+        raise UnsupportedError(f"{type(self).__name__} cannot show its launches to a watcher")
 
 
 def merge_named(inputs: Any, named: Mapping[str, Any]) -> dict[str, Any]:
@@ -72,8 +93,16 @@ def merge_named(inputs: Any, named: Mapping[str, Any]) -> dict[str, Any]:
 class Interpreter(Executor):
     """A callable that evaluates `graph` with NumPy, and keeps its state between calls."""
 
-    def _execute(self, arrays: Sequence[Array], sizes: Sizes) -> list[Array]:
-        return [np.array(result, order="C") for result in evaluate_graph(self.graph, arrays, sizes)]
+    def _execute_stepwise(
+        self, arrays: Sequence[Array], sizes: Sizes, stepper: Stepper
+    ) -> list[Array]:
+        return self._execute(arrays, sizes, stepper)
+
+    def _execute(
+        self, arrays: Sequence[Array], sizes: Sizes, stepper: Stepper | None = None
+    ) -> list[Array]:
+        graph = stamp(self.graph) if settings.get() else self.graph
+        return [np.array(it, order="C") for it in evaluate_graph(graph, arrays, sizes, stepper)]
 
 
 def run(graph: Graph, /, *arrays: Any, inputs: Any = None, **named: Any) -> Any:

@@ -15,10 +15,10 @@ from refimpl.ir.types import Array, TensorType, read_only_copy, type_of
 
 
 class Builder:
-    """A graph under construction. New nodes are stamped with the current `source`."""
+    """A graph under construction. New nodes are stamped with `source` and `origin`."""
 
     def __init__(self) -> None:
-        self.source = ""
+        self.source = self.origin = ""
         self.inputs: dict[str, Value] = {}
         self.nodes: list[Node] = []
         self.producers: dict[Value, Node] = {}
@@ -61,7 +61,7 @@ class Builder:
     def copy_nodes(self, nodes: Iterable[Node], values: dict[Value, Value]) -> None:
         """Add nodes of another graph. `values` says what stands for its values, and is extended."""
         for node in nodes:
-            self.source = node.source
+            self.source, self.origin = node.source, node.origin
             outputs = self.emit_many(node.op, [values[value] for value in node.inputs])
             values.update(zip(node.outputs, outputs, strict=True))
 
@@ -90,7 +90,7 @@ class Builder:
         self, op: Op, inputs: Sequence[Value], types: Sequence[TensorType]
     ) -> tuple[Value, ...]:
         require(len(self.nodes) < MAX_NODES, f"the graph is past the limit of {MAX_NODES:,} nodes")
-        node = Node(op, tuple(inputs), tuple(map(Value, types)), self.source)
+        node = Node(op, tuple(inputs), tuple(map(Value, types)), self.source, self.origin)
         self.nodes.append(node)
         self.producers.update(dict.fromkeys(node.outputs, node))
         return node.outputs

@@ -31,6 +31,8 @@ class Node:
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     source: str = ""
+    #: The composite that this node is a part of, once that is decomposed. It names kernels.
+    origin: str = ""
 
     @property
     def has_effect(self) -> bool:
@@ -72,6 +74,11 @@ class Graph:
         inputs = ", ".join(f"{value.name}: {value.type}" for value in self.parameters)
         outputs = ", ".join(str(value.type) for value in self.outputs)
         return f"<Graph ({inputs}) -> ({outputs}), {len(self.nodes)} nodes>"
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        from refimpl.pictures.picture import draw
+
+        return draw(self)._repr_mimebundle_()
 
     @cached_property
     def parameters(self) -> tuple[Value, ...]:

@@ -1,0 +1,84 @@
+"""The time that each kernel of a compiled program takes, beside the work that it does."""
+
+import statistics
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from refimpl.debugging.stepping import LaunchView, Watcher
+from refimpl.ir.dims import product, substitute
+from refimpl.ir.op import OPS, Pattern
+from refimpl.ir.types import Array, Sizes, is_float
+from refimpl.loops.handlers import V
+from refimpl.loops.indices import deepest
+from refimpl.loops.kernel import Instruction, Kernel
+
+
+@dataclass
+class KernelCost:
+    """The totals of the launches of one name in one call."""
+
+    launches: int = 0
+    flops: int = 0
+    bytes: int = 0
+    seconds: float = 0.0
+
+
+@dataclass
+class _Profiler(Watcher):
+    costs: dict[str, KernelCost] = field(default_factory=dict)
+
+    @contextmanager
+    def watching(self, arrays: Sequence[Array]) -> Iterator[Watcher]:
+        self._sizes = V.interpreter.sizes_of(arrays)
+        yield self
+
+    def after_launch(self, launch: LaunchView) -> None:
+        assert launch.kernel is not None
+        cost = self.costs.setdefault(launch.name, KernelCost())
+        cost.launches += 1
+        cost.seconds += launch.seconds
+        cost.flops += _flops(launch.kernel, self._sizes)
+        cost.bytes += _traffic(launch.kernel, "load", launch.inputs, self._sizes)
+        cost.bytes += _traffic(launch.kernel, "store", launch.outputs, self._sizes)
+
+
+def profile(call: Callable[[], object], rounds: int) -> dict[str, KernelCost]:
+    """The cost of each kernel of `call`, by name, with the median of its times."""
+    call()  # the first call touches new memory
+    profilers = [_Profiler() for _ in range(rounds)]
+    for profiler in profilers:
+        with V.set_debug_handler(profiler):
+            call()
+    costs = profilers[0].costs
+    for name, cost in costs.items():
+        cost.seconds = statistics.median(
+            it.costs[name].seconds for it in profilers if name in it.costs
+        )
+    return costs
+
+
+def _flops(kernel: Kernel, sizes: Sizes) -> int:
+    """Each op on floats counts one, and a step of a dot product two."""
+    return sum(_weight(it) * _repeats(it, sizes) for it in kernel.instructions)
+
+
+def _weight(instruction: Instruction) -> int:
+    is_pointwise = getattr(OPS.get(instruction.op), "pattern", None) is Pattern.POINTWISE
+    weight = {"dot": 2, "reduction": 1, "scan": 1}.get(instruction.op, int(is_pointwise))
+    return weight if is_float(instruction.result.dtype) else 0
+
+
+def _traffic(kernel: Kernel, op: str, arguments: Sequence[tuple[str, Array]], sizes: Sizes) -> int:
+    """Each array counts once at most, and less if the kernel visits less, as a gather does."""
+    visits: Counter[int] = Counter()
+    for access in kernel.find(op):
+        visits[access.arguments[0].number] += _repeats(access, sizes)
+    pairs = zip(sorted(visits.items()), arguments, strict=True)
+    return sum(min(count, array.size) * array.itemsize for (_, count), (_, array) in pairs)
+
+
+def _repeats(instruction: Instruction, sizes: Sizes) -> int:
+    innermost = deepest([*instruction.result.variables, *instruction.loops])
+    return substitute(product(it.extent for it in innermost.nest), sizes) if innermost else 1

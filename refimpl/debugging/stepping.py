@@ -1,0 +1,104 @@
+"""The hook through which every executor shows its launches, one at a time, to a `Watcher`.
+
+A launch is a kernel of a compiled program, or a node of an interpreted graph. Branches and loops
+are not launches: those that run inside them are.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+
+from refimpl.debugging.names import kernel_name
+from refimpl.ir.graph import Graph, Node, Value
+from refimpl.ir.types import Array
+from refimpl.loops.kernel import Kernel
+from refimpl.ops.sources import Constant
+
+#: An argument's name, which need not be unique, and its elements in the shape that the graph gives.
+Argument = tuple[str, Array]
+
+
+@dataclass(frozen=True)
+class LaunchView:
+    """One launch. Its arrays are read-only and their memory is reused, so copy what you keep."""
+
+    #: How many launches of this call came before it.
+    number: int
+    nodes: tuple[Node, ...]
+    #: None on the interpreter.
+    kernel: Kernel | None
+    inputs: tuple[Argument, ...]
+    #: Empty before the launch, when their memory still holds other values.
+    outputs: tuple[Argument, ...] = ()
+    seconds: float = 0.0
+
+    @cached_property
+    def name(self) -> str:
+        return kernel_name(self.nodes)
+
+
+class Watcher:
+    """A handler for `V.debug`. While it watches, `V.interpreter` is the executor that runs."""
+
+    @property
+    def is_active(self) -> bool:
+        """If not, calls run at full speed."""
+        return True
+
+    @contextmanager
+    def watching(self, arrays: Sequence[Array]) -> Iterator[Watcher]:
+        """Surround one call, whose graph has these inputs, and give the watcher of its launches."""
+        yield self
+
+    def before_launch(self, launch: LaunchView) -> None:
+        pass
+
+    def after_launch(self, launch: LaunchView) -> None:
+        pass
+
+
+class Stepper:
+    """What an executor makes each launch of one call through."""
+
+    def __init__(self, graph: Graph, watcher: Watcher) -> None:
+        self._watcher, self._count = watcher, 0
+        self._inputs = set(graph.inputs)
+        # A weight is known by its array, since a region's values are renamed when it is compiled.
+        constants = (node.op for node in graph.walk() if isinstance(node.op, Constant))
+        self._labels = {id(constant.value): constant.label for constant in constants}
+
+    def launch(
+        self,
+        nodes: Sequence[Node],
+        inputs: Sequence[tuple[Value, Array]],
+        compute: Callable[[], list[Array]],
+        kernel: Kernel | None = None,
+    ) -> list[Array]:
+        """Call `compute`, which gives the outputs, between the watcher's two looks."""
+        shown = tuple(
+            (self._name(value, array) or f"in{position}", _read_only(array))
+            for position, (value, array) in enumerate(inputs)
+        )
+        view = LaunchView(self._count, tuple(nodes), kernel, shown)
+        self._count += 1
+        self._watcher.before_launch(view)
+        started = time.perf_counter()
+        outputs = compute()
+        seconds = time.perf_counter() - started
+        shown = tuple((f"out{position}", _read_only(it)) for position, it in enumerate(outputs))
+        self._watcher.after_launch(dataclasses.replace(view, outputs=shown, seconds=seconds))
+        return outputs
+
+    def _name(self, value: Value, array: Array) -> str:
+        return value.name if value in self._inputs else self._labels.get(id(array), "")
+
+
+def _read_only(array: Array) -> Array:
+    view = array.view()
+    view.flags.writeable = False
+    return view
