@@ -97,10 +97,13 @@ def test_the_checked_index_is_blamed_when_it_shares_a_kernel_with_an_unchecked_o
 
 def test_an_op_is_priced_by_what_it_lowers_to():
     def repeated(x):
-        return -x.reshape((1, 64)).broadcast_to((8, 64))
+        return x.reshape((1, 64)).broadcast_to((8, 64))
 
-    noise = build(lambda key: repeated(key.then(RandomBits((64,)))), TensorType("uint64", ()))
-    padded = build(
-        lambda x: repeated(x.then(Pad((1,), (1,)), constant(x.builder, TABLE[0, ...]))), TABLE[:62]
-    )
-    assert [len(Plan(graph).launches) for graph in (noise, padded)] == [2, 1]
+    def noise(key):
+        return repeated(key.then(RandomBits((64,))))
+
+    def padded(x):
+        return repeated(x.then(Pad((1,), (1,)), constant(x.builder, np.zeros((), "f4"))))
+
+    assert len(Plan(build(noise, TensorType("uint64", ()))).launches) == 2
+    assert len(Plan(build(padded, TABLE[:62])).launches) == 1

@@ -34,6 +34,7 @@ from refimpl.loops.recorder import Recorder
 from refimpl.ops.pointwise import Pointwise
 from tests.contract import EVERY_DTYPE, assert_same_bits
 
+ARITHMETIC = ["add", "sub", "mul", "truediv", "pow", "and_", "or_", "xor", "lshift", "rshift"]
 A, B, C = map(OpsValue, "abc")
 X, Y, STEP = Buffer(0, FLOAT32), Buffer(1, FLOAT32), Variable(None, 10)
 
@@ -144,27 +145,7 @@ def test_a_name_that_is_no_kernel_op_is_an_error(name):
             getattr(ops, name)(A)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "add",
-        "sub",
-        "mul",
-        "truediv",
-        "pow",
-        "and_",
-        "or_",
-        "xor",
-        "lshift",
-        "rshift",
-        "lt",
-        "le",
-        "gt",
-        "ge",
-        "eq",
-        "ne",
-    ],
-)
+@pytest.mark.parametrize("name", [*ARITHMETIC, "lt", "le", "gt", "ge", "eq", "ne"])
 def test_operators_agree_with_numpy_on_either_side(name):
     function = getattr(operator, name)
     x = np.array([1, 2, 3, 4], "f4" if name in ("truediv", "pow") else "i1")
