@@ -1,5 +1,6 @@
 """truefold's reference: graphs, and the interpreter that defines them. It needs NumPy alone."""
 
+from refimpl import onnx_backend
 from refimpl.debugging.printer import (
     DebugPrinterManager,
     IntermediateValueDebuggingLevel,
@@ -60,6 +61,7 @@ __all__ = [
     "freeze",
     "from_onnx",
     "load",
+    "onnx_backend",
     "parse",
     "precision",
     "random_bits",

@@ -1,10 +1,11 @@
 """The table of ONNX ops, and what a converter may ask about the node it converts.
 
 A converter is `function(context, *inputs, **attributes)`. An input that the node leaves out is
-None, and the defaults of its keywords are those of the specification.
+None, and the defaults of its keywords are those of the specification. Several results are a list.
+An op outside the standard domain is named "domain.Op".
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,11 +15,16 @@ from refimpl.errors import LoadError, UnsupportedError
 from refimpl.frontends.shared.known import KnownValues
 from refimpl.ir.builder import Builder
 from refimpl.ir.dims import Dim, Expr
+from refimpl.ir.op import require
 from refimpl.ir.types import Array, DType, as_dtype
 from refimpl.tensor import Tensor
 
 Converter = Callable[..., Any]
 CONVERTERS: dict[str, Converter] = {}
+#: What a name in a model stands for: a tensor, a sequence, or an optional that is empty.
+Item = Tensor | tuple[Tensor, ...] | None
+#: The parameters of a region have no names.
+LOOP_VARIABLE = ""
 
 
 def converts(*op_types: str) -> Callable[[Converter], Converter]:
@@ -29,31 +35,78 @@ def converts(*op_types: str) -> Callable[[Converter], Converter]:
     return register
 
 
+class NotKnownError(UnsupportedError):
+    """Reading needs what only a call gives: the values of some inputs, or the shapes of some.
+
+    What a loop gives to its body counts as the input named `LOOP_VARIABLE`.
+    """
+
+    def __init__(self, problem: str, values: Iterable[str] = (), shapes: Iterable[str] = ()):
+        super().__init__(problem)
+        self.values, self.shapes = frozenset(values), frozenset(shapes)
+
+
 @dataclass
 class Context:
     builder: Builder
     known: KnownValues
     opset: int
     output_count: int
+    #: Whether the node is in the body of a loop that stays a loop.
+    repeats: bool = False
 
     def sizes(self, operand: Tensor | list[int], role: str) -> list[Any]:
         """The elements of an operand that later opsets moved from an attribute to an input."""
         if not isinstance(operand, Tensor):
             return list(operand)
-        known = self.known[operand.value]
-        if known is None:
-            raise UnsupportedError(
-                f"its {role} must follow from shapes and constants, not from data"
-            )
+        known = self._elements(operand, role)
         if operand.dtype.kind not in "iu":
             raise LoadError(f"its {role} must be integers, not {operand.dtype}")
         return [size if isinstance(size, Expr) else int(size) for size in known.flat]
 
     def integers(self, operand: Tensor | list[int], role: str) -> list[int]:
-        sizes: list[Dim] = self.sizes(operand, role)
-        if any(isinstance(size, Expr) for size in sizes):
-            raise UnsupportedError(f"its {role} must be constant, not {sizes}")
-        return [size for size in sizes if isinstance(size, int)]
+        return [self.fixed(size, role) for size in self.sizes(operand, role)]
+
+    def integer(self, operand: Tensor | int, role: str) -> int:
+        return operand if isinstance(operand, int) else self.integers(scalar(operand), role)[0]
+
+    def constant(self, operand: Tensor, role: str) -> Array:
+        """The elements of an operand of any dtype, which may not even depend on sizes."""
+        known = self._elements(operand, role)
+        if known.dtype == object:
+            raise self._depends_on_sizes(f"its {role} must be constant, not {known.tolist()}")
+        return known
+
+    def fixed(self, size: Dim, role: str) -> int:
+        """A size that decides the form of the graph."""
+        if isinstance(size, Expr):
+            raise self._depends_on_sizes(f"its {role} must be constant, not {size}")
+        return size
+
+    def _depends_on_sizes(self, problem: str) -> NotKnownError:
+        inputs = self.builder.inputs.items()
+        return NotKnownError(
+            problem, shapes=(name for name, it in inputs if not all_fixed(it.type.shape))
+        )
+
+    def _elements(self, operand: Tensor, role: str) -> Array:
+        known = self.known[operand.value]
+        if known is not None:
+            return known
+        if names := {value.name for value in self.known.missing(operand.value)}:
+            problem = f"its {role} must follow from shapes and constants, not from data"
+            raise NotKnownError(problem, values=names)
+        raise self._depends_on_sizes(f"its {role} cannot be worked out before the model runs")
+
+
+def all_fixed(sizes: Iterable[Dim]) -> bool:
+    return not any(isinstance(size, Expr) for size in sizes)
+
+
+def scalar(operand: Tensor) -> Tensor:
+    """An operand that should be a scalar. Exporters also give vectors of one element."""
+    require(all(size == 1 for size in operand.shape), f"{operand.type} is not a scalar")
+    return operand.reshape(())
 
 
 def dtype_from_onnx(element_type: int) -> DType:

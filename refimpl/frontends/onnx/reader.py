@@ -1,91 +1,105 @@
 """From an ONNX model to a graph."""
 
-import inspect
 from collections import Counter
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
+import numpy as np
 import onnx
 
 from refimpl.errors import InputError, LoadError, TruefoldError, UnsupportedError, locate
-from refimpl.frontends.onnx.converters import CONVERTERS, Context, array_from_onnx, dtype_from_onnx
+from refimpl.frontends.onnx import schemas
+from refimpl.frontends.onnx.converters import CONVERTERS, Item, NotKnownError, dtype_from_onnx
 from refimpl.frontends.onnx.metadata import read_metadata
+from refimpl.frontends.onnx.randomness import next_keys
+from refimpl.frontends.onnx.schemas import OLDEST_OPSET as OLDEST_OPSET
+from refimpl.frontends.onnx.scopes import Scope, function_key, local_functions
 from refimpl.frontends.shared.known import KnownValues
 from refimpl.ir.builder import Builder
 from refimpl.ir.graph import Graph
-from refimpl.ir.types import TensorType
+from refimpl.ir.types import Array, TensorType
 from refimpl.ir.verify import verify
-from refimpl.ops.sources import Constant
 from refimpl.passes.dead_code import remove_dead_code
-from refimpl.tensor import Tensor, source
+from refimpl.tensor import Tensor, constant
 
-OLDEST_OPSET = 7
-_STANDARD_DOMAINS = ("", "ai.onnx")
-_signature = cache(inspect.signature)
+#: What a caller can fix of an input: its elements, its type, either for each tensor of a sequence,
+#: or that it is an empty optional.
+Given = Array | TensorType | tuple[Array | TensorType, ...] | None
+
+#: What exporters write for a size that has no name. Two such sizes need not be equal.
+_NO_NAME = ("", "?", "*", "-1", "None")
 
 
-def read_model(model: onnx.ModelProto) -> Graph:
+def read_model(model: onnx.ModelProto, given: Mapping[str, Given] | None = None) -> Graph:
+    """The graph takes each tensor of the model's inputs whose elements are not `given`."""
+    require_supported(model)
+    given, opsets, builder = given or {}, schemas.opsets_of(model), Builder()
+    builder.metadata.update(read_metadata(model, max(opsets.get("", 0), OLDEST_OPSET)))
+    arguments = {
+        it.name: _input(builder, it.name, given[it.name] if it.name in given else declared_type(it))
+        for it in passed_inputs(model)
+    }
+    scope = Scope(builder, KnownValues(builder), local_functions(model), opsets)
+    results = scope.read_graph(model.graph, arguments)
+    pairs = zip(model.graph.output, results, strict=True)
+    names = [name for info, result in pairs for name in _tensor_names(info.name, result)]
+    graph = builder.finish(tuple(map(_returned, results)), next_keys(builder), names)
+    return verify(remove_dead_code(graph))
+
+
+def require_supported(model: onnx.ModelProto) -> None:
     if not isinstance(model, onnx.ModelProto):
         raise InputError(
             f"expected an onnx.ModelProto, not {type(model).__name__}. For a file, use refimpl.load"
         )
-    opset = opset_of(model)
+    if not model.opset_import or not model.graph.output:
+        raise LoadError("this is not a whole ONNX model: it lacks an opset or outputs")
     if missing := unsupported_ops(model):
         listed = ", ".join(f"{name} ({count})" for name, count in missing.items())
         raise UnsupportedError(f"the model has unsupported ops: {listed}")
-    if model.graph.sparse_initializer:
-        raise UnsupportedError("sparse initializers are not supported")
-
-    builder = Builder()
-    builder.metadata.update(read_metadata(model, opset))
-    tensors = {
-        name: Tensor(builder, builder.input(name, it)) for name, it in input_types(model).items()
-    }
-    for initializer in model.graph.initializer:
-        builder.source = initializer.name
-        tensors[initializer.name] = source(
-            builder, Constant(array_from_onnx(initializer), initializer.name)
-        )
-    known = KnownValues(builder)
-    for number, node in enumerate(model.graph.node):
-        builder.source = node.name or f"{node.op_type} node {number}"
-        try:
-            results = _convert(node, Context(builder, known, opset, len(node.output)), tensors)
-        except TruefoldError as error:
-            locate(error, node.op_type, builder.source)
-            raise
-        tensors.update(zip(node.output, results, strict=False))
-    names = [output.name for output in model.graph.output]
-    outputs = tuple(_look_up(tensors, name).value for name in names)
-    return verify(remove_dead_code(builder.finish(outputs, output_names=names)))
 
 
-def opset_of(model: onnx.ModelProto) -> int:
-    versions = [it.version for it in model.opset_import if it.domain in _STANDARD_DOMAINS]
-    if not model.opset_import or not model.graph.output:
-        raise LoadError("this is not a whole ONNX model: it lacks an opset or outputs")
-    opset, newest = max(versions, default=OLDEST_OPSET), onnx.defs.onnx_opset_version()
-    if not OLDEST_OPSET <= opset <= newest:
-        raise UnsupportedError(f"opset {opset} is not supported ({OLDEST_OPSET} to {newest} are)")
-    return opset
+def _input(builder: Builder, name: str, given: Given) -> Any:
+    if isinstance(given, tuple):
+        return tuple(map(partial(_input, builder), _tensor_names(name, given), given))
+    if isinstance(given, np.ndarray):
+        builder.source = name
+        return constant(builder, given)
+    return None if given is None else Tensor(builder, builder.input(name, given))
+
+
+def _tensor_names(name: str, item: Item | Given) -> list[str]:
+    if isinstance(item, tuple):
+        return [f"{name}[{position}]" for position in range(len(item))]
+    return [] if item is None else [name]
+
+
+def _returned(item: Item) -> Any:
+    if isinstance(item, tuple):
+        return [tensor.value for tensor in item]
+    return None if item is None else item.value
+
+
+def passed_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
+    """The inputs that a caller passes. One that has an initializer is a constant instead."""
+    stored = {initializer.name for initializer in model.graph.initializer}
+    return [info for info in model.graph.input if info.name not in stored]
 
 
 def input_types(model: onnx.ModelProto) -> dict[str, TensorType]:
-    """The inputs that a caller passes. One that has an initializer is a constant instead."""
-    stored = {initializer.name for initializer in model.graph.initializer}
-    return {info.name: declared_type(info) for info in model.graph.input if info.name not in stored}
+    return {info.name: declared_type(info) for info in passed_inputs(model)}
 
 
 def declared_type(info: onnx.ValueInfoProto) -> TensorType:
     tensor = info.type.tensor_type
     try:
         if not tensor.HasField("shape"):
-            raise UnsupportedError("it must be a tensor of known rank")
+            raise NotKnownError("it must be a tensor of known rank", shapes=[info.name])
         shape = (
             dim.dim_value
             if dim.HasField("dim_value") and dim.dim_value >= 0
-            else dim.dim_param or f"{info.name}_{axis}"
+            else _size_name(dim.dim_param, f"{info.name}_{axis}")
             for axis, dim in enumerate(tensor.shape.dim)
         )
         return TensorType(dtype_from_onnx(tensor.elem_type), shape)
@@ -94,53 +108,24 @@ def declared_type(info: onnx.ValueInfoProto) -> TensorType:
         raise
 
 
+def _size_name(declared: str, otherwise: str) -> str:
+    return otherwise if declared in _NO_NAME else declared
+
+
 def unsupported_ops(model: onnx.ModelProto) -> dict[str, int]:
-    """How often the model uses each op that has no converter."""
-    names = (
-        node.op_type if node.domain in _STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
-        for node in _all_nodes(model.graph)
-    )
-    return dict(sorted(Counter(str(name) for name in names if name not in CONVERTERS).items()))
+    """How often the model, or a function that it calls, uses each op that cannot be read."""
+    return dict(sorted(Counter(map(schemas.op_name, _unsupported_nodes(model))).items()))
 
 
-def _all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    for node in graph.node:
-        yield node
-        for attribute in node.attribute:
-            yield from _all_nodes(attribute.g)
-
-
-def _convert(node: onnx.NodeProto, context: Context, tensors: dict[str, Tensor]) -> list[Tensor]:
-    _check_against_schema(node, context.opset)
-    inputs = [_look_up(tensors, name) if name else None for name in node.input]
-    attributes = {it.name: _attribute(it) for it in node.attribute}
-    converter = CONVERTERS[node.op_type]
-    try:
-        _signature(converter).bind(context, *inputs, **attributes)
-    except TypeError as error:
-        raise UnsupportedError(f"this form of the op is not supported: {error}") from None
-    results = converter(context, *inputs, **attributes)
-    return [results] if isinstance(results, Tensor) else results
-
-
-def _check_against_schema(node: onnx.NodeProto, opset: int) -> None:
-    """The node has the inputs and attributes that its op has in this opset."""
-    rules = onnx.checker.C.CheckerContext()
-    rules.ir_version, rules.opset_imports = onnx.IR_VERSION, dict.fromkeys(_STANDARD_DOMAINS, opset)
-    try:
-        onnx.checker.check_node(node, rules)
-    except (onnx.checker.ValidationError, UnicodeError) as error:
-        raise LoadError(f"not valid in opset {opset}: {str(error).splitlines()[0]}") from None
-
-
-def _attribute(attribute: onnx.AttributeProto) -> Any:
-    value = onnx.helper.get_attribute_value(attribute)
-    if isinstance(value, onnx.TensorProto):
-        return array_from_onnx(value)
-    return value.decode(errors="replace") if isinstance(value, bytes) else value
-
-
-def _look_up(tensors: dict[str, Tensor], name: str) -> Tensor:
-    if name not in tensors:
-        raise LoadError(f"no input, initializer or earlier node gives {name!r}")
-    return tensors[name]
+def _unsupported_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    functions, called, opsets = local_functions(model), set(), schemas.opsets_of(model)
+    pending = [(model.graph.node, opsets)]
+    while pending:
+        nodes, versions = pending.pop()
+        for node in schemas.all_nodes(nodes):
+            if (key := function_key(node)) not in functions:
+                if schemas.op_name(node) not in CONVERTERS and not schemas.has_body(node, versions):
+                    yield node
+            elif key not in called:
+                called.add(key)
+                pending.append((functions[key].node, opsets | schemas.opsets_of(functions[key])))

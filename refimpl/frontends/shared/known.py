@@ -48,38 +48,59 @@ class KnownValues:
     """`known[value]` is an array, of dtype object if it holds sizes, or None."""
 
     def __init__(self, builder: Builder) -> None:
-        self._builder, self._visited = builder, 0
-        self._arrays: dict[Value, Array] = {}
+        self._producers = builder.producers
+        self._arrays: dict[Value, Array | None] = {}
 
     def __getitem__(self, value: Value) -> Array | None:
-        for node in self._builder.nodes[self._visited :]:
-            if len(node.outputs) == 1 and (array := self._evaluate(node)) is not None:
-                is_numeric = array.dtype == object and not any(
-                    isinstance(element, Expr) for element in array.flat
-                )
-                dtype = node.outputs[0].type.dtype if is_numeric else array.dtype
-                self._arrays[node.outputs[0]] = array.astype(dtype, copy=False)
-        self._visited = len(self._builder.nodes)
-        return self._arrays.get(value)
+        pending = [value]
+        while pending:
+            node = self._producers.get(pending[-1])
+            if pending[-1] in self._arrays or node is None or not _is_worth_following(node):
+                self._arrays.setdefault(pending.pop(), None)
+            elif unseen := [it for it in node.inputs if it not in self._arrays]:
+                pending += unseen
+            else:
+                self._arrays[pending.pop()] = self._evaluate(node)
+        return self._arrays[value]
+
+    def missing(self, value: Value) -> set[Value]:
+        """The inputs, and parameters of open regions, whose elements `value` depends on."""
+        seen, pending = {value}, [value]
+        while pending:
+            if node := self._producers.get(pending.pop()):
+                pending += set(node.inputs) - seen
+                seen.update(node.inputs)
+        return {it for it in seen if it not in self._producers}
 
     def _evaluate(self, node: Node) -> Array | None:
-        op, size = node.op, node.outputs[0].type.size
-        if isinstance(op, Constant | Size):
-            return np.asarray(op.value, None if isinstance(op, Constant) else object)
-        small = isinstance(size, int) and size <= _MAX_ELEMENTS and not any(op.symbols())
-        if not small or any(value not in self._arrays for value in node.inputs):
+        if isinstance(node.op, Constant):
+            return node.op.value
+        operands = [array for it in node.inputs if (array := self._arrays[it]) is not None]
+        if len(operands) < len(node.inputs):
             return None
-        operands = [self._arrays[value] for value in node.inputs]
         try:
-            if all(operand.dtype != object for operand in operands):
+            if not isinstance(node.op, Size) and all(it.dtype != object for it in operands):
                 return evaluate_node(node, operands, {})[0]
-            return _evaluate_on_sizes(node, operands)
-        except TruefoldError:
+            array = _evaluate_on_sizes(node, operands)
+            if array is None or any(isinstance(it, Expr) for it in array.flat):
+                return array
+            return array.astype(node.outputs[0].type.dtype)
+        except (TruefoldError, OverflowError):
             return None
+
+
+def _is_worth_following(node: Node) -> bool:
+    if isinstance(node.op, Constant | Size):
+        return True
+    size = node.outputs[0].type.size
+    is_small = isinstance(size, int) and size <= _MAX_ELEMENTS
+    return is_small and not node.regions and len(node.outputs) == 1 and not any(node.op.symbols())
 
 
 def _evaluate_on_sizes(node: Node, operands: Sequence[Array]) -> Array | None:
     op: Any = node.op
+    if isinstance(op, Size):
+        return np.asarray(op.value, object)
     if isinstance(op, Movement) or (isinstance(op, Gather) and operands[-1].dtype != object):
         return np.asarray(op.evaluate(*operands), object)
     if isinstance(op, pointwise.Cast):

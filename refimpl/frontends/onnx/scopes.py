@@ -1,0 +1,151 @@
+"""Converting nodes: those of the model's graph, of subgraphs, and of the functions they call."""
+
+from __future__ import annotations
+
+import inspect
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any
+
+import onnx
+
+from refimpl.errors import LoadError, TruefoldError, UnsupportedError, locate
+from refimpl.frontends.onnx import schemas
+from refimpl.frontends.onnx.converters import CONVERTERS, Context, Item, array_from_onnx
+from refimpl.frontends.shared.known import KnownValues
+from refimpl.ir.builder import Builder
+from refimpl.ir.graph import MAX_REGION_DEPTH
+from refimpl.ops.sources import Constant
+from refimpl.tensor import source
+
+Functions = Mapping[tuple[str, str], onnx.FunctionProto]
+_signature = cache(inspect.signature)
+
+
+def local_functions(model: onnx.ModelProto) -> Functions:
+    """The model's own functions, by op name and overload."""
+    return {
+        function_key(onnx.NodeProto(op_type=it.name, domain=it.domain, overload=it.overload)): it
+        for it in model.functions
+    }
+
+
+def function_key(node: onnx.NodeProto) -> tuple[str, str]:
+    return schemas.op_name(node), node.overload
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The names that a node can read, and the versions of the ops that it can use."""
+
+    builder: Builder
+    known: KnownValues
+    functions: Functions
+    opsets: schemas.Opsets
+    items: ChainMap[str, Item] = field(default_factory=ChainMap)
+    depth: int = 0
+    repeats: bool = False
+    #: The node whose function this is. Errors and kernels are named after it.
+    caller: str = ""
+
+    def read_graph(self, graph: onnx.GraphProto, arguments: Mapping[str, Item]) -> list[Item]:
+        """The outputs of `graph`, which can also read this scope."""
+        if graph.sparse_initializer:
+            raise UnsupportedError("sparse initializers are not supported")
+        inner = self._nested(items=self.items.new_child(dict(arguments)))
+        for stored in graph.initializer:
+            self.builder.source = stored.name
+            constant = Constant(array_from_onnx(stored), stored.name)
+            inner.items[stored.name] = source(self.builder, constant)
+        return inner._read_nodes(graph.node, [output.name for output in graph.output])
+
+    def _nested(self, **changes: Any) -> Scope:
+        if self.depth > MAX_REGION_DEPTH:
+            raise UnsupportedError(f"subgraphs and functions nest over {MAX_REGION_DEPTH} deep")
+        return replace(self, depth=self.depth + 1, **changes)
+
+    def _read_nodes(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[Item]:
+        for number, node in enumerate(nodes):
+            self.builder.source = name = self.caller or node.name or f"{node.op_type} node {number}"
+            try:
+                results = self._convert(node)
+            except TruefoldError as error:
+                locate(error, node.op_type, name)
+                raise
+            self.items.update(zip(node.output, results, strict=False))
+        return [self._look_up(name) for name in outputs]
+
+    def _look_up(self, name: str) -> Item:
+        if not name:
+            return None
+        if name not in self.items:
+            raise LoadError(f"no input, initializer or earlier node gives {name!r}")
+        return self.items[name]
+
+    def _convert(self, node: onnx.NodeProto) -> list[Item]:
+        inputs = [self._look_up(name) for name in node.input]
+        if function := self.functions.get(function_key(node)):
+            return self._call(function, node, inputs)
+        converter = CONVERTERS.get(schemas.op_name(node))
+        if converter is None and not schemas.has_body(node, self.opsets):
+            raise UnsupportedError("this op is not supported")
+        schemas.check_node(node, inputs, self.opsets)
+        if converter is None:
+            return self._call(schemas.body_of(node, inputs, self.opsets), node, inputs)
+        opset = self.opsets.get("", schemas.OLDEST_OPSET)
+        context = Context(self.builder, self.known, opset, len(node.output), self.repeats)
+        attributes = {it.name: self._attribute(it) for it in node.attribute}
+        try:
+            _signature(converter).bind(context, *inputs, **attributes)
+        except TypeError as error:
+            raise UnsupportedError(f"this form of the op is not supported: {error}") from None
+        results = converter(context, *inputs, **attributes)
+        return results if isinstance(results, list) else [results]
+
+    def _call(
+        self, function: onnx.FunctionProto, node: onnx.NodeProto, inputs: list[Item]
+    ) -> list[Item]:
+        if len(inputs) > len(function.input):
+            raise LoadError(f"it takes {len(function.input)} inputs, not {len(inputs)}")
+        arguments = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
+        inner = self._nested(
+            items=ChainMap(arguments),
+            opsets={**self.opsets, **schemas.opsets_of(function)},
+            caller=self.builder.source,
+        )
+        # A body that is made for its node leaves out the outputs that the node does not name.
+        pairs = zip(function.output, node.output, strict=False)
+        wanted = [formal if actual else "" for formal, actual in pairs]
+        return inner._read_nodes(schemas.called_nodes(function, node), wanted)
+
+    def _attribute(self, attribute: onnx.AttributeProto) -> Any:
+        if attribute.ref_attr_name:
+            raise LoadError(f"{attribute.name!r} refers to an attribute outside any function")
+        value = onnx.helper.get_attribute_value(attribute)
+        if isinstance(value, onnx.GraphProto):
+            return Subgraph(self, value)
+        if isinstance(value, onnx.TensorProto):
+            return array_from_onnx(value)
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """A graph attribute. Each call converts its nodes again."""
+
+    scope: Scope
+    proto: onnx.GraphProto
+
+    def __call__(self, *arguments: Item, repeats: bool = False) -> list[Item]:
+        names = [it.name for it in self.proto.input]
+        if len(names) != len(arguments):
+            raise LoadError(f"its subgraph takes {len(names)} inputs, not {len(arguments)}")
+        scope, owner = self.scope, self.scope.builder.source
+        try:
+            return replace(scope, repeats=scope.repeats or repeats).read_graph(
+                self.proto, dict(zip(names, arguments, strict=True))
+            )
+        finally:
+            scope.builder.source = owner
