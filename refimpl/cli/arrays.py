@@ -7,6 +7,7 @@ import zipfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
+from tokenize import TokenError
 from typing import IO
 
 import numpy as np
@@ -84,12 +85,13 @@ def _read(path: str) -> dict[str, Array]:
                     name.removesuffix(".npy"): _read_array(archive.open(name))
                     for name in archive.namelist()
                 }
-        except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        except (ValueError, EOFError, TokenError, zipfile.BadZipFile, zlib.error) as error:
             raise LoadError(f"this is not a whole .npy or .npz file: {error}") from None
 
 
 def _read_array(file: IO[bytes]) -> Array:
-    return np.lib.format.read_array(file, allow_pickle=False)
+    array = np.lib.format.read_array(file, allow_pickle=False)
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
 def write_arrays(path: str, arrays: Mapping[str, Array]) -> None:

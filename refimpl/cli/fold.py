@@ -23,9 +23,9 @@ from refimpl.saving import save
 
 Inputs = Mapping[str, Array]
 
-#: ONNX spells some ops, such as log1p, by formulas that round differently. The results may then
-#: differ by this many units in the last place of the largest element.
-_ONNX_ULPS = 64
+#: Absorbed scales round differently, as do the formulas by which ONNX spells ops such as log1p.
+#: Results may then differ by this many units in the last place of the largest element.
+_ULPS = 64
 
 
 def fold(arguments: argparse.Namespace) -> None:
@@ -38,16 +38,18 @@ def fold(arguments: argparse.Namespace) -> None:
     limits = {name: getattr(arguments, name) for name in ("max_growth", "max_work")}
     limits = {name: limit for name, limit in limits.items() if limit is not None}
     with status("folding"):
-        folder = ConstantFolder(graph, skip_constructors=True, **limits)
+        folder = ConstantFolder(
+            graph, skip_constructors=True, absorb_scales=arguments.absorb_scales, **limits
+        )
         folded = folder.run()
     print(folder.report)
     with status("checking"):
-        _require(_same_bits(_results(folded, inputs), expected), "the folded graph")
-    print("checked: the folded graph gives the same bits as the original")
+        found = _results(folded, inputs)
+    print(f"checked: {_compare('the folded graph', found, expected, arguments.absorb_scales)}")
 
     with status("writing"), replacing(arguments.output) as draft:
         save(folded, draft)
-        verdict = _check_file(draft, folded, inputs, expected)
+        verdict = _check_file(draft, folded, inputs, found)
         for weights in set(draft.parent.iterdir()) - {draft}:
             weights.replace(Path(arguments.output).resolve().with_name(weights.name))
     print(f"checked: {verdict}\nwrote {arguments.output}")
@@ -78,10 +80,15 @@ def _check_file(path: Path, folded: Graph, inputs: Inputs, expected: Sequence[Ar
         if not is_onnx:
             raise
         found, how = _onnx_reference_results(path, folded, inputs), "run by onnx.reference"
+    return _compare(f"the file, {how},", found, expected, may_round=is_onnx)
+
+
+def _compare(what: str, found: Sequence[Array], expected: Sequence[Array], may_round: bool) -> str:
     if _same_bits(found, expected):
-        return f"the file, {how}, gives the same bits"
-    _require(is_onnx and all(map(_is_close, found, expected)), f"the file, {how},")
-    return f"the file, {how}, agrees to {relative_difference(found, expected):.1e}"
+        return f"{what} gives the same bits"
+    if not may_round or not all(map(_is_close, found, expected)):
+        raise TruefoldError(f"{what} differs from the original, so nothing was written")
+    return f"{what} agrees to {relative_difference(found, expected):.1e}"
 
 
 def _onnx_reference_results(path: Path, graph: Graph, inputs: Inputs) -> list[Array]:
@@ -109,10 +116,5 @@ def _same_bits(found: Sequence[Array], expected: Sequence[Array]) -> bool:
 def _is_close(found: Array, expected: Array) -> bool:
     if not is_float(expected.dtype):
         return _same_bits([found], [expected])
-    limit = _ONNX_ULPS * float(float_info(expected.dtype).eps)
+    limit = _ULPS * float(float_info(expected.dtype).eps)
     return relative_difference(found, expected) <= limit
-
-
-def _require(agrees: bool, what: str) -> None:
-    if not agrees:
-        raise TruefoldError(f"{what} differs from the original, so nothing was written")

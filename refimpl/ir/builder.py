@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from types import MappingProxyType
 from typing import Any
 
 from refimpl.errors import GraphError, TruefoldError, locate
 from refimpl.ir.graph import MAX_NODES, MAX_REGION_DEPTH, Graph, Node, Value
-from refimpl.ir.op import Check, Op, require
+from refimpl.ir.op import Check, Control, Op, require
 from refimpl.ir.trees import flatten
 from refimpl.ir.types import Array, TensorType, read_only_copy, type_of
+
+Typing = tuple[tuple[TensorType, ...], tuple[Check, ...]]
 
 
 class Builder:
@@ -46,10 +49,9 @@ class Builder:
 
     def emit_many(self, op: Op, inputs: Sequence[Value] = ()) -> tuple[Value, ...]:
         """Add a node, after the checks that its sizes need."""
-        types = [value.type for value in inputs]
         try:
-            result_types = infer(op, types)
-            for check in [op] if isinstance(op, Check) else op.conditions(*types):
+            result_types, checks = apply_type_rule(op, inputs)
+            for check in checks:
                 self._require(check)
         except TruefoldError as error:
             locate(error, op.name, self.source)
@@ -78,11 +80,8 @@ class Builder:
             (self.nodes, self._checked), self.depth = outer, self.depth - 1
 
     def _require(self, check: Check) -> None:
-        verdict = check.verdict()
-        if verdict is False:
-            raise GraphError(f"{check.message}: {check.left} {check.relation} {check.right} fails")
         claim = (check.left, check.relation, check.right)
-        if verdict is None and claim not in self._checked:
+        if claim not in self._checked:
             self._checked.add(claim)
             self._append(check, (), ())
 
@@ -117,10 +116,23 @@ class Builder:
         return graph
 
 
-def infer(op: Op, operands: Sequence[TensorType]) -> tuple[TensorType, ...]:
-    """The types of the results of `op`."""
-    types = op.infer(*operands)
-    return types if isinstance(types, tuple) else (types,)
+def apply_type_rule(op: Op, inputs: Sequence[Value]) -> Typing:
+    """The types of the results, and the conditions that only a run can decide."""
+    # Layers repeat, so most answers are remembered. An op that holds data must not be kept alive.
+    holds_data = not inputs or isinstance(op, Control)
+    return (_typing if holds_data else _remembered)(op, *[value.type for value in inputs])
+
+
+def _typing(op: Op, *operands: TensorType) -> Typing:
+    types, undecided = op.infer(*operands), []
+    for check in [op] if isinstance(op, Check) else op.conditions(*operands):
+        if (verdict := check.verdict()) is False:
+            raise GraphError(f"{check.message}: {check.left} {check.relation} {check.right} fails")
+        undecided += [] if verdict else [check]
+    return types if isinstance(types, tuple) else (types,), tuple(undecided)
+
+
+_remembered = lru_cache(maxsize=4096)(_typing)
 
 
 def default_output_names(count: int) -> tuple[str, ...]:

@@ -40,8 +40,9 @@ class Node:
 
     @property
     def regions(self) -> dict[str, Graph]:
-        attributes = self.op.attributes if isinstance(self.op, Control) else {}
-        return {name: it for name, it in attributes.items() if isinstance(it, Graph)}
+        if not isinstance(self.op, Control):
+            return {}
+        return {name: it for name, it in self.op.attributes.items() if isinstance(it, Graph)}
 
 
 @dataclass(frozen=True, eq=False, repr=False)

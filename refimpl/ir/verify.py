@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from refimpl.errors import GraphError, TruefoldError, locate
-from refimpl.ir.builder import infer
+from refimpl.ir.builder import apply_type_rule
 from refimpl.ir.dims import Symbol, atoms
 from refimpl.ir.graph import Graph, Node, Value
 from refimpl.ir.op import Check, require
@@ -57,15 +57,14 @@ def _verify_node(
     require(defined.issuperset(node.inputs), "an operand is used before it is defined")
     require(defined.isdisjoint(node.outputs), "a value is defined twice")
     _require_bound(node.op.symbols(), sizes)
-    operands = [value.type for value in node.inputs]
-    expected, found = infer(node.op, operands), tuple(value.type for value in node.outputs)
-    if expected != found:
+    expected, undecided = apply_type_rule(node.op, node.inputs)
+    if expected != (found := tuple(value.type for value in node.outputs)):
         raise GraphError(f"the results are {list(expected)}, not {list(found)}")
     if isinstance(node.op, Check):
         checks.add((node.op.left, node.op.relation, node.op.right))
-    for check in node.op.conditions(*operands):
+    for check in undecided:
         checked = (check.left, check.relation, check.right) in checks
-        require(checked or check.verdict(), f"nothing rules out that {check.message}")
+        require(checked, f"nothing rules out that {check.message}")
     for region in node.regions.values():
         require(not region.updates and not region.state, "a region cannot have state or updates")
         _verify_graph(region, sizes)

@@ -19,11 +19,12 @@ from refimpl.interpreter.evaluation import evaluate_node, without_repeats
 from refimpl.interpreter.executor import require_graph
 from refimpl.ir.graph import Graph, Node, Value
 from refimpl.ir.op import Op
-from refimpl.ir.types import Array, read_only_copy, type_of
+from refimpl.ir.types import Array, is_bfloat16, read_only_copy, type_of
 from refimpl.ops.movement import Broadcast, Reshape
 from refimpl.ops.pointwise import Cast
 from refimpl.ops.precision import stamp_node
 from refimpl.ops.sources import Constant, Source
+from refimpl.passes.absorption import absorb_scales
 from refimpl.passes.constants import Budget, Constants
 from refimpl.passes.dead_code import remove_dead_code
 from refimpl.passes.report import Folded, FoldReport, Footprint, Kept
@@ -49,6 +50,8 @@ class ConstantFolder:
     `skip_folding_node_fn` or `is_impure` is true. A result is not stored, though what follows from
     it may be, if `insertable_tensor_check` refuses it, if it would add more than `max_growth`
     bytes, or if it is a constructor's (such as iota's) and `skip_constructors` is set.
+
+    `absorb_scales` adds the one rewrite that changes rounding: see `absorption.py`.
     """
 
     def __init__(
@@ -61,10 +64,11 @@ class ConstantFolder:
         lifted_constant_names: Iterable[str] = (),
         max_growth: int = 4096,
         max_work: int = 1 << 26,
+        absorb_scales: bool = False,
     ) -> None:
         self.graph, self.skip_constructors = require_graph(graph), skip_constructors
         self.constraint_fn, self.skip_folding_node_fn = constraint_fn, skip_folding_node_fn
-        self.budget = Budget(max_growth, max_work)
+        self.budget, self.absorb_scales = Budget(max_growth, max_work), absorb_scales
         self.lifted_constant_names = _input_names(graph, lifted_constant_names)
         self.node_replacements: dict[Node, Any] = {}
         self.report = FoldReport(Footprint.of(graph), Footprint.of(graph))
@@ -87,7 +91,11 @@ class ConstantFolder:
         self._names = _free_names(self.graph)
         #: Why a hook held back each op, by identity. The op is here to keep its id in use.
         self._vetoes: dict[int, tuple[str, Op]] = {}
-        graph = self._fold(self._mark_vetoes(self.graph))
+        graph = self._mark_vetoes(self.graph)
+        if self.absorb_scales:
+            graph = absorb_scales(graph, self._fold)
+            self.report.kept.clear()
+        graph = self._fold(graph)
         labels = {node.op.label for node in graph.walk() if isinstance(node.op, Constant)}
         self.report.folded = [it for it in self.report.folded if it.name in labels]
         self.report.after = Footprint.of(graph)
@@ -219,11 +227,7 @@ def _evaluate(
 
 def _impurity(node: Node) -> str:
     op = node.op
-    if (
-        isinstance(op, Cast)
-        and op.dtype.name == "bfloat16"
-        and node.inputs[0].type.dtype.itemsize == 1
-    ):
+    if isinstance(op, Cast) and is_bfloat16(op.dtype) and node.inputs[0].type.dtype.itemsize == 1:
         return "its operand is an 8-bit weight, which stays small"
     return op.never_folded
 
