@@ -60,6 +60,11 @@ def test_an_intermediate_is_stored_too_if_unfolded_code_reads_it():
     assert list(constants_of(graph).values()) == [[1, 4], [-1, -4, -1, -4]]
 
 
+def test_a_weight_that_is_only_reshaped_keeps_its_name():
+    graph, report = run_folder(frozen(lambda x, w: x + w, BIG[:, :2], w=W))
+    assert constants_of(graph) == {"w": [[1, 2]]} and report.folded == []
+
+
 def test_names_that_are_taken_are_skipped():
     graph = refimpl.parse("""graph(%_frozen_param0: f64[2]) {
         %0 = constant(value=f64[2](1, 2), label="_frozen_param1") %1 = neg(%0) return (%0, %1) }""")
