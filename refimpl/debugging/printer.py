@@ -18,9 +18,14 @@ from refimpl.debugging.stepping import Argument, LaunchView, Watcher
 from refimpl.debugging.storage import CallWriter
 from refimpl.errors import InputError, TruefoldError
 from refimpl.ir.types import Array
-from refimpl.loops.handlers import V
+from refimpl.loops.handlers import NullHandler, V
 
 DEFAULT_FOLDER = "truefold-debug"
+
+# A miss in `os.environ` raises inside, which takes a sixth of a small call. So every call asks the
+# dict behind it instead, where there is one.
+_RAW_ENVIRONMENT = getattr(os.environ, "_data", os.environ)
+_RAW_SWITCH = getattr(os.environ, "encodekey", str)("TRUEFOLD_DEBUG")
 
 
 class NaNError(TruefoldError, FloatingPointError):
@@ -129,14 +134,15 @@ def debug(
 def active_watcher() -> Watcher | None:
     """The watcher of a call that starts now: the innermost scope's, or else the environment's."""
     watcher = V.debug
-    if not watcher:
-        if not (level := os.environ.get("TRUEFOLD_DEBUG")):
+    if isinstance(watcher, NullHandler):
+        if _RAW_SWITCH not in _RAW_ENVIRONMENT:
             return None
-        watcher = _from_environment(level)
+        watcher = _from_environment()
     return watcher if watcher.is_active else None
 
 
-def _from_environment(level: str) -> DebugPrinterManager:
+def _from_environment() -> DebugPrinterManager:
+    level = os.environ.get("TRUEFOLD_DEBUG", "")
     kernels = os.environ.get("TRUEFOLD_DEBUG_KERNELS", "")
     folder = os.environ.get("TRUEFOLD_DEBUG_FOLDER") or DEFAULT_FOLDER
     try:
