@@ -8,10 +8,12 @@ from refimpl.interpreter.arguments import as_array, bind_sizes
 from refimpl.interpreter.executor import merge_named, require_graph
 from refimpl.ir.dims import Symbol, substitute
 from refimpl.ir.graph import Graph, Node, Value
+from refimpl.ir.op import Check, require
 from refimpl.ir.types import Array, TensorType, read_only_copy
 from refimpl.ir.verify import verify
 from refimpl.ops.sources import Constant
 from refimpl.passes.rewriting import Rewriter, map_regions
+from refimpl.tensor import Tensor
 
 
 def freeze(graph: Graph, /, inputs: Any = None, **arrays: Any) -> Graph:
@@ -48,13 +50,22 @@ class _Freezer(Rewriter):
     def input(self, graph: Graph, value: Value) -> Value:
         if value in graph.state:
             return super().input(graph, value)
+        shape = tuple(substitute(dim, self.sizes) for dim in value.type.shape)
         if value not in self.frozen:
-            shape = (substitute(dim, self.sizes) for dim in value.type.shape)
             return self.builder.input(value.name, TensorType(value.type.dtype, shape))
+        array = self.frozen[value]
         if value in graph.updates:
-            return self.builder.state_input(value.name, self.frozen[value])
+            problem = f"input {value.name!r} cannot be state while its shape is {list(shape)}"
+            require(shape == array.shape, f"{problem}. Freeze what decides its sizes too")
+            return self.builder.state_input(value.name, array)
         self.builder.source = value.name
-        return self.builder.emit(Constant(self.frozen[value], value.name))
+        for dim, size in zip(shape, array.shape, strict=True):  # one such as 2*n decides nothing
+            self.builder.emit_many(Check(dim, "==", size, "a frozen input has another size"))
+        return (
+            Tensor(self.builder, self.builder.emit(Constant(array, value.name)))
+            .reshape(shape)
+            .value
+        )
 
     def node(self, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
         op = map_regions(node, lambda region: _Freezer({}, self.sizes).rewrite(region))

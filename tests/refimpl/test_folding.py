@@ -10,6 +10,7 @@ from hypothesis import given, settings
 import fastpath
 import refimpl
 from refimpl import ConstantFolder, TensorType, constant_fold
+from refimpl.ir.dims import as_atom
 from tests.contract import assert_same_bits
 from tests.random_graphs import random_case
 
@@ -293,7 +294,12 @@ def with_state(graph):
     """`graph`, with each input that is not an index updated to the last value of its type."""
     latest = {value.type: value for node in graph.nodes for value in node.outputs}
     written = (it for it in graph.inputs if it.type in latest and it.type.dtype != np.int64)
-    return dataclasses.replace(graph, updates={it: latest[it.type] for it in written})
+    plain = (
+        it
+        for it in written
+        if all(isinstance(d, int) or as_atom(d) in graph.symbols for d in it.type.shape)
+    )
+    return dataclasses.replace(graph, updates={it: latest[it.type] for it in plain})
 
 
 def layer(x, w, scale, bias):

@@ -56,6 +56,14 @@ def test_freezing_copies_its_arrays_and_fixes_their_sizes():
         refimpl.freeze(graph, v=w)
 
 
+def test_a_frozen_size_that_is_an_expression_is_checked():
+    graph = refimpl.parse("graph(%x: i8[n], %w: i8[2*n]) { %0 = neg(%w) return %0 }")
+    frozen = refimpl.freeze(graph, w=[1, 2])
+    assert refimpl.run(frozen, [0]).tolist() == [-1, -2]
+    with pytest.raises(refimpl.InputError, match="another size"):
+        refimpl.run(frozen, [0, 0])
+
+
 def test_no_pass_recurses_over_the_length_of_a_graph():
     def chain(x):
         for _ in range(3000):
