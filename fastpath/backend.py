@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 
-from fastpath.compiler import build, checked_threads, generate_all
+from fastpath.compiler import checked_threads, compile_stages, generate_all
 from fastpath.cpu.target import host
 from fastpath.plan.planning import Plan
+from fastpath.plan.stages import cut_into_stages
+from fastpath.runtime.pipeline import Pipeline
 from fastpath.runtime.program import Program
 from refimpl.debugging.names import launch_name, printable, sources_of
 from refimpl.interpreter.backend import Progress
@@ -15,20 +17,25 @@ from refimpl.loops.printer import format_kernel
 class FastBackend:
     def compile(
         self, graph: Graph, threads: int | None = None, progress: Progress = iter
-    ) -> Program:
-        return build(Plan(graph), host(), checked_threads("cpu", threads), progress)
+    ) -> Program | Pipeline:
+        return compile_stages(graph, checked_threads("cpu", threads), progress)
 
     def plan(self, graph: Graph) -> Plan:
         return Plan(graph)
 
     def kernels(self, graph: Graph) -> Iterator[str]:
-        plan = Plan(graph)
-        return _listing(plan, [format_kernel(launch.kernel) for launch in plan.launches])
+        for plan in _plans(graph):
+            yield from _listing(plan, [format_kernel(launch.kernel) for launch in plan.launches])
 
     def code(self, graph: Graph) -> Iterator[str]:
-        plan = Plan(graph)
-        sources = generate_all(plan, host(), checked_threads("cpu", None))
-        return _listing(plan, [source.text.rstrip() for source in sources])
+        for plan in _plans(graph):
+            sources = generate_all(plan, host(), checked_threads("cpu", None))
+            yield from _listing(plan, [source.text.rstrip() for source in sources])
+
+
+def _plans(graph: Graph) -> list[Plan]:
+    parts = [stage.graph for stage in cut_into_stages(graph)] if graph.bound_symbols else [graph]
+    return list(map(Plan, parts))
 
 
 def _listing(plan: Plan, texts: list[str]) -> Iterator[str]:

@@ -8,13 +8,16 @@ from fastpath.cpu.generation import generate
 from fastpath.cpu.source import KernelSource
 from fastpath.cpu.target import Target, host
 from fastpath.plan.planning import Plan
+from fastpath.plan.stages import cut_into_stages
 from fastpath.runtime.linking import Linkage
+from fastpath.runtime.pipeline import Pipeline
 from fastpath.runtime.program import Program
 from fastpath.runtime.team import available_cpus
 from refimpl.errors import InputError, UnsupportedError
 from refimpl.interpreter.backend import Progress
 from refimpl.interpreter.executor import require_graph
 from refimpl.ir.graph import Graph
+from refimpl.ir.types import is_narrow
 from refimpl.loading import load
 
 MAX_THREADS = 1024
@@ -22,14 +25,25 @@ MAX_THREADS = 1024
 
 def compile(
     graph: Graph | str | os.PathLike[str], /, device: str = "cpu", threads: int | None = None
-) -> Program:
+) -> Program | Pipeline:
     """A program that computes `graph`, or the graph in a file, for any values of its sizes.
 
     `threads` defaults to the number of CPUs that this process may use.
     """
     threads = checked_threads(device, threads)
     graph = load(graph) if isinstance(graph, str | os.PathLike) else require_graph(graph)
-    return build(Plan(graph), host(), threads)
+    return compile_stages(graph, threads)
+
+
+def compile_stages(graph: Graph, threads: int, progress: Progress = iter) -> Program | Pipeline:
+    """One program if that can take the graph's arguments and run to its end, or else several."""
+    if not graph.bound_symbols and not any(
+        is_narrow(it.type.dtype) for it in (*graph.inputs, *graph.results)
+    ):
+        return build(Plan(graph), host(), threads, progress)
+    stages = cut_into_stages(graph)
+    programs = [build(Plan(stage.graph), host(), threads, progress) for stage in stages]
+    return Pipeline(graph, stages, programs)
 
 
 def checked_threads(device: str, threads: int | None) -> int:

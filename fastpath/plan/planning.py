@@ -8,6 +8,8 @@ from fastpath.plan.fusion import fuse
 from fastpath.plan.indices import simplify
 from fastpath.plan.loops import tidy_loops
 from fastpath.plan.memory import plan_arena
+from fastpath.plan.narrow import as_bytes
+from refimpl.errors import UnsupportedError
 from refimpl.ir.graph import Graph
 from refimpl.loops.lowering import Launch
 from refimpl.loops.steps import Steps
@@ -18,7 +20,9 @@ from refimpl.passes.folding import constant_fold
 
 class Plan(Steps):
     def __init__(self, graph: Graph) -> None:
-        super().__init__(constant_fold(decompose(stamp(graph))), fuse, simplify)
+        if graph.bound_symbols:
+            raise UnsupportedError("a graph with a size that depends on data has no single plan")
+        super().__init__(constant_fold(as_bytes(decompose(stamp(graph)))), fuse, simplify)
         tidy = cache(tidy_loops)
         self.steps = [
             dataclasses.replace(step, kernel=tidy(step.kernel))

@@ -1,5 +1,5 @@
 """Composites: ops that keep a name, and are defined by their decomposition into primitives."""
 
-from refimpl.composites import convolution, quantisation, statistics
+from refimpl.composites import convolution, narrow, quantisation, statistics
 
-__all__ = ["convolution", "quantisation", "statistics"]
+__all__ = ["convolution", "narrow", "quantisation", "statistics"]

@@ -5,21 +5,33 @@ from collections.abc import Iterator
 import numpy as np
 
 from refimpl.composites.composite import Composite
+from refimpl.composites.narrow import convert
 from refimpl.ir.dims import Dim
 from refimpl.ir.op import Check, require, require_axis, require_kind
-from refimpl.ir.types import FLOAT32, FLOAT64, FLOATS, INT64, TensorType, accumulator_dtype
+from refimpl.ir.types import (
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    INT64,
+    UINT8,
+    TensorType,
+    accumulator_dtype,
+    integer_info,
+    is_narrow,
+    is_narrow_float,
+)
 from refimpl.loops.indices import replace_axes
 from refimpl.ops.along_axes import Matmul
 from refimpl.ops.movement import Slice
 from refimpl.ops.pointwise import Rint
 from refimpl.tensor import Tensor, maximum, minimum, where
 
-INT32, UINT8 = np.dtype("int32"), np.dtype("uint8")
+INT32 = np.dtype("int32")
 
 
 def _require_quantised(x: TensorType) -> None:
-    is_narrow_integer = x.dtype.kind in "iu" and x.dtype.itemsize <= 4
-    require(is_narrow_integer, f"a quantised value is an integer of 8, 16 or 32 bits, not {x}")
+    is_short_integer = x.dtype.kind in "iu" and x.dtype.itemsize <= 4
+    require(is_short_integer, f"a quantised value is an integer of 8, 16 or 32 bits, not {x}")
 
 
 def _clamped(x: Tensor, low: int, high: int) -> Tensor:
@@ -38,7 +50,8 @@ class Scaled(Composite, abstract=True):
 
     def require_groups(self, x: TensorType, scale: TensorType, zero_point: TensorType) -> None:
         require_kind(scale, FLOATS)
-        _require_quantised(zero_point)
+        if not is_narrow(zero_point.dtype):
+            _require_quantised(zero_point)
         require(self.block >= 0, f"the block size is negative, {self.block}")
         require(scale.rank == zero_point.rank, f"{scale} and {zero_point} differ in rank")
         if scale.rank:
@@ -77,7 +90,10 @@ class Quantize(Scaled):
 
     The scale and the zero point are scalars, or have an entry for each position along `axis`, or,
     unless `block` is 0, have the shape of x with an entry for each `block` along `axis`.
+    To a narrow float, the sum is rounded by `convert`, with its `overflow`, and not by rint.
     """
+
+    overflow: str = "saturate"
 
     def infer(self, x: TensorType, scale: TensorType, zero_point: TensorType) -> TensorType:
         self.require_groups(x, scale, zero_point)
@@ -85,11 +101,14 @@ class Quantize(Scaled):
         return TensorType(zero_point.dtype, x.shape)
 
     def decompose(self, x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
-        limits = np.iinfo(zero_point.dtype)
+        ratio = x / self.spread(scale, x)
+        if is_narrow_float(zero_point.dtype):
+            offset = self.spread(convert(zero_point, FLOAT64), x)
+            return convert(ratio.astype(FLOAT64) + offset, zero_point.dtype, self.overflow)
+        limits = integer_info(zero_point.dtype)
         exact = FLOAT32 if limits.bits <= 16 and x.dtype != FLOAT64 else FLOAT64
-        steps = (x / self.spread(scale, x)).then(Rint()).astype(exact)
-        shifted = steps + self.spread(zero_point, x).astype(exact)
-        return _clamped(shifted, limits.min, limits.max).astype(zero_point.dtype)
+        shifted = ratio.then(Rint()).astype(exact) + convert(self.spread(zero_point, x), exact)
+        return convert(_clamped(shifted, limits.min, limits.max), zero_point.dtype)
 
 
 class Dequantize(Scaled):
@@ -104,7 +123,8 @@ class Dequantize(Scaled):
 
     def decompose(self, q: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
         exact, wide = INT32 if q.dtype.itemsize <= 2 else INT64, accumulator_dtype(scale.dtype)
-        steps = q.astype(exact) - self.spread(zero_point, q).astype(exact)
+        exact = wide if is_narrow_float(q.dtype) else exact
+        steps = convert(q, exact) - convert(self.spread(zero_point, q), exact)
         return (steps.astype(wide) * self.spread(scale, q).astype(wide)).astype(scale.dtype)
 
 

@@ -9,7 +9,7 @@ from refimpl.composites.composite import Composite
 from refimpl.debugging.stepping import Stepper
 from refimpl.errors import TruefoldError, locate
 from refimpl.ir.graph import Graph, Node
-from refimpl.ir.op import Check, Control, Op, Primitive
+from refimpl.ir.op import BindSize, Check, Control, Op, Primitive
 from refimpl.ir.types import Array, Sizes, TensorType, type_of
 from refimpl.ops.pointwise import Pointwise
 from refimpl.ops.sources import Constant
@@ -24,6 +24,8 @@ def evaluate_graph(
     for node, dying in zip(graph.nodes, graph.last_uses, strict=True):
         operands = [values[value] for value in node.inputs]
         values.update(zip(node.outputs, evaluate(node, operands, sizes), strict=True))
+        if isinstance(node.op, BindSize):
+            sizes = {**sizes, node.op.symbol: int(operands[0])}
         del operands
         for value in dying:
             del values[value]
@@ -44,7 +46,7 @@ def _step(stepper: Stepper, node: Node, operands: Sequence[Array], sizes: Sizes)
     if isinstance(node.op, Control):
         return node.op.evaluate(partial(evaluate_graph, stepper=stepper), sizes, *operands)
     compute = partial(evaluate_node, node, operands, sizes)
-    if isinstance(node.op, Check | Constant):
+    if isinstance(node.op, BindSize | Check | Constant):
         return compute()
     return stepper.launch([node], list(zip(node.inputs, operands, strict=True)), compute)
 
@@ -52,6 +54,9 @@ def _step(stepper: Stepper, node: Node, operands: Sequence[Array], sizes: Sizes)
 def _evaluate(op: Op, operands: Sequence[Array], sizes: Sizes) -> list[Array]:
     if isinstance(op, Check):
         op.enforce(sizes)
+        return []
+    if isinstance(op, BindSize):
+        op.enforce(*operands)
         return []
     op = op.with_sizes(sizes)
     if isinstance(op, Control):

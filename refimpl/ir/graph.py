@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from refimpl.ir.dims import Symbol, as_atom
-from refimpl.ir.op import Control, Op
+from refimpl.ir.op import BindSize, Control, Op
 from refimpl.ir.types import Array, TensorType
 
 MAX_NODES = 1_000_000
@@ -96,6 +96,11 @@ class Graph:
         """The sizes that a call fixes through the shapes of its arguments."""
         found = (as_atom(dim) for value in self.inputs for dim in value.type.shape)
         return tuple(dict.fromkeys(atom for atom in found if isinstance(atom, Symbol)))
+
+    @cached_property
+    def bound_symbols(self) -> tuple[Symbol, ...]:
+        """The sizes that depend on data, and so get their values during a run."""
+        return tuple(node.op.symbol for node in self.nodes if isinstance(node.op, BindSize))
 
     @cached_property
     def last_uses(self) -> tuple[tuple[Value, ...], ...]:

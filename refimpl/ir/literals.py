@@ -6,7 +6,7 @@ import numpy as np
 
 from refimpl.errors import GraphError
 from refimpl.ir.op import require
-from refimpl.ir.types import Array, DType, TensorType, is_bfloat16
+from refimpl.ir.types import Array, DType, TensorType, is_bfloat16, is_narrow
 
 _MAX_LISTED_ELEMENTS = 64
 
@@ -29,14 +29,14 @@ def to_words(array: Array) -> list[str] | None:
 def from_numbers(numbers: Sequence[float], dtype: DType) -> Array:
     try:
         with np.errstate(all="ignore"):
-            return np.array(numbers, dtype)
+            return np.array(numbers).astype(dtype) if is_narrow(dtype) else np.array(numbers, dtype)
     except OverflowError as error:
         raise GraphError(f"bad array: {error}") from None
 
 
 def portable_dtype(dtype: DType) -> DType:
     """How files hold `dtype`: little-endian, and as unsigned bits if NumPy alone lacks it."""
-    kind = "u" if is_bfloat16(dtype) else dtype.kind
+    kind = "u" if is_bfloat16(dtype) or is_narrow(dtype) else dtype.kind
     return np.dtype(f"<{kind}{dtype.itemsize}")
 
 

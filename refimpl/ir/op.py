@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Self, dataclass_transform
 
 from refimpl.errors import GraphError, InputError
-from refimpl.ir.dims import Dim, Expr, Symbol, atoms, never_negative, substitute
-from refimpl.ir.types import Array, TensorType, kind_of
+from refimpl.ir.dims import Dim, Expr, Symbol, as_atom, atoms, never_negative, substitute
+from refimpl.ir.types import INT64, Array, TensorType, kind_of
 
 OPS: dict[str, type[Op]] = {}
 
@@ -141,6 +141,35 @@ class Check(Op):
             given = ", ".join(f"{name} = {sizes[name]}" for name in sorted(set(self.symbols())))
             needed = f"{self.left} {self.relation} {self.right}"
             raise InputError(f"{self.message}: {needed} does not hold with {given}")
+
+
+class BindSize(Op):
+    """Gives a new size the value of an int64 scalar, for all later nodes. It must not be negative.
+
+    It cannot be inside a region.
+    """
+
+    size: Dim
+    #: Types mention the size without reading any result of this node, so it must never be dropped.
+    has_effect = True
+
+    def infer(self, value: TensorType) -> tuple[TensorType, ...]:
+        require(isinstance(as_atom(self.size), Symbol), f"{self.size} is not the name of a size")
+        require(value == TensorType(INT64, ()), f"a size is an int64 scalar, not {value}")
+        return ()
+
+    def symbols(self) -> Iterator[Symbol]:
+        """It defines its size, and needs none."""
+        return iter(())
+
+    @property
+    def symbol(self) -> Symbol:
+        (symbol,) = super().symbols()
+        return symbol
+
+    def enforce(self, value: Array) -> None:
+        if value < 0:
+            raise InputError(f"size {self.size} cannot be negative, but the data makes it {value}")
 
 
 def python_name(op_name: str) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,7 +21,7 @@ Sizes: TypeAlias = Mapping[Symbol, int]
 
 MAX_RANK = 32
 
-BOOL, INT64 = np.dtype("bool"), np.dtype("int64")
+BOOL, INT64, UINT8 = np.dtype("bool"), np.dtype("int64"), np.dtype("uint8")
 FLOAT16, FLOAT32, FLOAT64 = np.dtype("float16"), np.dtype("float32"), np.dtype("float64")
 
 #: The dtypes that NumPy has itself, by their names in the text form.
@@ -30,27 +31,53 @@ DTYPES: Mapping[str, DType] = {
     **{f"f{8 * size}": np.dtype(f"f{size}") for size in (2, 4, 8)},
 }
 DTYPE_NAMES: Mapping[DType, str] = {dtype: name for name, dtype in DTYPES.items()}
-#: Every name that `dtype_named` knows.
+#: The names of the dtypes that can be computed with.
 TEXT_NAMES = (*DTYPES, "bf16")
+#: Narrow dtypes, which have the same names in `ml_dtypes` and in the text form. An element takes a
+#: byte. They can be moved, bitcast and converted, but not computed with.
+NARROW_FLOATS = (
+    *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"),
+    "float4_e2m1fn",
+)
+NARROW_INTEGERS = ("int4", "uint4", "int2", "uint2")
+NARROW_NAMES = (*NARROW_FLOATS, *NARROW_INTEGERS)
 
 # Families of dtypes, as strings of NumPy's kind codes.
 FLOATS, INTEGERS, NUMBERS, BITS, EVERY_KIND = "f", "iu", "iuf", "biu", "biuf"
+NARROW = "n"
+
+
+def _ml_dtypes(wanted: str) -> Any:
+    """The package of the dtypes that NumPy lacks, which is imported when one is asked for."""
+    with needs_extra("bfloat16", wanted):
+        import ml_dtypes
+    return ml_dtypes
+
+
+def _extra_dtype(name: str) -> DType:
+    dtype: DType = np.dtype(getattr(_ml_dtypes(name), name))
+    return dtype
 
 
 def bfloat16() -> DType:
-    """NumPy has no bfloat16 of its own, so its package is imported when one is asked for."""
-    with needs_extra("bfloat16", "bfloat16"):
-        import ml_dtypes
-    return np.dtype(ml_dtypes.bfloat16)
+    return _extra_dtype("bfloat16")
 
 
 def is_bfloat16(dtype: DType) -> bool:
     return dtype.type.__name__ == "bfloat16"
 
 
+def is_narrow(dtype: DType) -> bool:
+    return dtype.type.__name__ in NARROW_NAMES
+
+
+def is_narrow_float(dtype: DType) -> bool:
+    return dtype.type.__name__ in NARROW_FLOATS
+
+
 def kind_of(dtype: DType) -> str:
-    """NumPy's kind code. Use this for `dtype.kind`, which does not call bfloat16 a float."""
-    return "f" if is_bfloat16(dtype) else dtype.kind
+    """NumPy's kind code, or NARROW. `dtype.kind` is unreliable for dtypes that NumPy lacks."""
+    return "f" if is_bfloat16(dtype) else NARROW if is_narrow(dtype) else dtype.kind
 
 
 def is_float(dtype: DType) -> bool:
@@ -58,38 +85,42 @@ def is_float(dtype: DType) -> bool:
 
 
 def float_info(dtype: DType) -> Any:
-    """`np.finfo`, for bfloat16 too."""
-    if not is_bfloat16(dtype):
-        return np.finfo(dtype)
-    import ml_dtypes
+    """`np.finfo`, for bfloat16 and the narrow floats too."""
+    return (np if dtype in DTYPE_NAMES else _ml_dtypes(dtype.name)).finfo(dtype)
 
-    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+
+def integer_info(dtype: DType) -> Any:
+    """`np.iinfo`, for the narrow integers too."""
+    return (np if dtype in DTYPE_NAMES else _ml_dtypes(dtype.name)).iinfo(dtype)
 
 
 def dtype_named(name: str) -> DType | None:
     """The dtype that has this name in the text form, if one has."""
+    if name in NARROW_NAMES:
+        return _extra_dtype(name)
     return bfloat16() if name == "bf16" else DTYPES.get(name)
 
 
 def name_of(dtype: DType) -> str:
     """The name of a supported dtype in the text form."""
-    return "bf16" if is_bfloat16(dtype) else DTYPE_NAMES[dtype]
+    return "bf16" if is_bfloat16(dtype) else dtype.name if is_narrow(dtype) else DTYPE_NAMES[dtype]
 
 
 def as_dtype(dtype: DTypeLike | None) -> DType:
     """The supported dtype that `dtype` names, in the machine's byte order."""
-    if isinstance(dtype, str) and dtype == "bfloat16":
-        return bfloat16()
+    if isinstance(dtype, str) and dtype in ("bfloat16", *NARROW_NAMES):
+        return _extra_dtype(dtype)
     try:
         native = np.dtype(dtype).newbyteorder("=")
     except TypeError:
         raise GraphError(f"{dtype!r} is not a dtype") from None
     if native in DTYPE_NAMES:
         return DTYPES[DTYPE_NAMES[native]]
-    if is_bfloat16(native):
-        return bfloat16()
+    if is_bfloat16(native) or is_narrow(native):
+        return _extra_dtype(native.type.__name__)
     raise UnsupportedError(
-        f"dtype {native} is not supported (bool, integers, bfloat16 and float16/32/64 are)"
+        f"dtype {native} is not supported (bool, integers, bfloat16 and float16/32/64 are, "
+        "and for storage, float8, float4 and integers of 4 and 2 bits)"
     )
 
 
@@ -135,7 +166,7 @@ class TensorType:
     def rank(self) -> int:
         return len(self.shape)
 
-    @property
+    @cached_property
     def size(self) -> Dim:
         return product(self.shape)
 

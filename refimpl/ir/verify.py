@@ -6,7 +6,7 @@ from refimpl.errors import GraphError, TruefoldError, locate
 from refimpl.ir.builder import apply_type_rule
 from refimpl.ir.dims import Symbol, atoms
 from refimpl.ir.graph import Graph, Node, Value
-from refimpl.ir.op import Check, require
+from refimpl.ir.op import BindSize, Check, require
 from refimpl.ir.trees import flatten
 from refimpl.ir.types import type_of
 
@@ -28,6 +28,9 @@ def _verify_graph(graph: Graph, sizes: frozenset[Symbol]) -> None:
     for node in graph.nodes:
         try:
             _verify_node(node, defined, sizes, checks)
+            if isinstance(node.op, BindSize):
+                require(node.op.symbol not in sizes, f"size {node.op.size} already has a value")
+                sizes |= {node.op.symbol}
         except TruefoldError as error:
             locate(error, node.op.name, node.source)
             raise
@@ -67,10 +70,11 @@ def _verify_node(
         require(checked, f"nothing rules out that {check.message}")
     for region in node.regions.values():
         require(not region.updates and not region.state, "a region cannot have state or updates")
+        require(not region.bound_symbols, "a size cannot depend on data inside a branch or a loop")
         _verify_graph(region, sizes)
 
 
 def _require_bound(used: Iterable[object], sizes: frozenset[Symbol]) -> None:
     for atom in used:
         if isinstance(atom, Symbol) and atom not in sizes:
-            raise GraphError(f"size {atom} is not the size of any axis of an input")
+            raise GraphError(f"size {atom} is not the size of any axis of an input, nor bound yet")

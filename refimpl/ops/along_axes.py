@@ -7,7 +7,7 @@ import numpy as np
 
 from refimpl.ir.dims import as_atom
 from refimpl.ir.op import Accuracy, Check, Pattern, Primitive, require, require_axis, require_kind
-from refimpl.ir.types import FLOAT64, INT64, NUMBERS, Array, DType, TensorType, is_float
+from refimpl.ir.types import EVERY_KIND, FLOAT64, INT64, NUMBERS, Array, DType, TensorType, is_float
 from refimpl.loops.handlers import ops
 from refimpl.loops.indices import Index, Variable, loops_over, replace_axes
 from refimpl.loops.operands import Operand, Result, Scalar, Stage
@@ -74,6 +74,7 @@ class ArgReduce(Primitive):
 
     def infer(self, x: TensorType) -> TensorType:
         require(self.kind in ("max", "min"), f"the kind is max or min, not {self.kind!r}")
+        require_kind(x, EVERY_KIND)
         return TensorType(INT64, reduced_type(x, (self.axis,)).shape)
 
     def conditions(self, x: TensorType) -> list[Check]:
@@ -137,6 +138,7 @@ class Argsort(Primitive):
     accuracy, pattern = Accuracy.EXACT, Pattern.STAGED
 
     def infer(self, x: TensorType) -> TensorType:
+        require_kind(x, EVERY_KIND)
         require_axis(x, self.axis)
         return TensorType(INT64, x.shape)
 

@@ -12,11 +12,13 @@ from refimpl.ir.types import (
     EVERY_KIND,
     FLOATS,
     INTEGERS,
+    NARROW,
     NUMBERS,
     Array,
     DType,
     TensorType,
     is_float,
+    is_narrow,
     kind_of,
 )
 from refimpl.loops.handlers import ops
@@ -248,6 +250,7 @@ class Cast(Pointwise):
     kinds = EVERY_KIND
 
     def infer(self, *operands: TensorType) -> TensorType:
+        require(not is_narrow(self.dtype), f"{self.dtype} is made by convert, not by cast")
         return TensorType(self.dtype, super().infer(*operands).shape)
 
     def evaluate(self, *operands: Array) -> Array:
@@ -268,11 +271,12 @@ class Bitcast(Pointwise):
     """The bits of x read as another dtype of the same width."""
 
     dtype: DType
+    kinds = NUMBERS + NARROW
 
     def infer(self, *operands: TensorType) -> TensorType:
         x = super().infer(*operands)
         require(
-            kind_of(self.dtype) in NUMBERS and self.dtype.itemsize == x.dtype.itemsize,
+            kind_of(self.dtype) in self.kinds and self.dtype.itemsize == x.dtype.itemsize,
             f"{x.dtype} cannot be read as {self.dtype}",
         )
         return TensorType(self.dtype, x.shape)

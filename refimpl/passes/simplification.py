@@ -15,7 +15,7 @@ from refimpl.ir.graph import Graph, Node, Value
 from refimpl.ir.op import Op, Pattern
 from refimpl.ops.control import If
 from refimpl.ops.movement import Broadcast, Concat, Movement, Reshape, Slice, Transpose
-from refimpl.ops.pointwise import Add, Cast, Div, Mul, Pointwise, Sub
+from refimpl.ops.pointwise import Add, Bitcast, Cast, Div, Mul, Pointwise, Sub
 from refimpl.ops.sources import Constant
 from refimpl.ops.transcendental import Pow
 from refimpl.passes.dead_code import remove_dead_code
@@ -141,7 +141,7 @@ def _view_of_uniform(s: Simplifier, op: Movement, x: Value, *_: Value) -> Value 
 
 
 RULES: list[tuple[Any, Callable[..., Value | None]]] = [
-    (Cast | Reshape | Broadcast | Slice | Concat, _changes_nothing),
+    (Bitcast | Cast | Reshape | Broadcast | Slice | Concat, _changes_nothing),
     (Reshape | Broadcast, _merge_alike),
     (Transpose, _merge_transposes),
     (Constant, _store_uniform_once),

@@ -3,6 +3,14 @@
 from refimpl.errors import needs_extra
 
 with needs_extra("onnx", "reading ONNX"):
-    from refimpl.frontends.onnx import convolution, layers, pointwise, quantisation, structure
+    from refimpl.frontends.onnx import (
+        casts,
+        convolution,
+        layers,
+        pointwise,
+        quantisation,
+        selection,
+        structure,
+    )
 
-__all__ = ["convolution", "layers", "pointwise", "quantisation", "structure"]
+__all__ = ["casts", "convolution", "layers", "pointwise", "quantisation", "selection", "structure"]

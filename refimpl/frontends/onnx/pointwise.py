@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
-from refimpl.frontends.onnx.converters import CONVERTERS, Context, converts, dtype_from_onnx
+from refimpl.frontends.onnx.converters import CONVERTERS, Context, converts
 from refimpl.frontends.shared import arithmetic
 from refimpl.ir.op import OPS
 from refimpl.ir.types import FLOAT64, accumulator_dtype, is_float
@@ -48,18 +48,6 @@ def _without_attributes(function: Callable[..., Tensor], _: Context, *operands: 
 
 
 CONVERTERS |= {name: partial(_without_attributes, it) for name, it in _FUNCTIONS.items()}
-
-
-@converts("Cast")
-def cast(_: Context, x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return x.astype(dtype_from_onnx(to))  # the other attributes concern float8 alone
-
-
-@converts("CastLike")
-def cast_like(
-    _: Context, x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up"
-) -> Tensor:
-    return x.astype(like.dtype)
 
 
 @converts("Erf")

@@ -1,19 +1,24 @@
 """ONNX's ops on quantised tensors."""
 
+from typing import Any
+
 import numpy as np
 
+from refimpl.composites.narrow import convert
 from refimpl.composites.quantisation import (
-    UINT8,
+    INT32,
     Dequantize,
     DynamicQuantize,
     IntegerMatmul,
     Quantize,
-    Scaled,
 )
-from refimpl.frontends.onnx.converters import Context, converts, dtype_from_onnx
-from refimpl.frontends.shared.shapes import as_matrices, normal_axis
+from refimpl.errors import UnsupportedError
+from refimpl.frontends.onnx.converters import Context, converts, dtype_from_onnx, scalar
+from refimpl.frontends.onnx.convolution import conv
+from refimpl.frontends.shared.shapes import as_matrices, matmul, normal_axis, take_slice
+from refimpl.ir.dims import Dim
 from refimpl.ir.op import require
-from refimpl.ir.types import FLOAT64, DType, is_float
+from refimpl.ir.types import FLOAT32, FLOAT64, UINT8, DType, is_float, is_narrow
 from refimpl.tensor import Tensor, constant
 
 
@@ -26,12 +31,12 @@ def _or_zeros(zero_point: Tensor | None, dtype: DType, scale: Tensor) -> Tensor:
     return zero_point or constant(scale.builder, np.zeros((), dtype)).broadcast_to(scale.shape)
 
 
-def _scaled(
-    record: type[Scaled], x: Tensor, scale: Tensor, zero_point: Tensor, axis: int, block: int
-) -> Tensor:
-    scale, zero_point = _scalar_if_single(scale), _scalar_if_single(zero_point)
-    op = record(normal_axis(axis, x.rank), block) if scale.rank else record(0, 0)
-    return x.then(op, scale, zero_point)
+def _groups(x: Tensor, scale: Tensor, axis: int, block: int) -> tuple[int, int]:
+    return (normal_axis(axis, x.rank), block) if _scalar_if_single(scale).rank else (0, 0)
+
+
+def _computable(scale: Tensor) -> Tensor:
+    return convert(scale, FLOAT32) if is_narrow(scale.dtype) else scale
 
 
 @converts("QuantizeLinear")
@@ -45,15 +50,17 @@ def quantize_linear(
     block_size: int = 0,
     output_dtype: int = 0,
     precision: int = 0,
-    saturate: int = 1,  # concerns float8 alone
+    saturate: int = 1,
 ) -> Tensor:
     dtype = dtype_from_onnx(output_dtype) if output_dtype else UINT8
     zero_point = _or_zeros(zero_point, dtype, scale)
     require(not output_dtype or zero_point.dtype == dtype, f"the zero point must be {dtype}")
+    scale = _computable(scale)
     of_scale = scale.dtype if is_float(scale.dtype) else FLOAT64
     divide_in = dtype_from_onnx(precision) if precision else of_scale
     x, scale = x.astype(divide_in), scale.astype(divide_in)
-    return _scaled(Quantize, x, scale, zero_point, axis, block_size)
+    op = Quantize(*_groups(x, scale, axis, block_size), "saturate" if saturate else "special")
+    return x.then(op, _scalar_if_single(scale), _scalar_if_single(zero_point))
 
 
 @converts("DequantizeLinear")
@@ -67,8 +74,13 @@ def dequantize_linear(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Tensor:
-    scale = scale.astype(dtype_from_onnx(output_dtype)) if output_dtype else scale
-    return _scaled(Dequantize, q, scale, _or_zeros(zero_point, q.dtype, scale), axis, block_size)
+    scale = _computable(scale)
+    dtype = dtype_from_onnx(output_dtype) if output_dtype else scale.dtype
+    if scale.dtype != dtype:  # the result's dtype might not hold the scale
+        scale = scale.astype(FLOAT32)
+    zero_point = _scalar_if_single(_or_zeros(zero_point, q.dtype, scale))
+    op = Dequantize(*_groups(q, scale, axis, block_size))
+    return q.then(op, _scalar_if_single(scale), zero_point).astype(dtype)
 
 
 @converts("DynamicQuantizeLinear")
@@ -95,3 +107,108 @@ def matmul_integer(
         require(b.rank > 1, f"the zero point of a vector is a scalar, not {b_zero.type}")
         b_zero = as_matrices(a, b_zero.broadcast_to((*b.shape[:-2], 1, b.shape[-1])))[1]
     return left.then(IntegerMatmul(), right, a_zero, b_zero).reshape(shape)
+
+
+def _requantised(sums: Tensor, scales: Tensor, y_scale: Tensor, y_zero: Tensor) -> Tensor:
+    """Integer sums of products, each worth `scales`, in the quantisation of the result."""
+    real = sums.astype(FLOAT64) * scales
+    return real.then(Quantize(0, 0), scalar(y_scale).astype(FLOAT64), scalar(y_zero))
+
+
+@converts("QLinearMatMul")
+def qlinear_matmul(
+    context: Context,
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero: Tensor,
+    y_scale: Tensor,
+    y_zero: Tensor,
+) -> Tensor:
+    a_scale, b_scale = (_scalar_if_single(it).astype(FLOAT64) for it in (a_scale, b_scale))
+    has_matrices = min(a.rank, b.rank) > 1
+    require(has_matrices or a_scale.rank == b_scale.rank == 0, "with a vector, scales are scalars")
+    of_rows = a_scale.reshape((*a_scale.shape, 1)) if a_scale.rank == 1 else a_scale
+    sums = matmul_integer(context, a, b, a_zero, b_zero)
+    return _requantised(sums, of_rows * b_scale, y_scale, y_zero)
+
+
+def _per_channel(parameter: Tensor, later_axes: int) -> Tensor:
+    return parameter.reshape((parameter.type.size, *(1,) * later_axes))
+
+
+@converts("ConvInteger")
+def conv_integer(
+    context: Context,
+    x: Tensor,
+    w: Tensor,
+    x_zero: Tensor | None = None,
+    w_zero: Tensor | None = None,
+    **attributes: Any,
+) -> Tensor:
+    """Zero points are subtracted first, so that the padding stands for a real zero."""
+    x_steps = x.astype(INT32) - scalar(x_zero or x.scalar(0)).astype(INT32)
+    w_steps = w.astype(INT32) - _per_channel(w_zero or w.scalar(0), w.rank - 1).astype(INT32)
+    return conv(context, x_steps, w_steps, **attributes)
+
+
+@converts("QLinearConv")
+def qlinear_conv(
+    context: Context,
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Tensor,
+    w: Tensor,
+    w_scale: Tensor,
+    w_zero: Tensor,
+    y_scale: Tensor,
+    y_zero: Tensor,
+    bias: Tensor | None = None,
+    **attributes: Any,
+) -> Tensor:
+    sums = conv_integer(context, x, w, x_zero, w_zero, **attributes)
+    sums = sums if bias is None else sums + _per_channel(bias, x.rank - 2)
+    scales = scalar(x_scale).astype(FLOAT64) * _per_channel(w_scale, x.rank - 2).astype(FLOAT64)
+    return _requantised(sums, scales, y_scale, y_zero)
+
+
+def _unpacked(packed: Tensor, bits: int, rows: int, length: Dim) -> Tensor:
+    """The first `length` numbers of each row of bytes, in which the lowest bits come first."""
+    width, shifts = packed.type.size // rows, np.arange(0, 8, bits, dtype=UINT8)
+    numbers = packed.reshape((rows, width, 1)) >> constant(packed.builder, shifts)
+    return take_slice((numbers & (2**bits - 1)).reshape((rows, width * len(shifts))), 1, 0, length)
+
+
+@converts("com.microsoft.MatMulNBits")
+def matmul_n_bits(
+    context: Context,
+    a: Tensor,
+    b: Tensor,
+    scales: Tensor,
+    zero_points: Tensor | None = None,
+    group_indices: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,  # it permits less accuracy, and demands none
+) -> Tensor:
+    """a @ w.T, where b holds w [N, K] packed, with a scale for each block of a row."""
+    if group_indices is not None or bits not in (2, 4, 8):
+        raise UnsupportedError("it must have 2, 4 or 8 bits, and no g_idx")
+    require(b.dtype == UINT8 and min(K, N, block_size) > 0, "it needs uint8 and positive sizes")
+    blocks, dequantize = -(-K // block_size), Dequantize(1, block_size)
+    steps, scales = _unpacked(b, bits, N, K).reshape((N, K)), scales.reshape((N, blocks))
+    if zero_points is None:
+        w = steps.then(dequantize, scales, b.scalar(2 ** (bits - 1)).broadcast_to(scales.shape))
+    elif zero_points.dtype == UINT8:
+        w = steps.then(dequantize, scales, _unpacked(zero_points, bits, N, blocks))
+    else:  # these are floats, and need not be whole
+        w = steps.then(dequantize, scales, _or_zeros(None, UINT8, scales))
+        w = w - dequantize.spread(zero_points.reshape(scales.shape) * scales, w)
+    product = matmul(a, w.transpose([1, 0]))
+    return product if bias is None else product + bias

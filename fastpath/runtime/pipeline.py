@@ -1,0 +1,41 @@
+"""Programs that run one after another, each with the sizes that those before it found."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fastpath.plan.narrow import view_as_bytes
+from fastpath.plan.stages import Stage
+from fastpath.runtime.program import Program
+from refimpl.interpreter.evaluation import evaluate_node
+from refimpl.interpreter.executor import Executor
+from refimpl.ir.graph import Graph
+from refimpl.ir.op import BindSize
+from refimpl.ir.types import BOOL, Array, Sizes
+
+
+class Pipeline(Executor):
+    """A compiled graph whose sizes depend on data, or that takes or returns narrow dtypes."""
+
+    def __init__(self, graph: Graph, stages: Sequence[Stage], programs: Sequence[Program]) -> None:
+        super().__init__(graph)
+        self.threads, self.programs = programs[0].threads, programs
+        self._stages = stages
+
+    def __repr__(self) -> str:
+        return f"<Pipeline of {len(self.programs)} program(s): {self.graph!r}>"
+
+    def _execute(self, arrays: Sequence[Array], sizes: Sizes) -> list[Array]:
+        values, sizes = dict(zip(self.graph.inputs, arrays, strict=True)), dict(sizes)
+        for stage, program in zip(self._stages, self.programs, strict=True):
+            taken = (view_as_bytes(values[value]) for value in stage.taken)
+            carriers = (np.empty((0, sizes[symbol]), BOOL) for symbol in stage.symbols)
+            pairs = zip(stage.given, program(*taken, *carriers), strict=True)
+            results = [array.view(value.type.dtype) for value, array in pairs]
+            values.update(zip(stage.given, results, strict=True))
+            for node in stage.binders:
+                assert isinstance(node.op, BindSize)
+                size = values[node.inputs[0]]
+                evaluate_node(node, [size], sizes)  # which refuses a negative size
+                sizes[node.op.symbol] = int(size)
+        return results

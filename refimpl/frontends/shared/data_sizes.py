@@ -1,0 +1,75 @@
+"""Sizes that depend on data, and the selections that have such sizes."""
+
+from collections.abc import Sequence
+from itertools import count
+
+from refimpl.errors import UnsupportedError
+from refimpl.frontends.shared.shapes import positions_along, take_slice
+from refimpl.ir.dims import Dim, atoms, product, symbol
+from refimpl.ir.op import BindSize
+from refimpl.ir.types import BOOL, INT64
+from refimpl.ops.along_axes import Cumulate
+from refimpl.ops.indexed import Scatter
+from refimpl.ops.pointwise import Quot, Rem
+from refimpl.tensor import Tensor, apply, maximum, minimum, where
+
+#: Longer than any axis, and small enough that sums of a few such sizes fit in 64 bits.
+_FAR = 2**48
+
+
+def bind_sizes(x: Tensor) -> list[Dim]:
+    """A new size for each element of an integer tensor. A negative one raises in the run."""
+    return _bind(_elements(x))
+
+
+def bind_integers(x: Tensor) -> list[Dim]:
+    """The same for positions, which may be negative. Each is the difference of two sizes."""
+    elements = [maximum(minimum(it, _FAR), -_FAR) for it in _elements(x)]
+    sizes = _bind([maximum(signed, 0) for it in elements for signed in (it, -it)])
+    return [above - below for above, below in zip(sizes[::2], sizes[1::2], strict=True)]
+
+
+def _elements(x: Tensor) -> list[Tensor]:
+    length = x.type.size
+    if not isinstance(length, int) or x.dtype.kind not in "iu":
+        raise UnsupportedError(f"sizes must be a fixed number of integers, not {x.type}")
+    flat = x.astype(INT64).reshape([length])
+    return [take_slice(flat, 0, at, at + 1).reshape(()) for at in range(length)]
+
+
+def _bind(scalars: Sequence[Tensor]) -> list[Dim]:
+    """The binders are emitted side by side, so compiled code stops once for all of them."""
+    sizes: list[Dim] = []
+    for scalar in scalars:
+        builder = scalar.builder
+        if builder.depth:
+            raise UnsupportedError("a size cannot depend on data inside a branch or a loop")
+        declared = (dim for value in builder.inputs.values() for dim in value.type.shape)
+        taken = {atom.expr for dim in declared for atom in atoms(dim)}
+        taken.update(node.op.symbol.expr for node in builder.nodes if isinstance(node.op, BindSize))
+        sizes.append(
+            next(it for number in count() if (it := symbol(f"found{number}")) not in taken)
+        )
+        builder.emit_many(BindSize(sizes[-1]), [scalar.value])
+    return sizes
+
+
+def flat_nonzero(x: Tensor) -> Tensor:
+    """The positions, in row-major order, of the elements that are not zero."""
+    mask = x.astype(BOOL).reshape([x.type.size])
+    ones = mask.astype(INT64)
+    (found,) = bind_sizes(ones.reduce("add", [0]))
+    # Each position goes to its rank among those chosen, and the others to a spare slot at the end.
+    slots = where(mask, ones.then(Cumulate("add", 0)) - 1, -1)
+    room = ones.scalar(0).broadcast_to([found + 1])
+    return take_slice(room.then(Scatter(0, "set"), positions_along(mask, 0), slots), 0, 0, found)
+
+
+def nonzero(x: Tensor) -> list[Tensor]:
+    """For each axis, the positions along it of the elements that are not zero."""
+    flat = flat_nonzero(x)
+    strides = (product(x.shape[axis + 1 :]) for axis in range(x.rank))
+    return [
+        apply(Rem(), apply(Quot(), flat, stride), size)
+        for stride, size in zip(strides, x.shape, strict=True)
+    ]
