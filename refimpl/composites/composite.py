@@ -1,12 +1,12 @@
 """What a composite's record must say."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar
 
 from refimpl.ir.builder import Builder
 from refimpl.ir.graph import Graph, Value
-from refimpl.ir.op import Op
-from refimpl.ir.types import TensorType
+from refimpl.ir.op import Check, Op, require
+from refimpl.ir.types import Shape, TensorType
 from refimpl.tensor import Tensor
 
 
@@ -23,3 +23,12 @@ class Composite(Op, abstract=True):
         builder = Builder()
         inputs = [builder.input(f"x{position}", it) for position, it in enumerate(types)]
         return builder.finish(self.expand(builder, inputs))
+
+
+def broadcasts_to(operand: TensorType, shape: Shape) -> Iterator[Check]:
+    """The conditions under which `operand` stretches to `shape`."""
+    problem = f"{operand} does not broadcast to {list(shape)}"
+    require(operand.rank <= len(shape), problem)
+    for size, wanted in zip(reversed(operand.shape), reversed(shape), strict=False):
+        if size != 1:
+            yield Check(size, "==", wanted, problem)

@@ -80,7 +80,8 @@ def stamp_node(node: Node) -> Node:
     if node.regions:
         changes: dict[str, object] = {name: stamp(region) for name, region in node.regions.items()}
     elif getattr(op, "precision", None) == "" and node.outputs[0].type.dtype == FLOAT32:
-        changes = {"precision": str(current_format(op.name) or "ieee")}
+        setting = op.name if op.name in _PRODUCTS else "matmul"  # for composites that hold one
+        changes = {"precision": str(current_format(setting) or "ieee")}
     else:
         return node
     return dataclasses.replace(node, op=type(op)(**op.attributes | changes))

@@ -1,0 +1,59 @@
+"""What convolution and pooling share: a window that slides over the spatial axes."""
+
+from collections.abc import Iterator
+
+from refimpl.composites.composite import Composite
+from refimpl.ir.dims import Dim
+from refimpl.ir.op import Check, require
+from refimpl.ir.types import Shape, TensorType
+from refimpl.ops.movement import Pad, Slice, Window
+from refimpl.tensor import Tensor
+
+
+def spans(window: Shape, dilations: tuple[int, ...]) -> Shape:
+    """How many positions a dilated window reaches across, along each axis."""
+    return tuple((size - 1) * step + 1 for size, step in zip(window, dilations, strict=True))
+
+
+class Sliding(Composite, abstract=True):
+    """An op on the windows of x [batch, channels, *space], padded `before` and `after`."""
+
+    strides: tuple[int, ...]
+    before: tuple[Dim, ...]
+    after: tuple[Dim, ...]
+    dilations: tuple[int, ...]
+
+    def places(self, x: TensorType, window: Shape) -> Shape:
+        """In how many places the window stops, along each spatial axis."""
+        count = x.rank - 2
+        require(len(window) == count > 0, f"the window {list(window)} does not suit {x}")
+        for name in "strides", "before", "after", "dilations":
+            require(len(self.attributes[name]) == count, f"{name} needs {count} entries, for {x}")
+        require(min(*self.strides, *self.dilations) > 0, "strides and dilations must be positive")
+        slacks = self._slacks(x, window)
+        require(all(not isinstance(it, int) or it >= 0 for it in slacks), _misfit(x, window))
+        return tuple(it // stride + 1 for it, stride in zip(slacks, self.strides, strict=True))
+
+    def window_fits(self, x: TensorType, window: Shape) -> Iterator[Check]:
+        yield from (Check(0, "<=", it, "a padding is negative") for it in self.before + self.after)
+        yield from (Check(1, "<=", it, "the window is empty") for it in window)
+        yield from (Check(0, "<=", it, _misfit(x, window)) for it in self._slacks(x, window))
+
+    def _slacks(self, x: TensorType, window: Shape) -> list[Dim]:
+        """How far the window can move along each axis."""
+        reach = spans(window, self.dilations)
+        axes = zip(self.before, x.shape[2:], self.after, reach, strict=True)
+        return [before + size + after - span for before, size, after, span in axes]
+
+    def windows(self, x: Tensor, window: Shape, fill: float) -> Tensor:
+        """A view of x as [batch, channels, *places, *window], with `fill` for the padding."""
+        shape = (*x.shape[:2], *self.places(x.type, window), *window)
+        if any(it != 0 for it in self.before + self.after):
+            x = x.then(Pad((0, 0, *self.before), (0, 0, *self.after)), x.scalar(fill))
+        for axis, span in enumerate(spans(window, self.dilations), 2):
+            x = x.then(Window(axis, span))
+        return x.then(Slice((0,) * x.rank, (1, 1, *self.strides, *self.dilations), shape))
+
+
+def _misfit(x: TensorType, window: Shape) -> str:
+    return f"the window {list(window)} does not fit in {x}"
