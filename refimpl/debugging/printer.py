@@ -22,11 +22,6 @@ from refimpl.loops.handlers import NullHandler, V
 
 DEFAULT_FOLDER = "truefold-debug"
 
-# A miss in `os.environ` raises inside, which takes a sixth of a small call. So every call asks the
-# dict behind it instead, where there is one.
-_RAW_ENVIRONMENT = getattr(os.environ, "_data", os.environ)
-_RAW_SWITCH = getattr(os.environ, "encodekey", str)("TRUEFOLD_DEBUG")
-
 
 class NaNError(TruefoldError, FloatingPointError):
     """A launch gave a NaN while the debug printer was told to stop at one."""
@@ -135,7 +130,7 @@ def active_watcher() -> Watcher | None:
     """The watcher of a call that starts now: the innermost scope's, or else the environment's."""
     watcher = V.debug
     if isinstance(watcher, NullHandler):
-        if _RAW_SWITCH not in _RAW_ENVIRONMENT:
+        if "TRUEFOLD_DEBUG" not in os.environ:
             return None
         watcher = _from_environment()
     return watcher if watcher.is_active else None
