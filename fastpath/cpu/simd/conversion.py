@@ -56,8 +56,14 @@ def _saturate(x: Lanes, dtype: DType) -> Lanes:
         full_name = f"llvm.{name}.sat.{mangled(wide)}.{mangled(x.value.type)}"
         return x.holding(call(x.builder, full_name, wide, x.value), INT64)
 
-    signed = truncate("fptosi")
-    return (x >= 2.0**63).select(truncate("fptoui"), signed) if dtype == _UINT64 else signed
+    def any_size() -> Lanes:
+        signed = truncate("fptosi")
+        return (x >= 2.0**63).select(truncate("fptoui"), signed) if dtype == _UINT64 else signed
+
+    # Only this much is one instruction on every CPU.
+    return (abs(x) < 2.0**31).if_all(
+        lambda: _resize(x.convert("fptosi", np.dtype("int32")), INT64), any_size
+    )
 
 
 def _as_sticky_double(x: Lanes) -> Lanes:

@@ -14,7 +14,7 @@ from fastpath.cpu.simd import coefficients
 from fastpath.cpu.simd.arithmetic import by_c_library
 from fastpath.cpu.simd.binding import word
 from fastpath.cpu.simd.conversion import cast
-from fastpath.cpu.simd.lanes import Lanes, choose
+from fastpath.cpu.simd.lanes import Lanes
 from refimpl.ir.op import OPS, Accuracy
 from refimpl.ir.types import FLOAT64, accumulator_dtype
 
@@ -127,10 +127,7 @@ def _sine(x: Lanes, name: str, quarter_turns: int) -> Lanes:
         result = (quadrant & 2).equals(0).select(result, -result)
         return result if quarter_turns else x.equals(0).select(x, result)
 
-    all_near = x.builder.not_((~(abs(x) < 2.0**30)).any())
-    return x.holding(
-        choose(x.builder, all_near, lambda: near().value, lambda: by_c_library(name, x).value)
-    )
+    return (abs(x) < 2.0**30).if_all(near, lambda: by_c_library(name, x))
 
 
 _ANY_FLOAT: dict[str, Callable[[Lanes], Lanes]] = {
@@ -172,10 +169,17 @@ def power(x: Lanes, y: Lanes) -> Lanes:
     products = cast(products, x.dtype)
     is_product = y.equals(2) | y.equals(3) | y.equals(4)
 
-    def general() -> Lanes:
-        return is_product.select(products, by_c_library("pow", x, y))
+    return is_product.if_all(
+        lambda: products, lambda: is_product.select(products, _any_power(x, y))
+    )
 
-    all_products = x.builder.not_((~is_product).any())
-    return x.holding(
-        choose(x.builder, all_products, lambda: products.value, lambda: general().value)
+
+def _any_power(x: Lanes, y: Lanes) -> Lanes:
+    if x.dtype == FLOAT64:
+        return by_c_library("pow", x, y)
+    # float64 has the spare bits that the exponential magnifies away. C knows the special cases.
+    is_plain = (x.bits() >= 0) & (x < np.inf) & (abs(y) < np.inf) & ~y.equals(0)
+    return is_plain.if_all(
+        lambda: cast(exp(log(cast(x, FLOAT64)) * cast(y, FLOAT64)), x.dtype),
+        lambda: by_c_library("pow", x, y),
     )

@@ -137,6 +137,18 @@ class Lanes:
         packed = self.builder.bitcast(self.value, ir.IntType(self.count))
         return self.builder.icmp_unsigned("!=", packed, packed.type(0))
 
+    def if_all(self, usual: Callable[[], Lanes], rare: Callable[[], Lanes]) -> Lanes:
+        """Branch: `usual()` if this mask is true in every lane, and otherwise `rare()`."""
+        dtypes = []
+
+        def value_of(arm: Callable[[], Lanes]) -> Any:
+            dtypes.append((result := arm()).dtype)
+            return result.value
+
+        is_usual = self.builder.not_((~self).any())
+        merged = choose(self.builder, is_usual, lambda: value_of(usual), lambda: value_of(rare))
+        return self.holding(merged, dtypes[0])
+
     def llvm(self, name: str, *others: Any) -> Lanes:
         """The intrinsic `llvm.name`, whose operands and result have one type."""
         values = [vector.value for vector in self.beside(*others)]
