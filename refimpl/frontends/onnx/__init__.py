@@ -5,12 +5,30 @@ from refimpl.errors import needs_extra
 with needs_extra("onnx", "reading ONNX"):
     from refimpl.frontends.onnx import (
         casts,
+        control,
         convolution,
+        indexing,
         layers,
         pointwise,
         quantisation,
+        randomness,
+        reductions,
         selection,
+        sequences,
         structure,
     )
 
-__all__ = ["casts", "convolution", "layers", "pointwise", "quantisation", "selection", "structure"]
+__all__ = [
+    "casts",
+    "control",
+    "convolution",
+    "indexing",
+    "layers",
+    "pointwise",
+    "quantisation",
+    "randomness",
+    "reductions",
+    "selection",
+    "sequences",
+    "structure",
+]

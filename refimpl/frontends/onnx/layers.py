@@ -1,81 +1,19 @@
-"""ONNX's reductions, products and normalisations."""
+"""ONNX's products and normalisations."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from refimpl.composites.statistics import Mean, Softmax
 from refimpl.frontends.onnx.converters import CONVERTERS, Context, converts, dtype_from_onnx
 from refimpl.frontends.shared import shapes
-from refimpl.frontends.shared.shapes import normal_axes, normal_axis
+from refimpl.frontends.shared.shapes import normal_axis
 from refimpl.ir.dims import product
 from refimpl.ir.op import require
-from refimpl.ir.types import accumulator_dtype, is_float
+from refimpl.ir.types import FLOAT64, accumulator_dtype, is_float
 from refimpl.ops.along_axes import ArgReduce
-from refimpl.ops.pointwise import Quot, Sqrt
+from refimpl.ops.pointwise import Sqrt
 from refimpl.ops.transcendental import Exp, Log1p
-from refimpl.tensor import Tensor, apply, where
-
-Axes = tuple[int, ...]
-
-
-def _mean(x: Tensor, axes: Axes) -> Tensor:
-    if is_float(x.dtype):
-        return x.then(Mean(axes))
-    return apply(Quot(), x.reduce("add", axes), product(x.shape[axis] for axis in axes))
-
-
-_REDUCTIONS: dict[str, Callable[[Tensor, Axes], Tensor]] = {
-    "ReduceMean": _mean,
-    "ReduceSum": lambda x, axes: x.reduce("add", axes),
-    "ReduceProd": lambda x, axes: x.reduce("mul", axes),
-    "ReduceMax": lambda x, axes: x.reduce("max", axes),
-    "ReduceMin": lambda x, axes: x.reduce("min", axes),
-    "ReduceL1": lambda x, axes: abs(x).reduce("add", axes),
-    "ReduceL2": lambda x, axes: (x * x).reduce("add", axes).then(Sqrt()),
-    "ReduceSumSquare": lambda x, axes: (x * x).reduce("add", axes),
-}
-
-
-def _reduce(
-    function: Callable[[Tensor, Axes], Tensor],
-    context: Context,
-    data: Tensor,
-    axes: Any = None,
-    *,
-    keepdims: int = 1,
-    noop_with_empty_axes: int = 0,
-) -> Tensor:
-    listed = [] if axes is None else context.integers(axes, "axes")
-    chosen = tuple(
-        sorted(normal_axes(listed if listed or noop_with_empty_axes else None, data.rank))
-    )
-    result = function(data.astype(accumulator_dtype(data.dtype)), chosen).astype(data.dtype)
-    return result if keepdims else result.without_axes(chosen)
-
-
-CONVERTERS |= {name: partial(_reduce, function) for name, function in _REDUCTIONS.items()}
-
-
-def _position(
-    kind: str,
-    _: Context,
-    data: Tensor,
-    *,
-    axis: int = 0,
-    keepdims: int = 1,
-    select_last_index: int = 0,
-) -> Tensor:
-    axis = normal_axis(axis, data.rank)
-    if select_last_index:
-        backwards = shapes.take_slice(data, axis, None, None, -1)
-        result = -backwards.then(ArgReduce(kind, axis)) + (data.shape[axis] - 1)
-    else:
-        result = data.then(ArgReduce(kind, axis))
-    return result if keepdims else result.without_axes([axis])
-
-
-CONVERTERS |= {"ArgMax": partial(_position, "max"), "ArgMin": partial(_position, "min")}
+from refimpl.tensor import Tensor, where
 
 
 def _log_softmax(x: Tensor, axis: int) -> Tensor:
@@ -85,6 +23,10 @@ def _log_softmax(x: Tensor, axis: int) -> Tensor:
     others = where(shifted.equals(0), 0, shifted.then(Exp())).reduce("add", [axis])
     ties = shifted.equals(0).astype(wide.dtype).reduce("add", [axis]) - 1
     return (shifted - (others + ties).then(Log1p())).astype(x.dtype)
+
+
+def _hardmax(x: Tensor, axis: int) -> Tensor:
+    return shapes.positions_along(x, axis).equals(x.then(ArgReduce("max", axis))).astype(x.dtype)
 
 
 def _normalised(
@@ -102,6 +44,7 @@ def _normalised(
 
 
 CONVERTERS["Softmax"] = partial(_normalised, lambda x, axis: x.then(Softmax(axis)))
+CONVERTERS["Hardmax"] = partial(_normalised, _hardmax)
 CONVERTERS["LogSoftmax"] = partial(_normalised, _log_softmax)
 
 
@@ -125,8 +68,14 @@ def gemm(
     require(b.rank == 2, f"B must be a matrix, not {b.type}")
     if transA and a.rank > 1:
         a = a.transpose([*range(a.rank - 2), a.rank - 1, a.rank - 2])
-    result = shapes.matmul(a, b.transpose([1, 0]) if transB else b) * alpha
-    return result if c is None or beta == 0 else result + (c * beta).broadcast_to(result.shape)
+    result = shapes.matmul(a, b.transpose([1, 0]) if transB else b)
+    is_whole = all(float(it).is_integer() and 0 <= it < 2**31 for it in (alpha, beta))
+    wide = a.dtype if is_float(a.dtype) or is_whole else FLOAT64  # an integer has no half
+    result = result.astype(wide) * alpha
+    if c is not None and beta != 0:
+        require(c.dtype == a.dtype, f"C must be {a.dtype}, not {c.type}")
+        result = result + (c.astype(wide) * beta).broadcast_to(result.shape)
+    return result.astype(a.dtype)
 
 
 @converts("LayerNormalization")

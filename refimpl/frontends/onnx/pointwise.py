@@ -5,16 +5,18 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
-from refimpl.frontends.onnx.converters import CONVERTERS, Context, converts
+import numpy as np
+
+from refimpl.frontends.onnx.converters import CONVERTERS, Context, converts, dtype_from_onnx
 from refimpl.frontends.shared import arithmetic
-from refimpl.ir.op import OPS
-from refimpl.ir.types import FLOAT64, accumulator_dtype, is_float
-from refimpl.ops.pointwise import Quot, Rem
+from refimpl.ir.op import OPS, require
+from refimpl.ir.types import BOOL, FLOAT32, FLOAT64, accumulator_dtype, is_float
+from refimpl.ops.pointwise import Bitcast, Quot, Rem
 from refimpl.ops.transcendental import Erf, Pow, Tanh
 from refimpl.tensor import Tensor, apply, maximum, minimum, where
 
-_SAME_NAME = """Abs Acos Acosh Add And Asin Asinh Atan Atanh Ceil Cos Cosh Exp Floor Log Mul Neg Not
-    Or Sin Sinh Sqrt Sub Tan Tanh Xor"""
+_SAME_NAME = """Abs Acos Acosh Add And Asin Asinh Atan Atanh Ceil Cos Cosh Exp Expm1 Floor Log Log1p
+    Mul Neg Not Or Sin Sinh Sqrt Sub Tan Tanh Xor"""
 _PRIMITIVES = {name: name.lower() for name in _SAME_NAME.split()}
 _PRIMITIVES |= {f"Bitwise{name}": name.lower() for name in ("And", "Not", "Or", "Xor")}
 _PRIMITIVES |= {
@@ -33,7 +35,9 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "Identity": lambda x: x,
     "IsNaN": arithmetic.is_nan,
     "Max": lambda *operands: reduce(maximum, operands),
+    "Mean": lambda *operands: reduce(Tensor.__add__, operands) / len(operands),
     "Min": lambda *operands: reduce(minimum, operands),
+    "PRelu": lambda x, slope: where(x < 0, x * slope.broadcast_to(x.shape), x),
     "Reciprocal": lambda x: 1 / x,
     "Relu": lambda x: maximum(x, 0),
     "Sigmoid": arithmetic.sigmoid,
@@ -48,6 +52,27 @@ def _without_attributes(function: Callable[..., Tensor], _: Context, *operands: 
 
 
 CONVERTERS |= {name: partial(_without_attributes, it) for name, it in _FUNCTIONS.items()}
+
+
+@converts("BitCast")
+def bit_cast(_: Context, x: Tensor, *, to: int) -> Tensor:
+    """A bool is a byte that is 0 or 1."""
+    dtype, byte = dtype_from_onnx(to), np.dtype("uint8")
+    bits = x.astype(byte) if x.dtype == BOOL else x
+    return bits.then(Bitcast(byte if dtype == BOOL else dtype)).astype(dtype)
+
+
+@converts("BitShift")
+def bit_shift(_: Context, x: Tensor, y: Tensor, *, direction: str) -> Tensor:
+    require(direction in ("LEFT", "RIGHT"), f"there is no direction named {direction!r}")
+    return x << y if direction == "LEFT" else x >> y
+
+
+@converts("IsInf")
+def is_inf(_: Context, x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+    x = x.astype(FLOAT32) if x.dtype.itemsize == 1 else x  # not every float8 can hold infinity
+    above, below = x.equals(math.inf), x.equals(-math.inf)
+    return above & bool(detect_positive) | below & bool(detect_negative)
 
 
 @converts("Erf")
@@ -84,6 +109,7 @@ def leaky_relu(_: Context, x: Tensor, *, alpha: float = 0.01) -> Tensor:
 
 @converts("Gelu")
 def gelu(_: Context, x: Tensor, *, approximate: str = "none") -> Tensor:
+    require(approximate in ("none", "tanh"), f"there is no approximation named {approximate!r}")
     wide = x.astype(accumulator_dtype(x.dtype))
     if approximate == "tanh":
         step = (math.sqrt(2 / math.pi) * (wide + 0.044715 * (wide * wide * wide))).then(Tanh())

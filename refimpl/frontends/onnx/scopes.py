@@ -17,8 +17,9 @@ from refimpl.frontends.onnx.converters import CONVERTERS, Context, Item, array_f
 from refimpl.frontends.shared.known import KnownValues
 from refimpl.ir.builder import Builder
 from refimpl.ir.graph import MAX_REGION_DEPTH
+from refimpl.ir.op import require
 from refimpl.ops.sources import Constant
-from refimpl.tensor import source
+from refimpl.tensor import Tensor, source
 
 Functions = Mapping[tuple[str, str], onnx.FunctionProto]
 _signature = cache(inspect.signature)
@@ -71,6 +72,7 @@ class Scope:
             self.builder.source = name = self.caller or node.name or f"{node.op_type} node {number}"
             try:
                 results = self._convert(node)
+                _require_possible(node, results)
             except TruefoldError as error:
                 locate(error, node.op_type, name)
                 raise
@@ -129,6 +131,13 @@ class Scope:
         if isinstance(value, onnx.TensorProto):
             return array_from_onnx(value)
         return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def _require_possible(node: onnx.NodeProto, results: Sequence[Item]) -> None:
+    require(not any(node.output[len(results) :]), f"it gives only {len(results)} outputs")
+    for it in results:
+        if isinstance(it, Tensor) and isinstance(size := it.type.size, int):
+            require(size * it.dtype.itemsize < 2**63, f"no memory can hold {it.type}")
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,22 @@
 """ONNX's ops that make tensors, or move their elements."""
 
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 
 from refimpl.errors import UnsupportedError
-from refimpl.frontends.onnx.converters import Context, converts
+from refimpl.frontends.onnx.converters import Context, converts, dtype_from_onnx, scalar
 from refimpl.frontends.shared import shapes
 from refimpl.frontends.shared.shapes import normal_axes, normal_axis
 from refimpl.ir import dims
 from refimpl.ir.dims import Dim, product
-from refimpl.ir.op import require
-from refimpl.ir.types import FLOAT32, INT64, Array, Shape, is_float
-from refimpl.ops.indexed import Gather
-from refimpl.ops.movement import Transpose
+from refimpl.ir.op import Check, require
+from refimpl.ir.types import FLOAT32, INT64, Array, Shape, accumulator_dtype, as_dim, is_float
+from refimpl.loops.indices import replace_axes
+from refimpl.ops.movement import Slice, Transpose
+from refimpl.ops.pointwise import Ceil
 from refimpl.ops.sources import Iota, Size
 from refimpl.tensor import Tensor, broadcast_shapes, constant, source, where
 
@@ -45,22 +47,21 @@ def constant_of_shape(context: Context, shape: Tensor, *, value: Array | None = 
 
 
 @converts("Range")
-def range_(context: Context, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
+def range_(context: Context, *bounds: Tensor, stash_type: int = 1) -> Tensor:
+    start, limit, delta = (scalar(it).astype(accumulator_dtype(it.dtype)) for it in bounds)
+    step = context.constant(delta, "delta").item()
+    require(step, "the range never ends")
     if is_float(start.dtype):
-        known = [context.known[bound.value] for bound in (start, limit, delta)]
-        if any(bound is None for bound in known):
-            raise UnsupportedError("its bounds must be constant")
-        first, last, step = (bound.reshape(-1)[0] for bound in known if bound is not None)
-        require(step and np.isfinite(steps := (last - first) / step), "the range never ends")
-        length: Dim = max(int(np.ceil(steps)), 0)
+        steps = ((limit - start) / delta).then(Ceil())
+        known = context.known[steps.value]
+        require(known is None or np.isfinite(known), "the range never ends")
+        (length,) = context.sizes(steps.astype(INT64), "bounds")
     else:
         (first,), (last,) = context.sizes(start, "start"), context.sizes(limit, "limit")
-        (step,) = context.integers(delta, "delta")
-        require(step, "the range never ends")
-        length = dims.maximum((last - first) * (1 if step > 0 else -1) + abs(step) - 1, 0) // abs(
-            step
-        )
-    return start + source(context.builder, Iota(length)).astype(start.dtype) * delta
+        distance = dims.maximum((last - first) * (1 if step > 0 else -1) + abs(step) - 1, 0)
+        length = distance // abs(step)
+    positions = source(context.builder, Iota(dims.maximum(length, 0)))
+    return (start + positions.astype(start.dtype) * delta).astype(bounds[0].dtype)
 
 
 def _vector_of(context: Context, sizes: Shape) -> Tensor:
@@ -76,7 +77,7 @@ def shape_(context: Context, data: Tensor, *, start: int = 0, end: int | None = 
 
 @converts("Size")
 def size_(context: Context, data: Tensor) -> Tensor:
-    return _vector_of(context, (data.type.size,)).reshape(())
+    return _vector_of(context, (as_dim(data.type.size),)).reshape(())
 
 
 @converts("Reshape")
@@ -144,32 +145,73 @@ def slice_(
     return data.then(shapes.slice_op(data.shape, slices))
 
 
+def split_by_lengths(x: Tensor, axis: int, lengths: Sequence[Dim]) -> list[Tensor]:
+    problem = f"axis {axis} of {x.type} cannot be split into {list(lengths)}"
+    for length in lengths:
+        x.builder.emit_many(Check(0, "<=", length, problem))
+    x.builder.emit_many(Check(sum(lengths), "==", x.shape[axis], problem))
+
+    def piece(start: Dim, length: Dim) -> Tensor:
+        starts = replace_axes((0,) * x.rank, [axis], [start])
+        return x.then(Slice(starts, (1,) * x.rank, replace_axes(x.shape, [axis], [length])))
+
+    return list(map(piece, accumulate(lengths, initial=0), lengths))
+
+
 @converts("Split")
 def split_(
-    context: Context, x: Tensor, split: Any = None, *, axis: int = 0, num_outputs: int = 0
+    context: Context, x: Tensor, split: Any = None, *, axis: int = 0, num_outputs: int | None = None
 ) -> list[Tensor]:
     axis, count = normal_axis(axis, x.rank), context.output_count
-    equal = [(x.shape[axis] + count - 1) // count] * count
-    lengths = equal if split is None else context.sizes(split, "split")
-    return [shapes.take_slice(x, axis, *ends) for ends in pairwise(accumulate(lengths, initial=0))]
+    require(split is None or num_outputs is None, "it takes split or num_outputs, not both")
+    require(num_outputs in (None, count), f"num_outputs is {num_outputs}, but it has {count}")
+    size = x.shape[axis]
+    if split is not None:
+        lengths = context.sizes(split, "split")
+    elif num_outputs is None:
+        lengths = [size // count] * count
+    else:  # the last pieces are what is left
+        ends = (dims.minimum((size + count - 1) // count * it, size) for it in range(count))
+        lengths = [end - start for start, end in pairwise([*ends, size])]
+    require(len(lengths) == count, f"it has {count} outputs for the sizes {lengths}")
+    return split_by_lengths(x, axis, lengths)
 
 
-@converts("Gather")
-def gather(_: Context, data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    require(indices.dtype.kind == "i", f"{indices.type} cannot be an index")
-    return data.then(Gather(normal_axis(axis, data.rank)), indices.astype(INT64))
+def _blocks(x: Tensor, blocksize: int, mode: str) -> Shape:
+    require(x.rank == 4, f"it needs a batch of images, not {x.type}")
+    require(blocksize > 0, "the block size must be positive")
+    require(mode in ("DCR", "CRD"), f"there is no mode named {mode!r}")
+    return x.shape
 
 
-@converts("GatherElements")
-def gather_elements(_: Context, data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    axis = normal_axis(axis, data.rank)
-    covered = {at: slice(size) for at, size in enumerate(indices.shape) if at != axis}
-    return shapes.take_along_axis(
-        data.then(shapes.slice_op(data.shape, covered)), indices.astype(INT64), axis
-    )
+@converts("DepthToSpace")
+def depth_to_space(_: Context, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    batch, depth, height, width = _blocks(x, blocksize, mode)
+    block, channels = (blocksize, blocksize), depth // blocksize**2
+    if mode == "DCR":
+        x = x.reshape((batch, *block, channels, height, width)).transpose([0, 3, 4, 1, 5, 2])
+    else:
+        x = x.reshape((batch, channels, *block, height, width)).transpose([0, 1, 4, 2, 5, 3])
+    return x.reshape((batch, channels, height * blocksize, width * blocksize))
+
+
+@converts("SpaceToDepth")
+def space_to_depth(_: Context, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    batch, channels, height, width = _blocks(x, blocksize, mode)
+    rows, columns = height // blocksize, width // blocksize
+    x = x.reshape((batch, channels, rows, blocksize, columns, blocksize))
+    x = x.transpose([0, 3, 5, 1, 2, 4] if mode == "DCR" else [0, 1, 3, 5, 2, 4])
+    return x.reshape((batch, channels * blocksize**2, rows, columns))
+
+
+@converts("EyeLike")
+def eye_like(_: Context, x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
+    require(x.rank == 2, f"{x.type} is not a matrix")
+    ones = shapes.diagonal_offsets(x).equals(k)
+    return ones.astype(x.dtype if dtype is None else dtype_from_onnx(dtype))
 
 
 @converts("Trilu")
 def trilu(_: Context, x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
-    offsets, diagonal = shapes.diagonal_offsets(x), 0 if k is None else k.reshape(())
+    offsets, diagonal = shapes.diagonal_offsets(x), 0 if k is None else scalar(k)
     return where(offsets >= diagonal if upper else offsets <= diagonal, x, 0)

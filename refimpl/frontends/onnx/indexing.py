@@ -1,0 +1,229 @@
+"""ONNX's ops that read or replace elements by position."""
+
+from typing import Any
+
+from refimpl.errors import LoadError
+from refimpl.frontends.onnx.converters import Context, converts, scalar
+from refimpl.frontends.shared import arithmetic, shapes
+from refimpl.frontends.shared.shapes import normal_axes, normal_axis, positions_along, take_slice
+from refimpl.ir import dims
+from refimpl.ir.dims import Dim
+from refimpl.ir.op import Check, require
+from refimpl.ir.types import INT64, Shape
+from refimpl.ops.along_axes import Argsort
+from refimpl.ops.indexed import Gather, Scatter
+from refimpl.ops.movement import Pad
+from refimpl.ops.sources import Iota
+from refimpl.tensor import Tensor, broadcast, maximum, minimum, source, where
+
+
+def _as_indices(indices: Tensor) -> Tensor:
+    require(indices.dtype.kind == "i", f"{indices.type} cannot be an index")
+    return indices.astype(INT64)
+
+
+def _shaped(x: Tensor, shape: Shape, role: str) -> Tensor:
+    """`x` under a shape that is its own, though its sizes may have other names."""
+    problem = f"its {role} must have the shape {list(shape)}, not {list(x.shape)}"
+    require(x.rank == len(shape), problem)
+    for own, wanted in zip(x.shape, shape, strict=True):
+        x.builder.emit_many(Check(own, "==", wanted, problem))
+    return x.reshape(shape)
+
+
+@converts("Gather")
+def gather(_: Context, data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    return data.then(Gather(normal_axis(axis, data.rank)), _as_indices(indices))
+
+
+def _element_positions(data: Tensor, indices: Tensor, axis: int) -> list[Tensor]:
+    """`indices` along `axis`, and along each other axis an element's own position."""
+    require(data.rank == indices.rank, f"{indices.type} cannot index {data.type}: the ranks differ")
+    axis, indices = normal_axis(axis, data.rank), _as_indices(indices)
+    return broadcast(
+        *(indices if at == axis else positions_along(indices, at) for at in range(data.rank))
+    )
+
+
+@converts("GatherElements")
+def gather_elements(_: Context, data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    axis = normal_axis(axis, data.rank)
+    covered = {at: slice(size) for at, size in enumerate(indices.shape) if at != axis}
+    return shapes.take_along_axis(
+        data.then(shapes.slice_op(data.shape, covered)), _as_indices(indices), axis
+    )
+
+
+def _coordinates(context: Context, indices: Tensor) -> list[Tensor]:
+    """The entries along the last axis, each of which indexes one axis of the data."""
+    require(indices.rank, "its indices need an axis")
+    last, count = indices.rank - 1, context.fixed(indices.shape[-1], "number of coordinates")
+    require(count <= 32, f"no tensor has {count} axes to index")
+    indices = _as_indices(indices)
+    return [take_slice(indices, last, at, at + 1).without_axes([last]) for at in range(count)]
+
+
+def _with_leading_axis(data: Tensor, shape: Shape) -> tuple[Tensor, Tensor]:
+    """No coordinates select all of `data`, as zeros do along a new axis of size one."""
+    return data.reshape((1, *data.shape)), data.scalar(0).astype(INT64).broadcast_to(shape)
+
+
+@converts("GatherND")
+def gather_nd(context: Context, data: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    require(0 <= batch_dims < indices.rank and batch_dims <= data.rank, "batch_dims is too large")
+    indices = _shaped(indices, data.shape[:batch_dims] + indices.shape[batch_dims:], "indices")
+    shape = indices.shape[:-1]
+    batches = (positions_along(indices, at).without_axes([len(shape)]) for at in range(batch_dims))
+    chosen = [*(it.broadcast_to(shape) for it in batches), *_coordinates(context, indices)]
+    if not chosen:
+        data, *chosen = _with_leading_axis(data, shape)
+    return data.then(Gather(0), *chosen)
+
+
+def _scatter(data: Tensor, updates: Tensor, indices: list[Tensor], reduction: str) -> Tensor:
+    if reduction not in ("none", "add", "mul", "max", "min"):
+        raise LoadError(f"there is no reduction named {reduction!r}")
+    updates = _shaped(updates, indices[0].shape + data.shape[len(indices) :], "updates")
+    return data.then(Scatter(0, "set" if reduction == "none" else reduction), updates, *indices)
+
+
+@converts("Scatter", "ScatterElements")
+def scatter_elements(
+    _: Context,
+    data: Tensor,
+    indices: Tensor,
+    updates: Tensor,
+    *,
+    axis: int = 0,
+    reduction: str = "none",
+) -> Tensor:
+    return _scatter(data, updates, _element_positions(data, indices, axis), reduction)
+
+
+@converts("ScatterND")
+def scatter_nd(
+    context: Context, data: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none"
+) -> Tensor:
+    target, chosen = data, _coordinates(context, indices)
+    if not chosen:
+        target, *chosen = _with_leading_axis(data, indices.shape[:-1])
+    return _scatter(target, updates, chosen, reduction).reshape(data.shape)
+
+
+@converts("TensorScatter")
+def tensor_scatter(
+    _: Context,
+    cache: Tensor,
+    update: Tensor,
+    starts: Tensor | None = None,
+    *,
+    axis: int = -2,
+    mode: str = "linear",
+) -> Tensor:
+    axis = normal_axis(axis, cache.rank)
+    require(axis > 0, "the sequence axis cannot be the batch axis")
+    require(mode in ("linear", "circular"), f"there is no mode named {mode!r}")
+    require(update.rank == cache.rank, f"{update.type} cannot be written into {cache.type}")
+    written = (*cache.shape[:axis], update.shape[axis])
+    grid = cache.scalar(0).broadcast_to(written)
+    *before, along = (positions_along(grid, at) for at in range(axis + 1))
+    if starts is not None:
+        starts = _shaped(_as_indices(starts), cache.shape[:1], "write_indices")
+        along = along + starts.reshape(before[0].shape)
+    if mode == "circular":
+        along = _modulo(along, cache.shape[axis])
+    return _scatter(cache, update, broadcast(*before, along), "none")
+
+
+def _modulo(positions: Tensor, size: Dim) -> Tensor:
+    return arithmetic.divide_and_remainder(positions, positions.scalar(size))[1]
+
+
+@converts("OneHot")
+def one_hot(
+    context: Context, indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1
+) -> Tensor:
+    (size,) = context.sizes(scalar(depth).astype(INT64), "depth")
+    axis, values = normal_axis(axis, indices.rank + 1), _shaped(values, (2,), "values")
+    chosen = indices.astype(INT64).reshape(shapes.with_unit_axes(indices.shape, axis))
+    if context.opset >= 11:
+        chosen = where(chosen < 0, chosen + size, chosen)
+    classes = source(context.builder, Iota(size)).reshape((size,) + (1,) * (indices.rank - axis))
+    return where(chosen.equals(classes), take_slice(values, 0, 1, 2), take_slice(values, 0, 0, 1))
+
+
+@converts("TopK")
+def top_k(
+    context: Context, x: Tensor, k: Any, *, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> list[Tensor]:
+    axis = normal_axis(axis, x.rank)
+    (count,) = [k] if isinstance(k, int) else context.sizes(scalar(k), "k")
+    for low, high in (0, count), (count, x.shape[axis]):
+        context.builder.emit_many(Check(low, "<=", high, f"{x.type} has no top {count}"))
+    if largest:  # sorted backwards and read backwards, so the first of equals still comes first
+        backwards = take_slice(x, axis, None, None, -1).then(Argsort(axis))
+        order = take_slice(-backwards + (x.shape[axis] - 1), axis, None, None, -1)
+    else:
+        order = x.then(Argsort(axis))
+    shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
+    positions = take_slice(order, axis, 0, count).reshape(shape)
+    return [shapes.take_along_axis(x, positions, axis), positions]
+
+
+@converts("ReverseSequence")
+def reverse_sequence(
+    _: Context, x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
+) -> Tensor:
+    require(x.rank >= 2 and {batch_axis, time_axis} == {0, 1}, "its axes must be 0 and 1")
+    lengths = _shaped(_as_indices(lengths), (x.shape[batch_axis],), "sequence_lens")
+    lengths = lengths.reshape(positions_along(x, batch_axis).shape)
+    time = positions_along(x, time_axis)
+    return shapes.take_along_axis(x, where(time < lengths, lengths - 1 - time, time), time_axis)
+
+
+@converts("Pad")
+def pad(
+    context: Context,
+    x: Tensor,
+    pads: Any,
+    fill: Tensor | None = None,
+    axes: Tensor | None = None,
+    *,
+    mode: str = "constant",
+    value: float = 0,
+) -> Tensor:
+    require(mode in ("constant", "edge", "reflect", "wrap"), f"there is no mode named {mode!r}")
+    widths = context.sizes(pads, "pads")
+    padded = normal_axes(axes and context.integers(axes, "axes"), x.rank)
+    require(len(widths) == 2 * len(padded), f"it needs two pads for each of {len(padded)} axes")
+    before, after = [0] * x.rank, [0] * x.rank
+    for axis, first, last in zip(padded, widths, widths[len(padded) :], strict=False):
+        before[axis], after[axis] = dims.maximum(first, 0), dims.maximum(last, 0)
+        if (before[axis], after[axis]) != (first, last):  # a negative pad crops
+            x = _crop(x, axis, before[axis] - first, after[axis] - last)
+    if mode == "constant":
+        filler = x.scalar(value) if fill is None or fill.type.size == 0 else scalar(fill)
+        return x.then(Pad(tuple(before), tuple(after)), filler)
+    for axis in (it for it in padded if (before[it], after[it]) != (0, 0)):
+        size = x.shape[axis]
+        positions = source(x.builder, Iota(before[axis] + size + after[axis])) - before[axis]
+        x = x.then(Gather(axis), _folded_inside(positions, size, mode))
+    return x
+
+
+def _crop(x: Tensor, axis: int, before: Dim, after: Dim) -> Tensor:
+    size = x.shape[axis]
+    x.builder.emit_many(Check(before + after, "<=", size, f"the pads crop more than {x.type} has"))
+    kept = take_slice(x, axis, before, size - after)
+    return kept.reshape((*x.shape[:axis], size - before - after, *x.shape[axis + 1 :]))
+
+
+def _folded_inside(positions: Tensor, size: Dim, mode: str) -> Tensor:
+    """The position on an axis that each position beyond its ends repeats."""
+    if mode == "edge":
+        return minimum(maximum(positions, 0), size - 1)
+    if mode == "wrap":
+        return _modulo(positions, size)
+    period = 2 * (size - 1)
+    phase = _modulo(positions, period)
+    return minimum(phase, -phase + period)
