@@ -26,7 +26,7 @@ from refimpl.interpreter.executor import Interpreter, run
 from refimpl.ir.graph import Graph
 from refimpl.ir.parser import parse
 from refimpl.ir.types import TensorType
-from refimpl.loading import from_onnx, load
+from refimpl.loading import from_onnx, from_torch, load
 from refimpl.ops.precision import fp32_precision, precision
 from refimpl.passes.folding import ConstantFolder, constant_fold, replace_node_with_constant
 from refimpl.passes.freezing import freeze
@@ -60,6 +60,7 @@ __all__ = [
     "fp32_precision",
     "freeze",
     "from_onnx",
+    "from_torch",
     "load",
     "onnx_backend",
     "parse",

@@ -16,6 +16,7 @@ from refimpl.ir.parser import parse
 
 if TYPE_CHECKING:
     import onnx
+    import torch
 
 _TEXT_FORM = re.compile(rb"(\xef\xbb\xbf)?(\s|#[^\n]*+)*+(truefold|graph)\b|\xff\xfe|\xfe\xff")
 _HUB = "hf://"
@@ -33,6 +34,13 @@ def from_onnx(model: onnx.ModelProto) -> Graph:
     from refimpl.frontends.onnx.reader import read_model
 
     return read_model(model)
+
+
+def from_torch(program: torch.export.ExportedProgram) -> Graph:
+    """The graph of a `torch.export` program. It keeps the names of inputs, and returns a tuple."""
+    from refimpl.frontends.torch.exported import read_program
+
+    return read_program(program)
 
 
 def read_file(path: str | os.PathLike[str]) -> Graph | onnx.ModelProto:

@@ -1,0 +1,16 @@
+"""Reading PyTorch programs. Importing this package imports `torch`."""
+
+from refimpl.errors import needs_extra
+
+with needs_extra("torch", "reading PyTorch programs"):
+    from refimpl.frontends.torch import (
+        control,
+        indexing,
+        layers,
+        pointwise,
+        quantisation,
+        reductions,
+        structure,
+    )
+
+__all__ = ["control", "indexing", "layers", "pointwise", "quantisation", "reductions", "structure"]

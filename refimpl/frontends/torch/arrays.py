@@ -1,0 +1,34 @@
+"""PyTorch's tensors as NumPy's arrays and back, on the same memory."""
+
+import numpy as np
+import torch
+
+from refimpl.errors import UnsupportedError
+from refimpl.ir.types import Array, DType, as_dtype, is_bfloat16
+
+_DTYPE_NAMES = {"bool", "bfloat16", "float16", "float32", "float64"} | {
+    f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)
+}
+
+
+def dtype_from_torch(dtype: torch.dtype) -> DType:
+    name = str(dtype).removeprefix("torch.")
+    if name not in _DTYPE_NAMES:
+        raise UnsupportedError(f"dtype {dtype} is not supported")
+    return as_dtype(name)
+
+
+def array_from_torch(tensor: torch.Tensor) -> Array:
+    if tensor.device.type != "cpu" or tensor.layout != torch.strided:
+        raise UnsupportedError(
+            f"tensors must be dense and on the CPU, not {tensor.layout} on {tensor.device}"
+        )
+    dtype, tensor = dtype_from_torch(tensor.dtype), tensor.detach()
+    # Neither library knows the other's bfloat16, so its bits cross as integers.
+    return tensor.view(torch.int16).numpy().view(dtype) if is_bfloat16(dtype) else tensor.numpy()
+
+
+def array_to_torch(array: Array) -> torch.Tensor:
+    if is_bfloat16(array.dtype):
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)

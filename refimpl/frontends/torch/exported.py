@@ -1,0 +1,104 @@
+"""The graph of a `torch.export` program: its weights, its state and the ranges of its sizes."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, InputSpec, OutputKind
+
+from refimpl.errors import InputError, UnsupportedError
+from refimpl.frontends.torch.arrays import array_from_torch
+from refimpl.frontends.torch.reader import (
+    decompositions,
+    labelled_constant,
+    read_module,
+    require_supported,
+)
+from refimpl.frontends.torch.sizes import Symbols
+from refimpl.ir.builder import Builder
+from refimpl.ir.dims import Expr
+from refimpl.ir.graph import Graph, Value
+from refimpl.ir.op import Check
+from refimpl.ops.sources import Constant, Size
+from refimpl.passes.dead_code import remove_dead_code
+from refimpl.tensor import Tensor
+
+_WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+
+
+def read_program(program: ExportedProgram) -> Graph:
+    if not isinstance(program, ExportedProgram):
+        raise InputError(
+            f"expected an exported program, not {type(program).__name__}. "
+            "Make one with torch.export.export(model, example_inputs)"
+        )
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # PyTorch's, about its own internals
+        program = program.run_decompositions(decompositions())
+    require_supported(program.graph_module)
+    signature, builder, symbols = program.graph_signature, Builder(), Symbols()
+    examples = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
+    for example in (it for it in examples if isinstance(it, torch.Tensor)):
+        symbols.declare(example)
+    written = {it.target for it in signature.output_specs if it.kind != OutputKind.USER_OUTPUT}
+    names = [spec.target or spec.arg.name for spec in signature.input_specs]
+    inputs = [
+        _read_input(builder, symbols, program, spec, example, name in written)
+        for name, spec, example in zip(names, signature.input_specs, examples, strict=True)
+    ]
+    _check_ranges(builder, symbols, program)
+
+    outputs, updates = [], {}
+    results = read_module(builder, symbols, program.graph_module, *inputs)
+    for spec, result in zip(signature.output_specs, results, strict=True):
+        if spec.kind == OutputKind.USER_OUTPUT:
+            outputs += [] if result is None else [_as_value(builder, result)]
+        elif spec.target in names:
+            target = inputs[names.index(spec.target)]
+            updates[target.value] = result.astype(target.dtype).value
+        else:
+            raise UnsupportedError(f"an output of kind {spec.kind.name} is not supported")
+    return remove_dead_code(builder.finish(tuple(outputs), updates))
+
+
+def _read_input(
+    builder: Builder,
+    symbols: Symbols,
+    program: ExportedProgram,
+    spec: InputSpec,
+    example: Any,
+    is_written: bool,
+) -> Any:
+    if spec.kind in _WEIGHTS and spec.target:
+        weights: Any = (
+            program.state_dict if spec.target in program.state_dict else program.constants
+        )
+        if is_written:
+            initial = array_from_torch(weights[spec.target])
+            return Tensor(builder, builder.state_input(spec.target, initial))
+        return labelled_constant(builder, weights[spec.target], spec.target)
+    if spec.kind != InputKind.USER_INPUT or isinstance(example, torch.SymInt):
+        raise UnsupportedError(f"input {spec.arg.name!r} must be a tensor or a constant")
+    if isinstance(example, torch.Tensor):
+        return Tensor(builder, builder.input(spec.arg.name, symbols.type_of(example)))
+    return example  # exporting has fixed its value
+
+
+def _check_ranges(builder: Builder, symbols: Symbols, program: ExportedProgram) -> None:
+    """The program is right only for the sizes that it was exported for."""
+    builder.source, message = "", "a size is outside the range that was exported"
+    for symbol, size in symbols.items():
+        bounds = program.range_constraints.get(symbol)
+        # PyTorch traces every size as if it were at least 2, and still lets it be 0 or 1.
+        if bounds is not None and bounds.lower > 2:
+            builder.emit_many(Check(int(bounds.lower), "<=", size, message))
+        if bounds is not None and bounds.upper.is_Integer:
+            builder.emit_many(Check(size, "<=", int(bounds.upper), message))
+
+
+def _as_value(builder: Builder, result: Any) -> Value:
+    if isinstance(result, Tensor):
+        return result.value
+    return builder.emit(Size(result) if isinstance(result, Expr) else Constant(np.array(result)))

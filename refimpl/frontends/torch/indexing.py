@@ -1,0 +1,118 @@
+"""Ops that read or replace the elements that other tensors choose."""
+
+from typing import Any
+
+from refimpl.errors import UnsupportedError
+from refimpl.frontends.shared.arithmetic import divide_and_remainder, full_like
+from refimpl.frontends.shared.shapes import positions_along
+from refimpl.frontends.torch.converters import Call, along, converts
+from refimpl.ir.dims import Dim
+from refimpl.ir.types import BOOL, INT64, is_float
+from refimpl.ops.along_axes import Cumulate
+from refimpl.ops.combining import identity
+from refimpl.ops.indexed import Gather, Scatter
+from refimpl.ops.movement import Slice
+from refimpl.tensor import Tensor, broadcast, maximum, where
+
+_KINDS = {"sum": "add", "add": "add", "mean": "add", "prod": "mul", "multiply": "mul"}
+_KINDS |= {"amax": "max", "amin": "min", "set": "set"}
+
+
+def _forwards_only(index: Tensor, size: Dim) -> Tensor:
+    """Most of these ops refuse a negative index, so it is moved out of the range that wraps."""
+    index = index.astype(INT64)
+    return where(index < 0, index - size, index)
+
+
+@converts("embedding")
+def embedding(call: Call, table: Tensor, index: Tensor, *for_gradients: Any) -> Tensor:
+    return table.then(Gather(0), _forwards_only(index, table.shape[0]))
+
+
+@converts("index_select")
+def index_select(call: Call, x: Tensor, dim: int, index: Tensor) -> Tensor:
+    x, axis = along(x, dim)
+    return x.then(Gather(axis), _forwards_only(along(index, 0)[0], x.shape[axis]))
+
+
+def _coordinates(x: Tensor, axis: int, index: Tensor) -> list[Tensor]:
+    """Where each element of `index` points: to its own position, except along `axis`."""
+    index = _forwards_only(along(index, 0)[0], x.shape[axis])
+    return broadcast(*(index if at == axis else positions_along(index, at) for at in range(x.rank)))
+
+
+@converts("gather")
+def gather(call: Call, x: Tensor, dim: int, index: Tensor, sparse_gradient: bool) -> Tensor:
+    if index.type.size == 0:
+        return x.scalar(0).broadcast_to(call.shape)
+    x, axis = along(x, dim)
+    return x.then(Gather(0), *_coordinates(x, axis, index))
+
+
+@converts("scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_reduce.two")
+def scatter(
+    call: Call, x: Tensor, dim: int, index: Tensor, new: Any, how: str = "set", own: bool = True
+) -> Tensor:
+    """`own` says whether an element that is written to takes part in its own reduction."""
+    if index.type.size == 0:
+        return x
+    x, axis = along(call.promoted(x), dim)
+    places, new = _coordinates(x, axis, index), call.promoted(new)
+    shape, kind = places[0].shape, _KINDS[how]
+    new = new.then(Slice((0,) * x.rank, (1,) * x.rank, shape)) if new.rank else new
+
+    def written(kind: str, target: Tensor, values: Tensor) -> Tensor:
+        kind = {"add": "max", "mul": "min"}.get(kind, kind) if x.dtype == BOOL else kind
+        return target.then(Scatter(0, kind), values.broadcast_to(shape), *places)
+
+    start = x if own else written("set", x, x.scalar(identity(kind, x.dtype)))
+    result = written(kind, start, new)
+    if how != "mean":
+        return result
+    count = maximum(written("add", full_like(x, int(own)), x.scalar(1)), 1)
+    return result / count if is_float(x.dtype) else divide_and_remainder(result, count)[0]
+
+
+@converts("scatter_add")
+def scatter_add(call: Call, x: Tensor, dim: int, index: Tensor, new: Tensor) -> Tensor:
+    return scatter(call, x, dim, index, new, "add")
+
+
+def _advanced(rank: int, indices: list[Tensor | None]) -> tuple[list[int], int, list[Tensor]]:
+    """An order of axes in which the indexed ones are together, the first of those, and indices."""
+    given = {axis: it for axis, it in enumerate(indices) if it is not None}
+    if any(it.dtype.kind != "i" for it in given.values()):
+        raise UnsupportedError("a mask chooses a number of elements that depends on data")
+    chosen = broadcast(*(it.astype(INT64) for it in given.values()))
+    if max(given) - min(given) < len(given):
+        return list(range(rank)), min(given), chosen
+    return [*given, *(axis for axis in range(rank) if axis not in given)], 0, chosen
+
+
+@converts("index.Tensor _unsafe_index.Tensor")
+def index(call: Call, x: Tensor, indices: list[Tensor | None]) -> Tensor:
+    order, first, chosen = _advanced(x.rank, indices)
+    return x.transpose(order).then(Gather(first), *chosen)
+
+
+@converts("index_put _unsafe_index_put")
+def index_put(call: Call, x: Tensor, indices: list[Any], new: Tensor, accumulate: bool) -> Tensor:
+    *skipped, mask = indices
+    new = new.astype(x.dtype)
+    new = new.reshape(()) if new.type.size == 1 else new
+    if mask is not None and mask.dtype == BOOL and not any(skipped) and not new.rank:
+        mask = mask.reshape(mask.shape + (1,) * (x.rank - len(skipped) - mask.rank))
+        return where(mask, (x | new if x.dtype == BOOL else x + new) if accumulate else new, x)
+    order, first, chosen = _advanced(x.rank, indices)
+    op = Scatter(first, ("max" if x.dtype == BOOL else "add") if accumulate else "set")
+    x = x.transpose(order)
+    shape = op.selection_type(x.type, [it.type for it in chosen]).shape
+    new = new.reshape(new.shape[max(new.rank - len(shape), 0) :]).broadcast_to(shape)
+    return x.then(op, new, *chosen).transpose(map(order.index, range(x.rank)))
+
+
+@converts("masked_scatter")
+def masked_scatter(call: Call, x: Tensor, mask: Tensor, new: Tensor) -> Tensor:
+    x, mask = broadcast(x, mask)
+    taken = mask.astype(INT64).reshape([x.type.size]).then(Cumulate("add", 0)).reshape(x.shape)
+    return where(mask, new.reshape([new.type.size]).then(Gather(0), maximum(taken - 1, 0)), x)

@@ -1,0 +1,148 @@
+"""Converting the nodes of an FX graph, in order."""
+
+import operator
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch._decomp import get_decompositions
+from torch.fx import GraphModule, Node
+
+from refimpl.errors import TruefoldError, UnsupportedError, locate
+from refimpl.frontends.torch.arrays import array_from_torch
+from refimpl.frontends.torch.converters import CONVERTERS, Call, op_name
+from refimpl.frontends.torch.sizes import Symbols
+from refimpl.ir.builder import Builder
+from refimpl.ir.op import Check
+from refimpl.ir.types import TensorType
+from refimpl.ops.movement import Slice
+from refimpl.ops.sources import Constant
+from refimpl.tensor import Tensor, source
+
+#: Arguments that say only what the result's type does, or where the result is kept.
+_DESCRIPTIVE = {"dtype", "out_dtype", "output_dtype", "input_dtype", "layout", "device"}
+_DESCRIPTIVE |= {"pin_memory", "memory_format", "non_blocking"}
+#: Ops that Core ATen keeps, though PyTorch has a rule that spells each in simpler ones.
+_ALSO_DECOMPOSED = """
+    reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
+    replication_pad3d upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d
+    upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d _upsample_nearest_exact1d
+    _upsample_nearest_exact2d _upsample_nearest_exact3d col2im _native_batch_norm_legit_functional
+"""
+_FRAME = re.compile(r'File "(.*)", line (\d+)')
+_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+
+
+def decompositions() -> dict[Any, Any]:
+    """PyTorch's own rules for reaching Core ATen, less those for ops that we convert whole."""
+    others = [getattr(torch.ops.aten, name) for name in _ALSO_DECOMPOSED.split()]
+    table = get_decompositions(others) | dict(torch.export.default_decompositions().items())
+    return {op: rule for op, rule in table.items() if op_name(op) not in CONVERTERS}
+
+
+def require_supported(module: GraphModule) -> None:
+    """Refuse every op that has no converter at once, so that the user sees the whole gap."""
+    missing: dict[str, str] = {}
+    for part in (it for it in module.modules() if isinstance(it, GraphModule)):
+        for node in part.graph.nodes:
+            is_op = node.op == "call_function" and node.target is not operator.getitem
+            if is_op and op_name(node.target) not in CONVERTERS and not _is_size(node):
+                missing.setdefault(op_name(node.target), _user_line(node))
+    if missing:
+        listed = ", ".join(f"{name} (at {line})" for name, line in sorted(missing.items()))
+        raise UnsupportedError(f"these PyTorch ops are not supported: {listed}")
+
+
+def labelled_constant(builder: Builder, tensor: torch.Tensor, label: str) -> Tensor:
+    builder.source = label
+    return source(builder, Constant(array_from_torch(tensor), label))
+
+
+def read_module(builder: Builder, symbols: Symbols, module: GraphModule, *inputs: Any) -> list[Any]:
+    """The results of `module`, given a tensor, a size or a constant for each placeholder."""
+    values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+    for node in module.graph.nodes:
+        if node.op == "get_attr":
+            held = operator.attrgetter(node.target)(module)
+            if isinstance(held, GraphModule):
+                values[node] = partial(read_module, builder, symbols, held)
+            else:
+                values[node] = labelled_constant(builder, held, node.target)
+        elif node.op == "call_function":
+            builder.source = _user_line(node)
+            try:
+                values[node] = _convert(Call(builder, symbols, node), values)
+            except TruefoldError as error:
+                locate(error, op_name(node.target), builder.source)
+                raise
+    results: Any = torch.fx.node.map_arg(module.graph.output_node().args[0], values.__getitem__)
+    return list(results) if isinstance(results, tuple | list) else [results]
+
+
+def _convert(call: Call, values: dict[Node, Any]) -> Any:
+    node = call.node
+    if _is_size(node):
+        with suppress(UnsupportedError):  # an integer that comes from data is a scalar tensor
+            return call.symbols.size_of(node.meta["val"])
+    both: Any = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+    arguments, named = both
+    if node.target is operator.getitem:
+        results, position = arguments
+        if position >= len(results) and node.users:
+            producer = op_name(node.all_input_nodes[0].target)
+            raise UnsupportedError(f"result {position} of {producer} is not supported")
+        return results[position] if node.users else None
+    if op_name(node.target) not in CONVERTERS:
+        raise UnsupportedError("this function of sizes is not supported")
+    if isinstance(node.target, torch._ops.OpOverload):
+        arguments = _by_schema(node.target._schema, arguments, named)
+    results = CONVERTERS[op_name(node.target)](call, *arguments)
+    example = node.meta.get("val")
+    if isinstance(results, Tensor) and isinstance(example, torch.Tensor):
+        return _conformed(results, call.type)
+    if isinstance(results, tuple | list):
+        pairs = zip(results, node.meta["val"], strict=False)
+        return [_conformed(result, call.symbols.type_of(it)) for result, it in pairs]
+    return results
+
+
+def _by_schema(schema: Any, positional: Sequence[Any], named: dict[str, Any]) -> list[Any]:
+    given = dict(zip((it.name for it in schema.arguments), positional, strict=False)) | named
+    arguments = []
+    for parameter in (it for it in schema.arguments if it.name not in _DESCRIPTIVE):
+        argument = given.get(parameter.name, parameter.default_value)
+        parts = argument if isinstance(argument, list) else [argument]
+        if "int" in str(parameter.type) and any(isinstance(it, Tensor) for it in parts):
+            raise UnsupportedError(f"its {parameter.name} must follow from shapes, not from data")
+        arguments.append(argument)
+    return arguments
+
+
+def _conformed(x: Tensor, wanted: TensorType) -> Tensor:
+    """`x` with the type that PyTorch gives it."""
+    x = x.astype(wanted.dtype)
+    if x.rank != wanted.rank or x.shape == wanted.shape:
+        return x.reshape(wanted.shape)
+    # PyTorch spells a size more simply when it knows a symbol's range. Hold it to its word.
+    for ours, theirs in zip(x.shape, wanted.shape, strict=True):
+        x.builder.emit_many(Check(ours, "==", theirs, "a size is not as PyTorch traced it"))
+    return x.then(Slice((0,) * x.rank, (1,) * x.rank, wanted.shape))
+
+
+def _is_size(node: Node) -> bool:
+    return type(node.meta.get("val")) in (torch.SymInt, int)
+
+
+def _user_line(node: Node) -> str:
+    """The innermost line outside PyTorch that led to `node`, or else the node's name."""
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    lines = [
+        f"{os.path.basename(path)}:{line}"
+        for path, line in frames
+        if not path.startswith(_TORCH_FOLDER)
+    ]
+    return lines[-1] if lines else node.name

@@ -1,0 +1,110 @@
+"""Ops that work along whole axes."""
+
+import math
+from functools import partial
+from typing import Any
+
+from refimpl.composites.statistics import Mean, Softmax
+from refimpl.frontends.shared.shapes import take_along_axis, take_slice
+from refimpl.frontends.torch.converters import Call, along, axes_of, converts
+from refimpl.frontends.torch.pointwise import raised
+from refimpl.ir.dims import Dim, product
+from refimpl.ir.types import BOOL
+from refimpl.ops.along_axes import ArgReduce, Argsort, Cumulate
+from refimpl.ops.transcendental import Exp, Log
+from refimpl.tensor import Tensor, maximum
+
+
+def _reduce(kind: str, call: Call, x: Tensor, dims: Any = None, keepdim: bool = False) -> Tensor:
+    kind = {"add": "max", "mul": "min"}.get(kind, kind) if call.dtype == BOOL else kind
+    return call.promoted(x).reduce(kind, axes_of(x, dims))
+
+
+def _cumulate(kind: str, call: Call, x: Tensor, dim: int) -> Tensor:
+    x, axis = along(call.promoted(x), dim)
+    return x.then(Cumulate(kind, axis))
+
+
+def _position(kind: str, call: Call, x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
+    x, axis = along(x.reshape([x.type.size]), 0) if dim is None else along(x, dim)
+    return x.then(ArgReduce(kind, axis))
+
+
+def _extreme(kind: str, call: Call, x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+    return _reduce(kind, call, x, dim), _position(kind, call, x, dim, keepdim)
+
+
+converts("sum.dim_IntList")(partial(_reduce, "add"))
+converts("prod prod.dim_int")(partial(_reduce, "mul"))
+converts("cumsum")(partial(_cumulate, "add"))
+converts("cumprod")(partial(_cumulate, "mul"))
+for _kind in "max", "min":
+    converts(f"a{_kind} {_kind}")(partial(_reduce, _kind))
+    converts(f"arg{_kind}")(partial(_position, _kind))
+    converts(f"{_kind}.dim")(partial(_extreme, _kind))
+
+
+@converts("any any.dim any.dims")
+def any_of(call: Call, x: Tensor, dims: Any = None, keepdim: bool = False) -> Tensor:
+    return x.astype(BOOL).reduce("max", () if dims == [] else axes_of(x, dims))
+
+
+@converts("mean mean.dim")
+def mean(call: Call, x: Tensor, dims: Any = None, keepdim: bool = False) -> Tensor:
+    return call.promoted(x).then(Mean(axes_of(x, dims)))
+
+
+@converts("var.correction")
+def variance(call: Call, x: Tensor, dims: Any, correction: Any, keepdim: bool) -> Tensor:
+    x, axes = call.promoted(x), axes_of(x, dims)
+    centred = x - x.then(Mean(axes))
+    count = call.promoted(product(x.shape[axis] for axis in axes))
+    freedom = maximum(count - call.promoted(1 if correction is None else correction), 0)
+    return (centred * centred).reduce("add", axes) / freedom
+
+
+@converts("var_mean.correction")
+def variance_and_mean(call: Call, x: Tensor, dims: Any, *options: Any) -> tuple[Tensor, Tensor]:
+    return variance(call, x, dims, *options), mean(call, x, dims)
+
+
+@converts("linalg_vector_norm")
+def norm(call: Call, x: Tensor, order: float, dims: Any, keepdim: bool) -> Tensor:
+    sizes, axes = abs(call.promoted(x)), axes_of(x, dims)
+    if math.isinf(order):
+        return maximum(sizes.reduce("max" if order > 0 else "min", axes), 0)
+    if order == 0:
+        return (~sizes.equals(0)).astype(sizes.dtype).reduce("add", axes)
+    return raised(raised(sizes, order).reduce("add", axes), 1 / order)
+
+
+@converts("_softmax")
+def softmax(call: Call, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    x, axis = along(x.astype(call.dtype), dim)
+    return x.then(Softmax(axis))
+
+
+@converts("_log_softmax")
+def log_softmax(call: Call, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    x, axis = along(call.promoted(x), dim)
+    shifted = x - x.reduce("max", [axis])
+    return shifted - shifted.then(Exp()).reduce("add", [axis]).then(Log())
+
+
+def _order(x: Tensor, axis: int, descending: bool) -> Tensor:
+    if not descending:
+        return x.then(Argsort(axis))
+    # Sorting the mirror image keeps equal elements in their order, and puts NaN first.
+    mirrored = take_slice(x, axis, None, None, -1).then(Argsort(axis))
+    return mirrored.scalar(x.shape[axis] - 1) - take_slice(mirrored, axis, None, None, -1)
+
+
+@converts("topk")
+def top(call: Call, x: Tensor, count: Dim | None, dim: int, largest: bool, *_: bool) -> Any:
+    x, axis = along(x, dim)
+    order = take_slice(_order(x, axis, largest), axis, 0, count)
+    return take_along_axis(x, order, axis), order
+
+
+converts("sort")(lambda call, x, dim, descending: top(call, x, None, dim, descending))
+converts("sort.stable")(lambda call, x, _, dim, descending: top(call, x, None, dim, descending))

@@ -1,0 +1,98 @@
+"""PyTorch's own samples for each op, through `from_torch`, against eager PyTorch.
+
+By default a seeded few run. `pytest -m slow tests/conformance/test_torch_ops.py` runs them all.
+"""
+
+import random
+from functools import cache
+
+import pytest
+import torch
+from torch.utils import _pytree as pytree
+
+import refimpl
+from refimpl.frontends.torch.arrays import array_from_torch, array_to_torch
+
+LAYERS = """
+    adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool2d avg_pool1d
+    avg_pool2d avg_pool3d batch_norm conv1d conv2d conv3d conv_transpose1d conv_transpose2d elu
+    embedding gelu glu grid_sample group_norm hardsigmoid hardswish hardtanh instance_norm
+    interpolate.bicubic interpolate.bilinear interpolate.linear interpolate.nearest layer_norm
+    leaky_relu linear max_pool2d mish normalize pad.circular pad.constant pad.reflect
+    pad.replicate pixel_shuffle prelu relu rms_norm scaled_dot_product_attention silu softplus
+"""
+FUNCTIONS = """
+    abs acos acosh add addmm all amax amin any arange argmax argmin as_strided asin asinh atan
+    atan2 atanh baddbmm bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift
+    bitwise_xor bmm cat ceil chunk clamp clone constant_pad_nd copysign cos cosh cumprod cumsum
+    diagonal div.floor_rounding div.no_rounding_mode div.trunc_rounding einsum eq erf erfc exp exp2
+    expand expm1 flip floor floor_divide fmod full_like gather ge gt index_add index_put
+    index_select isinf isnan le log log10 log1p log2 log_softmax logical_and logical_not logical_or
+    logical_xor logsumexp lt masked_fill masked_scatter matmul max.reduction_with_dim maximum mean
+    min.reduction_with_dim minimum mm mul native_layer_norm ne neg permute pow prod reciprocal
+    remainder repeat reshape roll round rsqrt scatter scatter_add scatter_reduce.amax
+    scatter_reduce.amin scatter_reduce.mean scatter_reduce.prod scatter_reduce.sum select
+    select_scatter sigmoid sign signbit sin sinh slice slice_scatter softmax sort split sqrt squeeze
+    stack std sub sum tan tanh topk transpose tril triu trunc unfold unsqueeze var var_mean where
+"""
+CLAIMED = FUNCTIONS.split() + [f"nn.functional.{name}" for name in LAYERS.split()]
+DTYPES = [torch.float32, torch.int64, torch.bool]
+
+
+@cache
+def op_infos():
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return {info.full_name: info for info in op_db}
+
+
+def samples_of(name):
+    info = op_infos()[name]
+    dtypes = [dtype for dtype in DTYPES if info.supports_dtype(dtype, "cpu")]
+    samples = [it for dtype in dtypes for it in info.sample_inputs("cpu", dtype)]
+    return [it for it in samples if not it.kwargs.get("dropout_p")]
+
+
+class Sample(torch.nn.Module):
+    """A sample's call, as a function of its tensors."""
+
+    def __init__(self, name, sample):
+        super().__init__()
+        self.op = op_infos()[name].op
+        self.leaves, self.tree = pytree.tree_flatten(((sample.input, *sample.args), sample.kwargs))
+
+    def tensors(self):
+        return tuple(it.detach().clone() for it in self.leaves if torch.is_tensor(it))
+
+    def forward(self, *tensors):
+        given = iter(tensors)
+        leaves = [next(given) if torch.is_tensor(it) else it for it in self.leaves]
+        arguments, named = pytree.tree_unflatten(leaves, self.tree)
+        return pytree.tree_leaves(self.op(*arguments, **named))
+
+
+def check(name, sample):
+    call = Sample(name, sample)
+    graph = refimpl.from_torch(torch.export.export(call, call.tensors()))
+    actual = [*map(array_to_torch, refimpl.run(graph, *map(array_from_torch, call.tensors())))]
+    expected = call(*call.tensors())
+    if name in ("sort", "topk") and not sample.kwargs.get("stable"):
+        actual, expected = actual[:1], expected[:1]  # PyTorch leaves the order of ties open
+    for ours, theirs in zip(actual, expected, strict=True):
+        # PyTorch sums in float32, so its own error grows with its largest terms.
+        largest = float(theirs.double().nan_to_num(0, 0, 0).abs().max()) if theirs.numel() else 0
+        close = {"rtol": 1e-5, "atol": 1e-5 * max(largest, 1)}
+        tolerance = close if theirs.is_floating_point() else {}
+        torch.testing.assert_close(ours, theirs, equal_nan=True, **tolerance)
+
+
+@pytest.mark.parametrize("name", random.Random(0).sample(CLAIMED, 25))
+def test_a_seeded_sample(name):
+    check(name, random.Random(name).choice(samples_of(name)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CLAIMED)
+def test_every_sample(name):
+    for sample in samples_of(name):
+        check(name, sample)
