@@ -14,6 +14,21 @@ def written(graph):
     return model
 
 
+def one_node(op_type, passed, stored=(), outputs=1, **attributes):
+    """A model of one node, whose operands are inputs like `passed`, and then constants."""
+    helper, names = onnx.helper, [f"x{at}" for at in range(len(passed) + len(stored))]
+    results = [onnx.ValueInfoProto(name=f"y{at}") for at in range(outputs)]
+    node = helper.make_node(op_type, names, [it.name for it in results], **attributes)
+    inputs = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(it.dtype), it.shape)
+        for name, it in zip(names, passed, strict=False)
+    ]
+    constants = map(onnx.numpy_helper.from_array, map(np.asarray, stored), names[len(passed) :])
+    opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
+    graph = helper.make_graph([node], op_type, inputs, results, list(constants))
+    return helper.make_model(graph, opset_imports=opsets, ir_version=10)
+
+
 def _feeds(model, arrays):
     stored = {it.name for it in model.graph.initializer}
     names = [it.name for it in model.graph.input if it.name not in stored]

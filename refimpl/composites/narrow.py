@@ -49,10 +49,11 @@ class Convert(Composite):
         wide = _decode(x) if is_narrow(x.dtype) else x
         if not is_narrow(self.dtype):
             return wide.astype(self.dtype)
-        encode = self._encode_float if is_narrow_float(self.dtype) else self._encode_integer
+        encode = self._encode_float if is_narrow_float(self.dtype) else self.as_integer
         return encode(wide).astype(UINT8).then(Bitcast(self.dtype))
 
-    def _encode_integer(self, x: Tensor) -> Tensor:
+    def as_integer(self, x: Tensor) -> Tensor:
+        """The bits of x as this narrow integer, in a byte."""
         limits = integer_info(self.dtype)
         if is_float(x.dtype):
             x = where((x >= limits.min) & (x <= limits.max), x, 0)

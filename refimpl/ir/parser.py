@@ -20,7 +20,15 @@ from refimpl.ir.op import OPS, require
 from refimpl.ir.printer import FORMAT_VERSION, MAX_TREE_DEPTH
 from refimpl.ir.size_parser import read_size, require_small
 from refimpl.ir.tokens import Tokens
-from refimpl.ir.types import FLOAT64, TEXT_NAMES, Array, DType, TensorType, dtype_named
+from refimpl.ir.types import (
+    FLOAT64,
+    NARROW_NAMES,
+    TEXT_NAMES,
+    Array,
+    DType,
+    TensorType,
+    dtype_named,
+)
 from refimpl.ir.verify import verify
 
 _Name = str | int
@@ -213,7 +221,7 @@ class _Parser:
     def dtype(self) -> DType:
         dtype = dtype_named(self.tokens.text)
         if dtype is None:
-            self.tokens.fail(f"a dtype ({', '.join(TEXT_NAMES)})")
+            self.tokens.fail(f"a dtype ({', '.join(TEXT_NAMES + NARROW_NAMES)})")
         self.tokens.advance()
         return dtype
 

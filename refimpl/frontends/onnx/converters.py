@@ -54,6 +54,8 @@ class Context:
     output_count: int
     #: Whether the node is in the body of a loop that stays a loop.
     repeats: bool = False
+    #: Whether the caller reads the model again with the inputs that `NotKnownError` asks for.
+    specialises: bool = False
 
     def sizes(self, operand: Tensor | list[int], role: str) -> list[Any]:
         """The elements of an operand that later opsets moved from an attribute to an input."""

@@ -2,17 +2,21 @@
 
 from typing import Any
 
+import numpy as np
+
 from refimpl.errors import LoadError
+from refimpl.frontends.onnx import data_shapes
 from refimpl.frontends.onnx.converters import Context, converts, scalar
 from refimpl.frontends.shared import arithmetic, shapes
 from refimpl.frontends.shared.shapes import normal_axes, normal_axis, positions_along, take_slice
 from refimpl.ir import dims
 from refimpl.ir.dims import Dim
 from refimpl.ir.op import Check, require
-from refimpl.ir.types import INT64, Shape
+from refimpl.ir.types import BOOL, FLOAT64, INT64, Shape, is_float
+from refimpl.loops.indices import replace_axes
 from refimpl.ops.along_axes import Argsort
 from refimpl.ops.indexed import Gather, Scatter
-from refimpl.ops.movement import Pad
+from refimpl.ops.movement import Pad, Slice
 from refimpl.ops.sources import Iota
 from refimpl.tensor import Tensor, broadcast, maximum, minimum, source, where
 
@@ -81,10 +85,20 @@ def gather_nd(context: Context, data: Tensor, indices: Tensor, *, batch_dims: in
 
 
 def _scatter(data: Tensor, updates: Tensor, indices: list[Tensor], reduction: str) -> Tensor:
-    if reduction not in ("none", "add", "mul", "max", "min"):
+    if reduction not in ("none", "add", "mul", "max", "min", "mean"):
         raise LoadError(f"there is no reduction named {reduction!r}")
     updates = _shaped(updates, indices[0].shape + data.shape[len(indices) :], "updates")
-    return data.then(Scatter(0, "set" if reduction == "none" else reduction), updates, *indices)
+    if reduction != "mean":
+        return data.then(Scatter(0, "set" if reduction == "none" else reduction), updates, *indices)
+    require(data.dtype != BOOL and data.dtype == updates.dtype, "a mean needs numbers of one type")
+    # The element that was there counts too. Sums are wide, so that they do not overflow.
+    wide = FLOAT64 if is_float(data.dtype) else np.dtype(f"{data.dtype.kind}8")
+    terms = [data.astype(wide), updates.astype(wide)]
+    total = _scatter(terms[0], terms[1], indices, "add")
+    ones = [arithmetic.full_like(it, 1) for it in terms]
+    count = _scatter(ones[0], ones[1], indices, "add")
+    mean = total / count if is_float(wide) else arithmetic.divide_and_remainder(total, count)[0]
+    return mean.astype(data.dtype)
 
 
 @converts("Scatter", "ScatterElements")
@@ -143,7 +157,7 @@ def _modulo(positions: Tensor, size: Dim) -> Tensor:
 def one_hot(
     context: Context, indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1
 ) -> Tensor:
-    (size,) = context.sizes(scalar(depth).astype(INT64), "depth")
+    (size,) = data_shapes.sizes(context, scalar(depth).astype(INT64), "depth")
     axis, values = normal_axis(axis, indices.rank + 1), _shaped(values, (2,), "values")
     chosen = indices.astype(INT64).reshape(shapes.with_unit_axes(indices.shape, axis))
     if context.opset >= 11:
@@ -157,7 +171,7 @@ def top_k(
     context: Context, x: Tensor, k: Any, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> list[Tensor]:
     axis = normal_axis(axis, x.rank)
-    (count,) = [k] if isinstance(k, int) else context.sizes(scalar(k), "k")
+    (count,) = [k] if isinstance(k, int) else data_shapes.sizes(context, scalar(k), "k")
     for low, high in (0, count), (count, x.shape[axis]):
         context.builder.emit_many(Check(low, "<=", high, f"{x.type} has no top {count}"))
     if largest:  # sorted backwards and read backwards, so the first of equals still comes first
@@ -196,26 +210,26 @@ def pad(
     widths = context.sizes(pads, "pads")
     padded = normal_axes(axes and context.integers(axes, "axes"), x.rank)
     require(len(widths) == 2 * len(padded), f"it needs two pads for each of {len(padded)} axes")
-    before, after = [0] * x.rank, [0] * x.rank
-    for axis, first, last in zip(padded, widths, widths[len(padded) :], strict=False):
-        before[axis], after[axis] = dims.maximum(first, 0), dims.maximum(last, 0)
-        if (before[axis], after[axis]) != (first, last):  # a negative pad crops
-            x = _crop(x, axis, before[axis] - first, after[axis] - last)
+    before, after = (
+        replace_axes((0,) * x.rank, padded, it)
+        for it in (widths[: len(padded)], widths[len(padded) :])
+    )
+    added = [tuple(dims.maximum(it, 0) for it in side) for side in (before, after)]
+    cropped = [tuple(dims.maximum(-it, 0) for it in side) for side in (before, after)]
     if mode == "constant":
         filler = x.scalar(value) if fill is None or fill.type.size == 0 else scalar(fill)
-        return x.then(Pad(tuple(before), tuple(after)), filler)
-    for axis in (it for it in padded if (before[it], after[it]) != (0, 0)):
-        size = x.shape[axis]
-        positions = source(x.builder, Iota(before[axis] + size + after[axis])) - before[axis]
-        x = x.then(Gather(axis), _folded_inside(positions, size, mode))
+        return _crop(x.then(Pad(*added), filler), *cropped)
+    x = _crop(x, *cropped)
+    for axis, (size, first, last) in enumerate(zip(x.shape, *added, strict=True)):
+        if (first, last) != (0, 0):
+            positions = source(x.builder, Iota(first + size + last)) - first
+            x = x.then(Gather(axis), _folded_inside(positions, size, mode))
     return x
 
 
-def _crop(x: Tensor, axis: int, before: Dim, after: Dim) -> Tensor:
-    size = x.shape[axis]
-    x.builder.emit_many(Check(before + after, "<=", size, f"the pads crop more than {x.type} has"))
-    kept = take_slice(x, axis, before, size - after)
-    return kept.reshape((*x.shape[:axis], size - before - after, *x.shape[axis + 1 :]))
+def _crop(x: Tensor, before: Shape, after: Shape) -> Tensor:
+    sizes = tuple(size - a - b for size, a, b in zip(x.shape, before, after, strict=True))
+    return x if sizes == x.shape else x.then(Slice(before, (1,) * x.rank, sizes))
 
 
 def _folded_inside(positions: Tensor, size: Dim, mode: str) -> Tensor:

@@ -34,13 +34,16 @@ _NO_NAME = ("", "?", "*", "-1", "None")
 def read_model(model: onnx.ModelProto, given: Mapping[str, Given] | None = None) -> Graph:
     """The graph takes each tensor of the model's inputs whose elements are not `given`."""
     require_supported(model)
+    specialises = given is not None
     given, opsets, builder = given or {}, schemas.opsets_of(model), Builder()
     builder.metadata.update(read_metadata(model, max(opsets.get("", 0), OLDEST_OPSET)))
     arguments = {
         it.name: _input(builder, it.name, given[it.name] if it.name in given else declared_type(it))
         for it in passed_inputs(model)
     }
-    scope = Scope(builder, KnownValues(builder), local_functions(model), opsets)
+    scope = Scope(
+        builder, KnownValues(builder), local_functions(model), opsets, specialises=specialises
+    )
     results = scope.read_graph(model.graph, arguments)
     pairs = zip(model.graph.output, results, strict=True)
     names = [name for info, result in pairs for name in _tensor_names(info.name, result)]

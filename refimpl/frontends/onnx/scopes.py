@@ -48,6 +48,7 @@ class Scope:
     items: ChainMap[str, Item] = field(default_factory=ChainMap)
     depth: int = 0
     repeats: bool = False
+    specialises: bool = False
     #: The node whose function this is. Errors and kernels are named after it.
     caller: str = ""
 
@@ -97,7 +98,9 @@ class Scope:
         if converter is None:
             return self._call(schemas.body_of(node, inputs, self.opsets), node, inputs)
         opset = self.opsets.get("", schemas.OLDEST_OPSET)
-        context = Context(self.builder, self.known, opset, len(node.output), self.repeats)
+        context = Context(
+            self.builder, self.known, opset, len(node.output), self.repeats, self.specialises
+        )
         attributes = {it.name: self._attribute(it) for it in node.attribute}
         try:
             _signature(converter).bind(context, *inputs, **attributes)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from refimpl.errors import UnsupportedError
+from refimpl.frontends.onnx import data_shapes
 from refimpl.frontends.onnx.converters import Context, converts, dtype_from_onnx, scalar
 from refimpl.frontends.shared import shapes
 from refimpl.frontends.shared.shapes import normal_axes, normal_axis
@@ -43,12 +44,20 @@ def constant_(context: Context, **attributes: Any) -> Tensor:
 @converts("ConstantOfShape")
 def constant_of_shape(context: Context, shape: Tensor, *, value: Array | None = None) -> Tensor:
     fill = constant(context.builder, np.float32(0) if value is None else value)
-    return fill.reshape(()).broadcast_to(context.sizes(shape, "shape"))
+    return fill.reshape(()).broadcast_to(data_shapes.sizes(context, shape, "shape"))
 
 
 @converts("Range")
 def range_(context: Context, *bounds: Tensor, stash_type: int = 1) -> Tensor:
     start, limit, delta = (scalar(it).astype(accumulator_dtype(it.dtype)) for it in bounds)
+    length = _range_length(context, start, limit, delta)
+    positions = source(context.builder, Iota(dims.maximum(length, 0)))
+    return (start + positions.astype(start.dtype) * delta).astype(bounds[0].dtype)
+
+
+def _range_length(context: Context, start: Tensor, limit: Tensor, delta: Tensor) -> Any:
+    if any(data_shapes.must_bind(context, it) for it in (start, limit, delta)):
+        return data_shapes.range_length(start, limit, delta)
     step = context.constant(delta, "delta").item()
     require(step, "the range never ends")
     if is_float(start.dtype):
@@ -60,8 +69,7 @@ def range_(context: Context, *bounds: Tensor, stash_type: int = 1) -> Tensor:
         (first,), (last,) = context.sizes(start, "start"), context.sizes(limit, "limit")
         distance = dims.maximum((last - first) * (1 if step > 0 else -1) + abs(step) - 1, 0)
         length = distance // abs(step)
-    positions = source(context.builder, Iota(dims.maximum(length, 0)))
-    return (start + positions.astype(start.dtype) * delta).astype(bounds[0].dtype)
+    return length
 
 
 def _vector_of(context: Context, sizes: Shape) -> Tensor:
@@ -82,10 +90,7 @@ def size_(context: Context, data: Tensor) -> Tensor:
 
 @converts("Reshape")
 def reshape(context: Context, data: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
-    wanted = context.sizes(shape, "shape")
-    if not allowzero:  # 0 then means "as it was"
-        require(0 not in wanted[data.rank :], f"{data.type} has no axis for each 0 in {wanted}")
-        wanted = [data.shape[axis] if size == 0 else size for axis, size in enumerate(wanted)]
+    wanted = data_shapes.new_shape(context, data, shape, allowzero)
     return data.reshape(shapes.complete_shape(data.shape, wanted))
 
 
@@ -114,12 +119,14 @@ def transpose(_: Context, data: Tensor, *, perm: list[int] | None = None) -> Ten
 
 @converts("Expand")
 def expand(context: Context, x: Tensor, shape: Tensor) -> Tensor:
+    if data_shapes.must_bind(context, shape):
+        return data_shapes.expanded(context, x, shape)
     return x.broadcast_to(broadcast_shapes(x.shape, tuple(context.sizes(shape, "shape"))))
 
 
 @converts("Tile")
 def tile(context: Context, x: Tensor, repeats: Tensor) -> Tensor:
-    return shapes.tile(x, context.sizes(repeats, "repeats"))
+    return shapes.tile(x, data_shapes.sizes(context, repeats, "repeats"))
 
 
 @converts("Concat")
@@ -131,7 +138,8 @@ def concat(_: Context, *inputs: Tensor, axis: int) -> Tensor:
 def slice_(
     context: Context, data: Tensor, starts: Any, ends: Any, axes: Any = None, steps: Any = None
 ) -> Tensor:
-    starts, ends = context.sizes(starts, "starts"), context.sizes(ends, "ends")
+    starts = data_shapes.positions(context, starts, "starts")
+    ends = data_shapes.positions(context, ends, "ends")
     axes = range(len(starts)) if axes is None else context.integers(axes, "axes")
     steps = [1] * len(starts) if steps is None else context.integers(steps, "steps")
     require(len(starts) == len(ends) == len(axes) == len(steps), "its lists differ in length")
@@ -167,7 +175,7 @@ def split_(
     require(num_outputs in (None, count), f"num_outputs is {num_outputs}, but it has {count}")
     size = x.shape[axis]
     if split is not None:
-        lengths = context.sizes(split, "split")
+        lengths = data_shapes.sizes(context, split, "split")
     elif num_outputs is None:
         lengths = [size // count] * count
     else:  # the last pieces are what is left

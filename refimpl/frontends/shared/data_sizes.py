@@ -17,19 +17,8 @@ from refimpl.tensor import Tensor, apply, maximum, minimum, where
 _FAR = 2**48
 
 
-def bind_sizes(x: Tensor) -> list[Dim]:
-    """A new size for each element of an integer tensor. A negative one raises in the run."""
-    return _bind(_elements(x))
-
-
-def bind_integers(x: Tensor) -> list[Dim]:
-    """The same for positions, which may be negative. Each is the difference of two sizes."""
-    elements = [maximum(minimum(it, _FAR), -_FAR) for it in _elements(x)]
-    sizes = _bind([maximum(signed, 0) for it in elements for signed in (it, -it)])
-    return [above - below for above, below in zip(sizes[::2], sizes[1::2], strict=True)]
-
-
-def _elements(x: Tensor) -> list[Tensor]:
+def scalars_of(x: Tensor) -> list[Tensor]:
+    """The elements of an integer tensor, as int64 scalars."""
     length = x.type.size
     if not isinstance(length, int) or x.dtype.kind not in "iu":
         raise UnsupportedError(f"sizes must be a fixed number of integers, not {x.type}")
@@ -37,28 +26,43 @@ def _elements(x: Tensor) -> list[Tensor]:
     return [take_slice(flat, 0, at, at + 1).reshape(()) for at in range(length)]
 
 
-def _bind(scalars: Sequence[Tensor]) -> list[Dim]:
-    """The binders are emitted side by side, so compiled code stops once for all of them."""
-    sizes: list[Dim] = []
-    for scalar in scalars:
-        builder = scalar.builder
-        if builder.depth:
-            raise UnsupportedError("a size cannot depend on data inside a branch or a loop")
-        declared = (dim for value in builder.inputs.values() for dim in value.type.shape)
-        taken = {atom.expr for dim in declared for atom in atoms(dim)}
-        taken.update(node.op.symbol.expr for node in builder.nodes if isinstance(node.op, BindSize))
-        sizes.append(
-            next(it for number in count() if (it := symbol(f"found{number}")) not in taken)
-        )
-        builder.emit_many(BindSize(sizes[-1]), [scalar.value])
-    return sizes
+def bind_sizes(elements: Sequence[Tensor | Dim]) -> list[Dim]:
+    """A new size for each int64 scalar among `elements`. A negative one raises in the run.
+
+    The binders are emitted side by side, so compiled code stops once for all of them.
+    """
+    return [_bind(it) if isinstance(it, Tensor) else it for it in elements]
+
+
+def bind_positions(elements: Sequence[Tensor | Dim]) -> list[Dim]:
+    """The same for positions, which may be negative. Each is the difference of two sizes."""
+    halves: list[Tensor | Dim] = []
+    for it in elements:
+        if isinstance(it, Tensor):
+            halves += [minimum(maximum(it, 0), _FAR), -maximum(minimum(it, 0), -_FAR)]
+        else:
+            halves += [it, 0]
+    sizes = bind_sizes(halves)
+    return [above - below for above, below in zip(sizes[::2], sizes[1::2], strict=True)]
+
+
+def _bind(scalar: Tensor) -> Dim:
+    builder = scalar.builder
+    if builder.depth:
+        raise UnsupportedError("a size cannot depend on data inside a branch or a loop")
+    declared = (dim for value in builder.inputs.values() for dim in value.type.shape)
+    taken: set[Dim] = {atom.expr for dim in declared for atom in atoms(dim)}
+    taken.update(node.op.size for node in builder.nodes if isinstance(node.op, BindSize))
+    size = next(it for number in count() if (it := symbol(f"found{number}")) not in taken)
+    builder.emit_many(BindSize(size), [scalar.value])
+    return size
 
 
 def flat_nonzero(x: Tensor) -> Tensor:
     """The positions, in row-major order, of the elements that are not zero."""
     mask = x.astype(BOOL).reshape([x.type.size])
     ones = mask.astype(INT64)
-    (found,) = bind_sizes(ones.reduce("add", [0]))
+    found = _bind(ones.reduce("add", [0]).reshape(()))
     # Each position goes to its rank among those chosen, and the others to a spare slot at the end.
     slots = where(mask, ones.then(Cumulate("add", 0)) - 1, -1)
     room = ones.scalar(0).broadcast_to([found + 1])

@@ -17,6 +17,7 @@ from refimpl.frontends.onnx.writing import (
     control,
     corners,
     indexing,
+    narrow,
     products,
     quantisation,
     spelling,
@@ -27,7 +28,7 @@ from refimpl.frontends.onnx.writing.rewording import reword
 from refimpl.frontends.onnx.writing.sizes import SizeWriter
 from refimpl.frontends.onnx.writing.writer import Writer
 from refimpl.ir.graph import Graph
-from refimpl.ir.types import Array
+from refimpl.ir.types import Array, is_narrow
 from refimpl.passes.dead_code import remove_dead_code
 
 # Importing `control` and `spelling` fills the table of spellings.
@@ -102,6 +103,7 @@ def _reworded(graph: Graph) -> Graph:
     """Each pass may emit what only a later one can make fit for ONNX."""
     passes = (
         {**products.RULES, **quantisation.RULES},
+        narrow.RULES,
         {**corners.RULES, **indexing.RULES},
         carriers.RULES,
     )
@@ -149,6 +151,8 @@ def _empty_model(opset: int) -> onnx.ModelProto:
 
 
 def _little_endian(array: Array) -> bytes:
+    if is_narrow(array.dtype):  # ONNX packs several elements into a byte
+        return bytes(onnx.numpy_helper.from_array(array).raw_data)
     bits = array.view(f"u{array.itemsize}")
     return bits.astype(f"<u{array.itemsize}", copy=False).tobytes()
 
@@ -162,8 +166,9 @@ def _store(weights: Weights, path: Path) -> None:
     with path.open("wb") as file:
         for tensor, array in weights:
             file.write(bytes(-file.tell() % _PAGE_BYTES))
-            place = {"location": path.name, "offset": file.tell(), "length": array.nbytes}
+            data = _little_endian(array)
+            place = {"location": path.name, "offset": file.tell(), "length": len(data)}
             tensor.data_location = onnx.TensorProto.EXTERNAL
             for key, value in place.items():
                 tensor.external_data.add(key=key, value=str(value))
-            file.write(_little_endian(array))
+            file.write(data)

@@ -14,7 +14,7 @@ from refimpl.frontends.onnx.writing.rewording import Rules, constant_elements
 from refimpl.frontends.onnx.writing.spelling import matrix_product
 from refimpl.frontends.onnx.writing.views import View
 from refimpl.frontends.onnx.writing.writer import Writer, spells
-from refimpl.ir.types import FLOAT64
+from refimpl.ir.types import FLOAT64, is_narrow_float
 from refimpl.tensor import Tensor
 
 
@@ -23,6 +23,10 @@ def scaled(w: Writer, node: Any, x: View, scale: View, zero_point: View) -> Term
     groups = {"axis": node.op.axis} if scale.shape else {}
     if scale.shape and node.op.block:
         groups["block_size"] = node.op.block
+    if getattr(node.op, "overflow", "") == "special" and is_narrow_float(
+        node.outputs[0].type.dtype
+    ):
+        groups["saturate"] = 0
     op_type, operands = f"{node.op.name.title()}Linear", map(w.whole, [x, scale, zero_point])
     return w.draft.emit(op_type, node.outputs[0].type, *operands, **groups)
 

@@ -17,6 +17,8 @@ class SizeWriter:
 
     def __init__(self, main: Draft) -> None:
         self._draft = main
+        #: The sizes that depend on data.
+        self.bound: dict[Dim, Term] = {}
         self._shapes = {term.type.shape: term for term in reversed(main.inputs)}
         self._axes: dict[Dim, tuple[Term, int]] = {
             size: (term, axis)
@@ -49,6 +51,8 @@ class SizeWriter:
     def _size(self, size: Dim) -> Term:
         if isinstance(size, int):
             return self._draft.integers([size])
+        if size in self.bound:
+            return self.bound[size]
         if size in self._axes:
             x, axis = self._axes[size]
             return self._op("Gather", self._shape_of(x), self._size(axis))

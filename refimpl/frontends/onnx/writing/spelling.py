@@ -10,7 +10,7 @@ from refimpl.frontends.onnx.writing.writer import Writer, spells
 from refimpl.ir import dims
 from refimpl.ir.dims import Apply, Dim, product
 from refimpl.ir.graph import Node
-from refimpl.ir.op import OPS, Check
+from refimpl.ir.op import OPS, BindSize, Check
 from refimpl.ir.types import BOOL, INT64, Shape, TensorType, is_float
 from refimpl.ops import along_axes, indexed, movement, pointwise, sources
 
@@ -34,6 +34,12 @@ def _result(node: Any) -> TensorType:
 
 @spells(Check)
 def check(w: Writer, node: Any) -> list[View]:
+    return []
+
+
+@spells(BindSize)
+def bind_size(w: Writer, node: Any, value: View) -> list[View]:
+    w.sizes.bound[node.op.size] = w.whole(w.reshape(value, (1,)))
     return []
 
 
