@@ -1,40 +1,58 @@
 """`jit`: trace and compile a NumPy function when it is first called with each kind of arguments."""
 
 import functools
+import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
+from types import ModuleType
 from typing import Any, overload
 
 import numpy as np
 
 from fastpath.compiler import checked_threads, compile
+from fastpath.generalising import Family
 from fastpath.runtime.program import Program
 from refimpl.errors import InputError
-from refimpl.frontends.numpy.recording import NeedsValueError
+from refimpl.frontends.numpy.arguments import walk
+from refimpl.frontends.numpy.recording import NeedsValueError, Recording
 from refimpl.frontends.numpy.tracer import Tracer
-from refimpl.frontends.numpy.tracing import positional_names, trace_call
+from refimpl.frontends.numpy.tracing import is_array, positional_names, trace_call, type_of_example
+from refimpl.ir.graph import Graph
+from refimpl.ir.types import TensorType
 from refimpl.ops.precision import settings
 
 Function = Callable[..., Any]
 
+_REMEMBERED_CALLS = 4096
+
 
 @overload
-def jit(function: Function, /, device: str = ..., threads: int | None = ...) -> Function: ...
+def jit(function: Function, /, *args: Any, **options: Any) -> Function: ...
 @overload
-def jit(*, device: str = ..., threads: int | None = ...) -> Callable[[Function], Function]: ...
-def jit(
-    function: Function | None = None, /, device: str = "cpu", threads: int | None = None
+def jit(**options: Any) -> Callable[[Function], Function]: ...
+def jit(  # type: ignore[misc]
+    function: Function | None = None,
+    /,
+    device: str = "cpu",
+    threads: int | None = None,
+    *,
+    static_argnums: int | Iterable[int] = (),
+    static_argnames: str | Iterable[str] = (),
 ) -> Any:
     """`function`, compiled. Also a decorator, with or without options.
 
-    Arrays, floats and ints are inputs. An argument of any other type, and a number whose value the
-    function needs (as an axis, or in an `if`), is fixed: each new value compiles again.
+    Arrays, floats and ints are inputs, in containers too. Anything else is fixed, so each new value
+    compiles again: so are static arguments, and a number whose value the function needs.
     """
     checked_threads(device, threads)
+    numbers = [static_argnums] if isinstance(static_argnums, int) else list(static_argnums)
+    names = [static_argnames] if isinstance(static_argnames, str) else list(static_argnames)
     if function is None:
-        return functools.partial(jit, device=device, threads=threads)
+        return lambda it: jit(it, device, threads, static_argnums=numbers, static_argnames=names)
     compiled = _Specialisations(
-        function, functools.partial(compile, device=device, threads=threads)
+        function,
+        functools.partial(compile, device=device, threads=threads),
+        _static_names(function, numbers, names),
     )
 
     @functools.wraps(function)
@@ -44,11 +62,25 @@ def jit(
     return call
 
 
+def _static_names(function: Function, numbers: list[int], names: list[str]) -> frozenset[str]:
+    positional = positional_names(function, max(numbers, default=0) + 1)
+    if min(numbers, default=0) < 0:
+        raise InputError(f"static_argnums count from 0, so cannot be {numbers}")
+    static = frozenset([*names, *(positional[number] for number in numbers)])
+    parameters = inspect.signature(function).parameters if static else {}
+    takes_any = any(it.kind in (it.VAR_KEYWORD, it.VAR_POSITIONAL) for it in parameters.values())
+    if not takes_any and (unknown := static - parameters.keys()):
+        raise InputError(f"static arguments {sorted(unknown)} are not among {list(parameters)}")
+    return static
+
+
 class _Specialisations:
-    def __init__(self, function: Function, compile: Callable[..., Program]) -> None:
-        positional_names(function, 0)  # refuses what is not callable
-        self.function, self.compile = function, compile
+    def __init__(
+        self, function: Function, compile: Callable[[Graph], Program], static: frozenset[str]
+    ) -> None:
+        self.function, self.compile, self.static = function, compile, static
         self.names = functools.cache(functools.partial(positional_names, function))
+        self.families: dict[tuple[Any, ...], Family] = {}
         self.programs: dict[tuple[Any, ...], Program] = {}
         #: The numbers whose values the function has needed.
         self.needed: frozenset[str] = frozenset()
@@ -56,48 +88,102 @@ class _Specialisations:
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         key: list[Any] = [*settings.get().items()]
-        inputs, fixed = [], []
+        inputs: dict[str, Any] = {}
+        shapes = []
         for name, argument in (*zip(self.names(len(args)), args, strict=True), *kwargs.items()):
             kind = type(argument)
-            if kind is np.ndarray:
-                key.append((name, argument.dtype, argument.shape, argument.flags.c_contiguous))
-            elif isinstance(argument, Tracer):
-                return self.function(*args, **kwargs)  # called from a function that is being traced
-            elif name not in self.needed and (
-                kind is float or (kind is int and abs(argument) < 2**31)
-            ):
+            if kind is np.ndarray and name not in self.static:  # the usual cases, without a walk
+                key.append((name, argument.dtype, argument.ndim, argument.flags.c_contiguous))
+                shapes.append(argument.shape)
+                inputs[name] = argument
+            elif name not in self.static and self._is_number(name, argument):
                 key.append((name, kind))
-            elif hasattr(argument, "__array__") and not isinstance(argument, type):
-                array = np.asarray(argument)
-                key.append((name, kind, array.dtype, array.shape, array.flags.c_contiguous))
-            else:
-                key.append((name, _fixed_key(name, argument)))
-                fixed.append(name)
-                continue
-            inputs.append(argument)
-        program = self.programs.get(signature := tuple(key))
+                inputs[name] = argument
+            elif not self._describe(name, argument, key, inputs, shapes):
+                return self.function(*args, **kwargs)  # called from a function that is being traced
+        program = self.programs.get(signature := (*key, *shapes))
         if program is None:
             with self.tracing:
                 try:
-                    program = self.programs.get(signature) or self.compile(
-                        trace_call(self.function, args, kwargs, fixed)
-                    )
+                    program = self._program(tuple(key), inputs, args, kwargs)
                 except NeedsValueError as error:
-                    if error.arguments <= self.needed:
+                    needed = {it for it in error.unknowns if isinstance(it, str)}
+                    if needed <= self.needed:
                         raise
-                    self.needed |= error.arguments
+                    self.needed |= needed
                     return self.call(args, kwargs)
+                if len(self.programs) >= _REMEMBERED_CALLS:
+                    self.programs.clear()
                 self.programs[signature] = program
-        return program(*inputs)
+        return program(*inputs.values())
+
+    def _is_number(self, name: str, leaf: Any) -> bool:
+        kind = type(leaf)
+        return (kind is float or (kind is int and abs(leaf) < 2**31)) and name not in self.needed
+
+    def _describe(
+        self, root: str, argument: Any, key: list[Any], inputs: dict[str, Any], shapes: list[Any]
+    ) -> bool:
+        """Add any argument to the description of a call. False if it holds a tracer."""
+        is_static, fixed = root in self.static, 0
+        for name, part, keys in walk(root, argument):
+            if isinstance(part, Tracer):
+                return False
+            if keys is not None:
+                key.append((name, type(part), *map(_exactly, keys)))
+                fixed = len(keys) if _is_list_of_numbers(part) else 0
+            elif is_static or fixed:
+                key.append((name, _fixed_key(name, part, is_static)))
+                fixed = max(fixed - 1, 0)
+            elif self._is_number(name, part):
+                key.append((name, type(part)))
+                inputs[name] = part
+            elif is_array(part):
+                array = np.asarray(part)
+                key.append((name, type(part), array.dtype, array.ndim, array.flags.c_contiguous))
+                shapes.append(array.shape)
+                inputs[name] = part
+            else:
+                key.append((name, _fixed_key(name, part, is_static)))
+        return True
+
+    def _program(
+        self, key: tuple[Any, ...], inputs: Mapping[str, Any], args: Any, kwargs: Any
+    ) -> Program:
+        def trace(shapes: Any, sizes: Any) -> Graph:
+            def input_type(name: str, leaf: Any) -> TensorType | None:
+                if name not in inputs:
+                    return None
+                return TensorType(type_of_example(name, leaf).dtype, shapes[name])
+
+            return trace_call(Recording(sizes), self.function, args, kwargs, input_type)
+
+        shapes = {name: np.asarray(leaf).shape for name, leaf in inputs.items()}
+        return self.families.setdefault(key, Family(shapes, self.compile)).program(shapes, trace)
 
 
-def _fixed_key(name: str, argument: Any) -> Any:
-    """Equal only for arguments that nothing can tell apart, unlike 1 and 1.0, or 0.0 and -0.0."""
-    if type(argument) in (tuple, list):
-        return type(argument), *(_fixed_key(name, item) for item in argument)
-    if isinstance(argument, np.ndarray | dict | set) or type(argument).__hash__ is None:
+def _is_list_of_numbers(part: Any) -> bool:
+    """Such as a shape or some axes, whose values are nearly always needed."""
+    return type(part) in (tuple, list) and all(type(it) in (int, float) for it in part)
+
+
+def _exactly(value: Any) -> Any:
+    """Equal only for values that nothing can tell apart, unlike 1 and 1.0, or 0.0 and -0.0."""
+    return type(value), value.hex() if isinstance(value, float) else value
+
+
+def _fixed_key(name: str, leaf: Any, is_static: bool) -> Any:
+    if is_array(leaf):
+        array = np.asarray(leaf)
+        return type(leaf), array.dtype, array.shape, array.tobytes()
+    kind = type(leaf)
+    if kind.__hash__ is None:
+        raise InputError(f"argument {name!r} is a {kind.__name__}, which is not hashable")
+    is_stateless = leaf is None or leaf is Ellipsis or kind.__new__ is object.__new__
+    is_code = callable(leaf) or kind is ModuleType
+    if kind.__hash__ is object.__hash__ and not (is_static or is_stateless or is_code):
         raise InputError(
-            f"argument {name!r} is, or holds, a {type(argument).__name__}. "
-            "Pass each array as an argument of its own, and other things as hashable values"
+            f"argument {name!r} is a {kind.__name__}, whose changes cannot be seen. "
+            "If it never changes, put the argument in static_argnames"
         )
-    return type(argument), argument.hex() if isinstance(argument, float) else argument
+    return _exactly(leaf)

@@ -69,6 +69,9 @@ x.astype("f2") / 3, (x > 0) + 1, x + [1, 2, 3, 4]
 x.astype("u1") < 300, x.astype("i1") == -200
 x.astype("u8") > x.astype("i8"), x.astype("i8") / x.astype("i1")
 {"sum": x.sum(), "rest": [x, (1, None)]}, len(x), x.size
+np.where(x > 0, x.astype("u1"), 7), x.var(2, ddof=0.5), x.max(0, where=x > 9, initial=-9)
+x.mean(2, where=x != 0), x.mean(dtype=int), np.hypot(x * 5, x.astype("f8") * 12)
+np.log10(10.0 ** np.arange(23) + 0 * x[0, 0, 0]), np.log2(2.0 ** np.arange(-99, 99) + 0 * x.sum())
 x.ndim, [row for row in x], isinstance(x, np.ndarray)
 """.strip().splitlines()
 
@@ -101,6 +104,10 @@ y = x.view("i4"); y ^= 1
 y = np.split(x, 2, 2); y[1][...] = 7
 x.sort(); x[0].fill(3); y = x
 xp = x.__array_namespace__(); y = xp.zeros((2, 4)); y[1] = x[0, 0]; y += xp.arange(4)
+y = x[np.argmax(x[:, 0, 0])]; y *= 0; x[x.argmax() % 2, :, x.argmin() % 4][0] = 9
+y = x[:, x.argmax() % 3].reshape(2, 2, 2); x[...] += 1; y[0] = 5
+y = x.astype("i4"); np.add.at(y, [0, 0, 1], -0.5); np.multiply.at(y, (1, [2, 2]), [[0.5], [3]])
+y = x; np.subtract.at(y, [0, 0], x[1]); np.negative.at(y, [1, 1, 0]); np.maximum.at(y, 1, 2)
 y = (x.T + 1).reshape(-1); y *= 2
 """.strip().splitlines()
 
@@ -193,6 +200,29 @@ def test_symbolic_sizes_act_as_python_ints(rows):
     assert_like_numpy(function, whole_numbers(rows, 4), types=[TensorType("float32", ("n", 4))])
 
 
+def test_symbolic_sizes_in_powers_and_widths():
+    def function(x):
+        return x / x.shape[0] ** 2, np.pad(x, (0, x.shape[0] % 2)), np.pad(x, 4, "reflect")
+
+    assert_like_numpy(function, whole_numbers(3), types=[TensorType("float32", ("n",))])
+
+
+def test_where_takes_an_int_that_does_not_fit_as_numpy_does():
+    assert_like_numpy(lambda x: np.where(x > 0, x, -1), np.arange(3, dtype="u1"))
+
+
+def test_the_size_of_a_slice_of_slices_stays_short():
+    def function(x):
+        for _ in range(8):
+            x = x[1:] - x[:-1]
+        return x
+
+    graph = refimpl.trace(function, TensorType("float32", ("h",)))
+    assert str(graph.outputs[0].type.shape[0]) == "max(h - 8, 0)"
+    for size in 0, 3, 8, 11:
+        assert_same_bits(refimpl.run(graph, whole_numbers(size)), function(whole_numbers(size)))
+
+
 def test_inputs_are_named_after_parameters():
     graph = refimpl.trace(lambda x, *rest, scale: x + rest[1] * scale, *[np.ones(2)] * 3, scale=2.0)
     assert [value.name for value in graph.inputs] == ["x", "rest0", "rest1", "scale"]
@@ -233,7 +263,7 @@ def write_through_an_uncertain_reshape(x):
         (write_into_a_real_array, "real array"),
         (write_one_element_of_a_real_array, "real array"),
         (write_through_an_uncertain_reshape, "copy"),
-        (lambda x: x[x > 0], "mask"),
+        (lambda x: x[x.sum() > 0], "mask"),
         (lambda x: np.fft.fft(x), "fft: .* cannot be traced"),
         (lambda x: x + x[:2], r"add: shapes \[3\] and \[2\]"),
         (lambda x: x[None] @ REAL[:2], r"matmul: inner sizes differ, f64\[1, 3\] and f64\[2, 3\]"),
@@ -241,6 +271,12 @@ def write_through_an_uncertain_reshape(x):
         (lambda x: x[:0].max(), "empty"),
         (lambda x: x.astype("i4").__iadd__(0.5), "cannot be written into int32"),
         (lambda x: np.broadcast_to(x, (2, 3)).fill(0), "read-only"),
+        (lambda x: x.sum(dim=0), "keyword argument 'dim'"),
+        (lambda x: x.fill(0, mask=x > 0), "keyword argument 'mask'"),
+        (lambda x: x.max(where=x > 0), "needs `initial`"),
+        (lambda x: x.__array_namespace__().asarray(REAL)[0].fill(0), "view of a real array"),
+        (lambda x: x * REAL.view(np.matrix), "matrix cannot be traced"),
+        (lambda x: x.__setitem__(x[:1] > 0, 0), "mask"),
         (lambda x: x * 1j, "complex128 is not supported"),
     ],
 )

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from refimpl import tensor
 from refimpl.frontends.numpy.memory import Cell, View
-from refimpl.frontends.numpy.promotion import dtype_of, is_weak, store, to_tensor
+from refimpl.frontends.numpy.promotion import dtype_of, is_weak, require_cast, store, to_tensor
 from refimpl.frontends.numpy.recording import Recording
 from refimpl.frontends.numpy.sizes import Size, as_shape, as_size
 from refimpl.frontends.numpy.tracer import FUNCTIONS, Tracer, implements
@@ -15,7 +16,7 @@ from refimpl.ir import dims
 from refimpl.ir.types import BOOL, FLOAT64, as_dtype
 from refimpl.ops.pointwise import Bitcast
 from refimpl.ops.sources import Iota
-from refimpl.tensor import Tensor, source, where
+from refimpl.tensor import Tensor, source
 
 
 def _array(recording: Recording, tensor: Tensor, like: Any = None) -> Tracer:
@@ -29,7 +30,7 @@ def asarray(
     recording: Recording, a: Any, dtype: Any = None, *, copy: Any = None, device: Any = None
 ) -> Tracer:
     dtype = dtype_of(a) if dtype is None else as_dtype(dtype)
-    if isinstance(a, Tracer) and a.dtype == dtype and not copy:
+    if isinstance(a, Tracer | np.ndarray) and dtype_of(a) == dtype and not copy:
         return traced(recording, a)
     return _array(recording, to_tensor(recording, a, dtype), a)
 
@@ -100,7 +101,7 @@ for _name, _number in {"zeros": 0, "ones": 1, "empty": 0}.items():
 @implements(np.arange)
 def arange(recording: Recording, *bounds: Any, dtype: Any = None, device: Any = None) -> Tracer:
     if not any(isinstance(bound, Size) for bound in bounds):
-        return traced(recording, np.arange(*bounds, dtype=dtype))
+        return asarray(recording, np.arange(*bounds, dtype=dtype), copy=True)
     start, stop, step = (
         (0, as_size(bounds[0]), 1) if len(bounds) == 1 else (*as_shape(bounds), 1)[:3]
     )
@@ -112,10 +113,11 @@ def arange(recording: Recording, *bounds: Any, dtype: Any = None, device: Any = 
 
 @implements(np.copyto)
 def copyto(
-    recording: Recording, dst: Any, src: Any, casting: str = "same_kind", **options: Any
+    recording: Recording, dst: Any, src: Any, casting: str = "same_kind", where: Any = True
 ) -> None:
     value = to_tensor(recording, src, dtype_of(dst) if is_weak(src) else None)
-    if "where" in options:
+    if where is not True:
+        require_cast(value.dtype, dtype_of(dst), casting)
         old = to_tensor(recording, dst)
-        value = where(to_tensor(recording, options["where"], BOOL), value.astype(old.dtype), old)
+        value = tensor.where(to_tensor(recording, where, BOOL), value.astype(old.dtype), old)
     store(dst, value, casting)

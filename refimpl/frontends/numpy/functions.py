@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from refimpl import tensor
-from refimpl.errors import UnsupportedError
 from refimpl.frontends.numpy.indexing import take
 from refimpl.frontends.numpy.promotion import deliver, promoted, result_dtype, to_tensor
 from refimpl.frontends.numpy.recording import Recording
@@ -20,7 +19,6 @@ from refimpl.frontends.shared.shapes import normal_axes, normal_axis, take_slice
 from refimpl.ir.dims import product
 from refimpl.ir.op import require
 from refimpl.ir.types import BOOL, as_dtype, float_info, is_float
-from refimpl.ops.movement import Pad
 from refimpl.ops.pointwise import Rint
 from refimpl.tensor import Tensor
 
@@ -31,8 +29,14 @@ def _as_arrays(recording: Recording, operands: Sequence[Any]) -> list[Tensor]:
 
 
 @implements(np.where)
-def where(recording: Recording, condition: Any, x: Any, y: Any) -> Tracer:
-    chosen = tensor.where(to_tensor(recording, condition, BOOL), *promoted(recording, x, y))
+def where(recording: Recording, condition: Any, *arms: Any) -> Any:
+    if not arms:
+        return np.nonzero(condition)
+    x, y = arms
+    zero = np.zeros((), result_dtype(x, y))
+    # NumPy has its own rule here for a Python int that does not fit the dtype.
+    typed = (np.where(True, it, zero) if type(it) is int else it for it in (x, y))
+    chosen = tensor.where(to_tensor(recording, condition, BOOL), *promoted(recording, *typed))
     return traced(recording, Tracer.of(recording, chosen, condition, x, y))
 
 
@@ -118,31 +122,6 @@ def hstack(recording: Recording, tup: Any) -> Any:
 def column_stack(recording: Recording, tup: Any) -> Any:
     pieces = [traced(recording, a) for a in tup]
     return concatenate(recording, [a if a.ndim > 1 else at_least(2, a).T for a in pieces], 1)
-
-
-@implements(np.pad)
-def pad(
-    recording: Recording,
-    array: Any,
-    pad_width: Any,
-    mode: str = "constant",
-    *,
-    constant_values: Any = 0,
-) -> Tracer:
-    x = to_tensor(recording, array)
-    widths = np.broadcast_to(np.asarray(pad_width), (x.rank, 2)).tolist()
-    if mode == "constant" and np.ndim(constant_values) == 0:
-        before, after = (tuple(pair[side] for pair in widths) for side in (0, 1))
-        return Tracer.of(
-            recording,
-            x.then(Pad(before, after), to_tensor(recording, constant_values, x.dtype)),
-            array,
-        )
-    if mode not in ("edge", "reflect", "symmetric", "wrap"):
-        raise UnsupportedError(f"mode {mode!r}, or more than one constant value, cannot be traced")
-    for axis, size in enumerate(traced(recording, array).shape):
-        array = np.take(array, np.pad(np.arange(operator.index(size)), widths[axis], mode), axis)  # type: ignore[call-overload]
-    return traced(recording, array)
 
 
 @implements(np.tile)

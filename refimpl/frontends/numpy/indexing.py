@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 
 from refimpl.errors import BadIndexError, TraceError, UnsupportedError
+from refimpl.frontends.numpy.control import scan
+from refimpl.frontends.numpy.memory import Pick
 from refimpl.frontends.numpy.promotion import dtype_of, store, to_tensor
 from refimpl.frontends.numpy.recording import Recording
 from refimpl.frontends.numpy.sizes import Size, as_size
@@ -19,10 +21,14 @@ from refimpl.frontends.numpy.views import reshaped, through, traced
 from refimpl.frontends.shared import shapes
 from refimpl.ir.dims import Dim
 from refimpl.ir.op import Check, require
-from refimpl.ir.types import BOOL, INT64, Shape
+from refimpl.ir.types import BOOL, INT64, Shape, kind_of
 from refimpl.ops.indexed import Gather, Scatter
 from refimpl.ops.movement import Slice, Transpose
-from refimpl.tensor import Tensor, broadcast, where
+from refimpl.ops.sources import Iota
+from refimpl.tensor import Tensor, broadcast, minimum, source, where
+
+_SCATTERS = {np.add: "add", np.subtract: "add", np.multiply: "mul"}
+_SCATTERS |= {np.maximum: "max", np.minimum: "min"}
 
 
 @dataclass
@@ -54,12 +60,12 @@ def get_item(recording: Recording, a: Tracer, key: Any) -> Tracer:
 @implements(operator.setitem)
 def set_item(recording: Recording, a: Tracer, key: Any, value: Any) -> None:
     new = to_tensor(recording, value, a.dtype)
-    if isinstance(key, Tracer) and key.dtype == BOOL:
+    is_mask = isinstance(key, Tracer) and key.type.dtype == BOOL
+    # One value, or one row, can be written without counting the mask.
+    if is_mask and _trimmed(new, a.ndim - key.ndim).rank <= a.ndim - key.ndim:
         mask, row = key.tensor, a.type.shape[key.ndim :]
-        if len(_trimmed(new, len(row)).shape) > len(row):
-            raise UnsupportedError(
-                "through a traced mask, only one value or one row can be written"
-            )
+        for own, size in zip(mask.shape, a.type.shape, strict=False):
+            recording.builder.emit_many(Check(own, "==", size, "the mask does not fit the array"))
         mask = mask.broadcast_to(a.type.shape[: key.ndim]).reshape(
             a.type.shape[: key.ndim] + (1,) * len(row)
         )
@@ -77,16 +83,31 @@ def set_item(recording: Recording, a: Tracer, key: Any, value: Any) -> None:
 
 
 @implements((np.ufunc, "at"))
-def combine_at(recording: Recording, ufunc: np.ufunc, a: Any, key: Any, value: Any = None) -> None:
-    kinds = {np.add: "add", np.multiply: "mul", np.maximum: "max", np.minimum: "min"}
-    selection = _select(recording, a, key) if isinstance(a, Tracer) else None
-    if not selection or not selection.indices or ufunc not in kinds:
-        raise UnsupportedError(
-            "`at` needs add, multiply, maximum or minimum, a traced array and array indices"
-        )
-    updates = to_tensor(recording, value, a.dtype).broadcast_to(selection.shape)
-    scatter = Scatter(selection.axis, kinds[ufunc])
-    store(selection.view, selection.view.tensor.then(scatter, updates, *selection.indices))
+def combine_at(recording: Recording, ufunc: np.ufunc, a: Any, key: Any, *values: Any) -> None:
+    selection = _select(recording, traced(recording, a), key)
+    view, indices = selection.view, selection.indices
+    operands = [traced(recording, value) for value in values]
+    if not indices:
+        store(view, ufunc(view, *operands).tensor, "unsafe")
+        return
+    updates = [it.tensor.broadcast_to(selection.shape) for it in operands]
+    wide = np.result_type(view.dtype, *(it.dtype for it in updates))
+    if ufunc in _SCATTERS and kind_of(wide) == kind_of(view.dtype) != "b":
+        update = -updates[0].astype(wide) if ufunc is np.subtract else updates[0].astype(wide)
+        scatter = Scatter(selection.axis, _SCATTERS[ufunc])
+        store(view, view.tensor.astype(wide).then(scatter, update, *indices), "unsafe")
+        return
+
+    def step(flat: Any, row: Any) -> tuple[Any, None]:
+        """With no scatter to do it, each result is cast and written before the next is read."""
+        flat = flat.copy()
+        flat[row[0]] = ufunc(flat[row[0]], *row[1:])
+        return flat, None
+
+    positions = source(recording.builder, Iota(view.type.size)).reshape(view.type.shape)
+    chosen = positions.then(Gather(selection.axis), *indices)
+    rows = [Tracer.of(recording, it.reshape([it.type.size])) for it in (chosen, *updates)]
+    store(view, scan(step, view.flatten(), rows)[0].tensor.reshape(view.type.shape))
 
 
 def _trimmed(value: Tensor, rank: int) -> Tensor:
@@ -96,7 +117,7 @@ def _trimmed(value: Tensor, rank: int) -> Tensor:
 
 
 def _select(recording: Recording, a: Tracer, key: Any) -> _Selection:
-    items = _expand(key, a.type.shape)
+    items = _expand(recording, key, a.type.shape)
     is_advanced = any(_is_array(item) for item in items)
     slices: dict[int, slice] = {}
     fixed: dict[int, Dim] = {}
@@ -113,7 +134,7 @@ def _select(recording: Recording, a: Tracer, key: Any) -> _Selection:
             slices[axis] = slice(
                 start, stop, None if item.step is None else operator.index(item.step)
             )
-        elif axis is not None and is_advanced:
+        elif axis is not None and (is_advanced or _is_unknown(item)):
             arrays[len(kept)] = _index_tensor(recording, item)
         elif axis is not None:
             fixed[axis] = _checked_position(recording, as_size(item), a.type.shape[axis])
@@ -125,7 +146,9 @@ def _select(recording: Recording, a: Tracer, key: Any) -> _Selection:
     sizes = tuple(1 if axis in fixed else size for axis, size in enumerate(whole.sizes))
     view = through(a, Slice(starts, whole.steps, sizes))
     view = reshaped(view, tuple(1 if axis is None else sizes[axis] for axis in kept))
-    if not arrays:
+    if not is_advanced:
+        for axis, position in reversed(arrays.items()):
+            view = through(view, Pick(axis, position))
         return _Selection(view, [])
     indices = broadcast(*arrays.values())
     places = [
@@ -140,19 +163,17 @@ def _select(recording: Recording, a: Tracer, key: Any) -> _Selection:
     return _Selection(through(view, Transpose(order)), indices)
 
 
-def _expand(key: Any, shape: Shape) -> list[Any]:
+def _expand(recording: Recording, key: Any, shape: Shape) -> list[Any]:
     """The items of `key`, with masks as positions and with a slice for each axis it leaves out."""
     items: list[Any] = []
-    masked: dict[int, int] = {}
+    masked: dict[int, Dim] = {}
     for item in key if isinstance(key, tuple) else [key]:
         if item is None or item is Ellipsis or isinstance(item, slice) or dtype_of(item) != BOOL:
             items.append(item)
-        elif isinstance(item, Tracer) or np.ndim(item) == 0:
-            raise UnsupportedError(
-                "the size of what a traced mask selects is not known. Use np.where(mask, x, 0)"
-            )
+        elif np.ndim(item) == 0:
+            raise UnsupportedError("a mask needs at least one axis")
         else:
-            masked |= dict(enumerate(np.shape(item), len(items)))
+            masked |= dict(enumerate(map(as_size, np.shape(item)), len(items)))
             items += np.nonzero(item)
     missing = len(shape) - sum(item is not None and item is not Ellipsis for item in items)
     ellipses = [at for at, item in enumerate(items) if item is Ellipsis]
@@ -163,18 +184,17 @@ def _expand(key: Any, shape: Shape) -> list[Any]:
         axis = sum(it is not None and it is not Ellipsis for it in items[:at]) + missing * (
             at > gap
         )
-        require(
-            shape[axis] == length, f"a mask of size {length} does not fit an axis of {shape[axis]}"
-        )
+        misfit = f"a mask of size {length} does not fit an axis of {shape[axis]}"
+        recording.builder.emit_many(Check(shape[axis], "==", length, misfit))
     return [*items[:gap], *[slice(None)] * missing, *items[gap:]]
 
 
 def _is_array(item: Any) -> bool:
-    if isinstance(item, Tracer):
-        if item.is_scalar and item.__class__ is int and not isinstance(item, Size):
-            operator.index(item)  # a Python int gives a view, so `jit` must know which
-        return not isinstance(item, Size)
     return isinstance(item, np.ndarray | list | tuple | range)
+
+
+def _is_unknown(item: Any) -> bool:
+    return isinstance(item, Tracer) and not isinstance(item, Size)
 
 
 def _index_tensor(recording: Recording, item: Any) -> Tensor:
@@ -182,6 +202,8 @@ def _index_tensor(recording: Recording, item: Any) -> Tensor:
     require(
         indices.dtype.kind in "iu" or indices.type.size == 0, f"{indices.type} cannot be an index"
     )
+    if indices.dtype == np.uint64:  # or the largest would wrap, and count from the end
+        indices = minimum(indices, 2**63 - 1)
     return indices.astype(INT64)
 
 

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from refimpl.errors import TraceError
-from refimpl.ir.dims import Symbol, substitute
+from refimpl.ir.dims import Expr, Symbol, substitute
 from refimpl.ir.types import Array, Shape
-from refimpl.ops.indexed import UpdateSlice
+from refimpl.ops.indexed import Gather, Scatter, UpdateSlice
 from refimpl.ops.movement import Movement, Reshape, Slice, Transpose, concrete
 from refimpl.ops.pointwise import Bitcast
 from refimpl.tensor import Tensor
@@ -23,6 +23,7 @@ _AMBIGUOUS = (
     "whether a reshape gave a view or a copy depends on memory layout here, and it was written "
     "to. Add .copy() after the reshape"
 )
+_CAPTURED = "this is a view of a real array. Pass that array as an argument, or write to a copy"
 
 
 @dataclass(eq=False)
@@ -31,6 +32,8 @@ class Cell:
     #: Whether NumPy is sure to have laid this memory out in row-major order.
     row_major: bool = True
     is_argument: bool = False
+    #: Whether NumPy would be using the memory of a real array, which a graph cannot write.
+    is_captured: bool = False
     #: Cells that NumPy may or may not have put in the same memory, and whether one was written.
     twins: list[Cell] = field(default_factory=list)
     stale: bool = False
@@ -40,6 +43,8 @@ class Cell:
         self.depth = self.contents.builder.depth
 
     def write(self, contents: Tensor) -> None:
+        if self.is_captured:
+            raise TraceError(_CAPTURED)
         if self.depth != contents.builder.depth:
             raise TraceError(
                 "a branch or a loop can only write to arrays that it made. Write to a copy, "
@@ -48,16 +53,24 @@ class Cell:
         for twin in self.twins:
             if twin is not self:
                 twin.stale = True
-                if twin.is_argument:
+                if twin.is_argument or twin.is_captured:
                     raise TraceError(_AMBIGUOUS)
         self.contents = contents
+
+
+@dataclass(eq=False)
+class Pick:
+    """One position along an axis, known only when the graph runs. The axis goes."""
+
+    axis: int
+    position: Tensor
 
 
 @dataclass(eq=False)
 class View:
     cell: Cell
     parent: View | None = None
-    op: Movement | Bitcast | None = None
+    op: Movement | Bitcast | Pick | None = None
     #: The contents of the cell when this view was last read, and what it read.
     _cached: tuple[Tensor, Tensor] | None = None
 
@@ -68,10 +81,15 @@ class View:
         for view in self._path():
             contents, seen = view._cached or (None, tensor)
             if contents is not self.cell.contents or seen.value not in seen.builder.producers:
-                seen = tensor.then(view.op) if view.op else tensor
+                seen = view._from_parent(tensor)
                 view._cached = self.cell.contents, seen
             tensor = seen
         return tensor
+
+    def _from_parent(self, tensor: Tensor) -> Tensor:
+        if isinstance(self.op, Pick):
+            return tensor.then(Gather(self.op.axis), self.op.position)
+        return tensor.then(self.op) if self.op else tensor
 
     def write(self, new: Tensor) -> None:
         view = self
@@ -86,6 +104,8 @@ class View:
                     new = old.then(UpdateSlice(starts, steps), new)
                 case Slice():
                     pass
+                case Pick(axis, position):
+                    new = old.then(Scatter(axis, "set"), new, position)
                 case Bitcast():
                     new = new.then(Bitcast(old.dtype))
                 case _:
@@ -93,7 +113,7 @@ class View:
             view = view.parent
         self.cell.write(new)
 
-    def then(self, op: Movement | Bitcast) -> View:
+    def then(self, op: Movement | Bitcast | Pick) -> View:
         return View(self.cell, self, op)
 
     def reshaped(self, shape: Shape) -> View:
@@ -103,7 +123,7 @@ class View:
             return self.then(Reshape(shape))
         copy = Cell(old.reshape(shape))
         try:
-            if self.cell.row_major:
+            if self.cell.row_major and not self._strides_depend_on_sizes:
                 layout = self._layout()
                 if layout.size == np.prod(wanted := _typical(shape)):
                     np.reshape(layout, wanted, copy=False)
@@ -121,6 +141,12 @@ class View:
         return self.cell.row_major and not any(isinstance(it.op, Transpose) for it in self._path())
 
     @property
+    def _strides_depend_on_sizes(self) -> bool:
+        """A slice may leave gaps, and a transpose may matter, for some sizes and not for others."""
+        is_symbolic = any(isinstance(size, Expr) for size in self.cell.contents.shape)
+        return is_symbolic and not all(isinstance(it.op, Reshape | None) for it in self._path())
+
+    @property
     def is_dense(self) -> bool:
         return self._layout().flags.c_contiguous
 
@@ -130,6 +156,10 @@ class View:
         strides = [int(np.prod(shape[axis + 1 :])) for axis in range(len(shape))]
         layout = np.lib.stride_tricks.as_strided(np.empty(0, bool), shape, strides)
         for view in self._path():
+            if isinstance(view.op, Pick):
+                kept = [np.delete(it, view.op.axis) for it in (layout.shape, layout.strides)]
+                layout = np.lib.stride_tricks.as_strided(layout, *kept)
+                continue
             op: Any = view.op and view.op.with_sizes(_TypicalSizes())
             if isinstance(op, Reshape):
                 layout = np.reshape(layout, concrete(op.shape), copy=False)

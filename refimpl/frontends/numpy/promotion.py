@@ -4,13 +4,18 @@ from typing import Any
 
 import numpy as np
 
+from refimpl.composites.narrow import convert
 from refimpl.errors import TraceError
+from refimpl.frontends.numpy.numbers import Number
 from refimpl.frontends.numpy.recording import NeedsValueError, Recording
-from refimpl.frontends.numpy.tracer import Number, Tracer
+from refimpl.frontends.numpy.tracer import Tracer
 from refimpl.frontends.shared.shapes import concatenate
 from refimpl.ir.trees import flatten
 from refimpl.ir.types import FLOAT64, INT64, DType, as_dtype, is_float
 from refimpl.tensor import Tensor
+
+#: Subclasses whose operators mean something else.
+UNLIKE_ARRAYS = (np.ma.MaskedArray, np.matrix)
 
 
 def is_weak(operand: Any) -> bool:
@@ -21,7 +26,7 @@ def is_weak(operand: Any) -> bool:
 
 def dtype_of(operand: Any) -> DType:
     if isinstance(operand, Tracer):
-        return operand.dtype
+        return operand.type.dtype
     if _holds_tracers(operand):
         return np.result_type(*map(dtype_of, operand))
     return as_dtype(np.asarray(operand).dtype)
@@ -38,22 +43,23 @@ def to_tensor(recording: Recording, operand: Any, dtype: DType | None = None) ->
     if isinstance(operand, Tracer):
         if operand.recording is not recording:
             raise TraceError("this traced array belongs to another trace")
-        if isinstance(operand, Number) and operand.dtype == INT64:
-            if operand.arguments and dtype.kind in "iu" and dtype != INT64:
+        if isinstance(operand, Number) and operand.type.dtype == INT64:
+            is_argument = any(isinstance(it, str) for it in operand.unknowns)
+            if is_argument and dtype.kind in "iu" and dtype != INT64:
                 message = f"the range of {operand!r} is needed to use it as {dtype}"
-                raise NeedsValueError(f"{message}. Pass a NumPy scalar", operand.arguments)
+                raise NeedsValueError(f"{message}. Pass a NumPy scalar", operand.unknowns)
             if is_float(dtype):  # Python's ints reach any float by way of a double
                 return operand.tensor.astype(FLOAT64).astype(dtype)
-        return operand.tensor.astype(dtype)
+        return convert(operand.tensor, dtype)
     if _holds_tracers(operand):
         items = [to_tensor(recording, item, dtype) for item in operand]
         return concatenate([item.reshape((1, *item.shape)) for item in items], 0)
-    if isinstance(operand, np.ma.MaskedArray):
-        raise TraceError("a masked array cannot be traced")
+    if isinstance(operand, UNLIKE_ARRAYS):
+        raise TraceError(f"a {type(operand).__name__} cannot be traced. Use a plain array")
     if is_weak(operand):
         with np.errstate(over="ignore"):
             return recording.constant(np.array(operand, dtype))
-    return recording.constant(operand).astype(dtype)
+    return convert(recording.constant(operand), dtype)
 
 
 def promoted(recording: Recording, *operands: Any) -> list[Tensor]:
@@ -70,11 +76,15 @@ def store(destination: Any, value: Tensor, casting: Any = "same_kind") -> Any:
         )
     if destination.is_scalar:
         raise TraceError("a scalar cannot be written to")
-    if not np.can_cast(value.dtype, destination.dtype, casting):
-        raise TraceError(f"{value.dtype} cannot be written into {destination.dtype} ({casting})")
+    require_cast(value.dtype, destination.dtype, casting)
     cast = value.astype(destination.dtype)
     destination.view_of_memory.write(cast.broadcast_to(destination.type.shape))
     return destination
+
+
+def require_cast(source: DType, destination: DType, casting: Any) -> None:
+    if not np.can_cast(source, destination, casting):
+        raise TraceError(f"{source} cannot be written into {destination} ({casting})")
 
 
 def deliver(recording: Recording, result: Tensor, out: Any, *made_from: Any) -> Any:

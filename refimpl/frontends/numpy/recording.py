@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import FrameType
@@ -12,18 +12,22 @@ from typing import Any
 
 from refimpl.errors import TraceError, TruefoldError, locate
 from refimpl.ir.builder import Builder
+from refimpl.ir.dims import Symbol
 from refimpl.ir.types import read_only_copy
 from refimpl.ops.precision import settings, stamp_node
 from refimpl.ops.sources import Constant
 from refimpl.tensor import Tensor, source
 
+#: Python numbers that are arguments, by name, and sizes.
+Unknowns = frozenset[str | Symbol]
+
 
 class NeedsValueError(TraceError):
-    """The function needs the values of these Python-number arguments. `jit` then fixes them."""
+    """The function needs the values of these numbers. `jit` then fixes them, and traces again."""
 
-    def __init__(self, message: str, arguments: frozenset[str]) -> None:
+    def __init__(self, message: str, unknowns: Unknowns) -> None:
         super().__init__(message)
-        self.arguments = arguments
+        self.unknowns = unknowns
 
 
 _active: ContextVar[Recording | None] = ContextVar("recording", default=None)
@@ -32,8 +36,12 @@ _active: ContextVar[Recording | None] = ContextVar("recording", default=None)
 class Recording:
     """Open for the length of a `with` block."""
 
-    def __init__(self) -> None:
+    def __init__(self, sizes: Mapping[Symbol, int] | None = None) -> None:
         self.builder = Builder()
+        #: The sizes of the call being traced, if the graph need only hold for calls like it.
+        self.sizes = sizes or {}
+        #: An error that only tracing causes. It ends the trace, even if the user's code catches it.
+        self.refusal: TruefoldError | None = None
         self.finished = False
         self._outer_precision = settings.get()
         self._constants: dict[Constant, Tensor] = {}
@@ -42,9 +50,11 @@ class Recording:
         self._token = _active.set(self)
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         _active.reset(self._token)
         self.finished = True
+        if self.refusal not in (None, error) and isinstance(error, Exception | None):
+            raise self.refusal from None  # type: ignore[misc]
 
     @staticmethod
     def active() -> Recording | None:
@@ -71,6 +81,8 @@ class Recording:
                 self.builder.nodes[start:] = map(stamp_node, self.builder.nodes[start:])
         except TruefoldError as error:
             locate(error, name, self.builder.source)
+            if self.sizes or isinstance(error, NeedsValueError):
+                self.refusal = error
             raise
 
 

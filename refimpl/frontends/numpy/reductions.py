@@ -9,16 +9,16 @@ from refimpl.composites.statistics import Mean
 from refimpl.errors import UnsupportedError
 from refimpl.frontends.numpy.promotion import deliver, store, to_tensor
 from refimpl.frontends.numpy.recording import Recording
-from refimpl.frontends.numpy.sizes import as_size
-from refimpl.frontends.numpy.tracer import FUNCTIONS, Tracer, implements
+from refimpl.frontends.numpy.tracer import FUNCTIONS, Tracer, checked_call, implements
 from refimpl.frontends.shared.shapes import normal_axes, normal_axis, take_along_axis
 from refimpl.ir import dims
-from refimpl.ir.op import OPS, Check
+from refimpl.ir.op import OPS, Check, require
 from refimpl.ir.types import BOOL, FLOAT64, INT64, DType, accumulator_dtype, as_dtype, is_float
 from refimpl.ops.along_axes import ArgReduce, Argsort, Cumulate
 from refimpl.ops.combining import identity
 from refimpl.ops.pointwise import Sqrt
-from refimpl.tensor import Tensor, apply, where
+from refimpl.ops.sources import Size
+from refimpl.tensor import Tensor, apply, maximum, source, where
 
 _KINDS = {np.add: "add", np.multiply: "mul", np.maximum: "max", np.minimum: "min"}
 _KINDS |= {np.logical_or: "max", np.logical_and: "min"}
@@ -32,6 +32,10 @@ def _operand(recording: Recording, ufunc: np.ufunc, a: Any, dtype: Any) -> tuple
     x = x.astype(as_dtype(ufunc.reduce(np.zeros(1, x.dtype), dtype=dtype).dtype))
     kind = _KINDS[ufunc]
     return {"add": "max", "mul": "min"}.get(kind, kind) if x.dtype == BOOL else kind, x
+
+
+def _masked(recording: Recording, x: Tensor, mask: Any, otherwise: Any) -> Tensor:
+    return where(to_tensor(recording, mask, BOOL).broadcast_to(x.shape), x, otherwise)
 
 
 def _axes(x: Tensor, axis: Any) -> tuple[int, ...]:
@@ -48,12 +52,13 @@ def reduce(
     out: Any = None,
     keepdims: Any = False,
     initial: Any = None,
-    **options: Any,
+    where: Any = True,
 ) -> Any:
     kind, x = _operand(recording, ufunc, a, dtype)
     axes = _axes(x, axis)
-    if (mask := options.pop("where", True)) is not True:
-        x = where(to_tensor(recording, mask).broadcast_to(x.shape), x, identity(kind, x.dtype))
+    if where is not True:
+        require(initial is not None or ufunc.identity is not None, "`where` needs `initial` here")
+        x = _masked(recording, x, where, identity(kind, x.dtype))
     result = x.reduce(kind, axes)
     if initial is not None:
         result = apply(OPS[kind](), to_tensor(recording, initial, x.dtype), result)
@@ -68,14 +73,16 @@ def reduce(
 def _total(
     ufunc: np.ufunc, recording: Recording, a: Any, axis: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
-    return reduce(recording, ufunc, a, axis, *args, **kwargs)
+    return checked_call(reduce, recording, ufunc, a, axis, *args, **kwargs)
 
 
 def _extreme(
     ufunc: np.ufunc, recording: Recording, a: Any, axis: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
     """As `_total`, for the functions that take no dtype."""
-    return reduce(recording, ufunc, a, axis, *((None, *args) if args else ()), **kwargs)
+    return checked_call(
+        reduce, recording, ufunc, a, axis, *((None, *args) if args else ()), **kwargs
+    )
 
 
 FUNCTIONS |= {np.sum: partial(_total, np.add), np.prod: partial(_total, np.multiply)}
@@ -102,11 +109,28 @@ def mean(
     dtype: Any = None,
     out: Any = None,
     keepdims: Any = False,
+    *,
+    where: Any = True,
 ) -> Any:
     x = to_tensor(recording, a)
-    axes = _axes(x, axis)
-    result = x.astype(_float_dtype(x, dtype)).then(Mean(axes))
+    axes, dtype = _axes(x, axis), _float_dtype(x, dtype)
+    result = _mean(recording, x.astype(dtype), axes, where)
     return deliver(recording, result if keepdims else result.without_axes(axes), out, a)
+
+
+def _mean(recording: Recording, x: Tensor, axes: tuple[int, ...], mask: Any) -> Tensor:
+    if mask is True and is_float(x.dtype):
+        return x.then(Mean(axes))
+    wide = x.astype(accumulator_dtype(x.dtype))
+    total = _masked(recording, wide, mask, 0).reduce("add", axes)
+    total = total if is_float(x.dtype) else total.astype(FLOAT64)
+    return (total / _count(recording, x, axes, mask).astype(total.dtype)).astype(x.dtype)
+
+
+def _count(recording: Recording, x: Tensor, axes: tuple[int, ...], mask: Any) -> Tensor:
+    if mask is True:
+        return source(x.builder, Size(dims.product(x.shape[at] for at in axes)))
+    return to_tensor(recording, mask, BOOL).broadcast_to(x.shape).astype(INT64).reduce("add", axes)
 
 
 def _spread(
@@ -118,16 +142,20 @@ def _spread(
     out: Any = None,
     ddof: Any = 0,
     keepdims: Any = False,
+    *,
+    where: Any = True,
     correction: Any = None,
 ) -> Any:
     x = to_tensor(recording, a)
     axes, dtype = _axes(x, axis), _float_dtype(x, dtype)
     x = x.astype(accumulator_dtype(dtype))
-    deviation = x - x.then(Mean(axes))
-    count = dims.product(x.shape[at] for at in axes) - as_size(
-        ddof if correction is None else correction
-    )
-    result = (deviation * deviation).reduce("add", axes) / dims.maximum(count, 0)
+    require(is_float(dtype), "the dtype must be a float")
+    deviation = x - _mean(recording, x, axes, where)
+    squares = deviation * deviation
+    squares = squares if where is True else _masked(recording, squares, where, 0)
+    count = _count(recording, x, axes, where).astype(x.dtype)
+    count -= to_tensor(recording, ddof if correction is None else correction, x.dtype)
+    result = squares.reduce("add", axes) / maximum(count, 0)
     result = (result.then(Sqrt()) if root else result).astype(dtype)
     return deliver(recording, result if keepdims else result.without_axes(axes), out, a)
 

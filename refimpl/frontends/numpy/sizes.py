@@ -8,13 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from refimpl.frontends.numpy.numbers import Number
 from refimpl.frontends.numpy.recording import Recording
-from refimpl.frontends.numpy.tracer import Number
-from refimpl.ir.dims import Dim, Expr
+from refimpl.ir.dims import Dim, Expr, Symbol, atoms, maximum, product
 from refimpl.ir.op import Check
 from refimpl.ir.types import Shape
 from refimpl.ops import sources
 from refimpl.tensor import source
+
+#: A higher power of a size may not fit in an int64.
+_MAX_POWER = 3
 
 
 def _arithmetic(name: str) -> Callable[[Size, Any], Any]:
@@ -26,10 +29,10 @@ def _arithmetic(name: str) -> Callable[[Size, Any], Any]:
     return method
 
 
-def _comparison(name: str, decide: Callable[[Dim, Dim], bool | None]) -> Any:
+def _comparison(name: str, claim: Callable[[Dim, Dim], tuple[Dim, str, Dim]]) -> Any:
     def method(self: Size, other: Any) -> Any:
         comparable = isinstance(other, Size) or type(other) is int
-        verdict = decide(self.dim, as_size(other)) if comparable else None
+        verdict = _decide(self.recording, *claim(self.dim, as_size(other))) if comparable else None
         if verdict is None:
             return getattr(Number, name)(self, other)
         return verdict != (name == "__ne__")
@@ -37,11 +40,23 @@ def _comparison(name: str, decide: Callable[[Dim, Dim], bool | None]) -> Any:
     return method
 
 
+def _decide(recording: Recording, left: Dim, relation: str, right: Dim) -> bool | None:
+    """Whether a claim holds for all sizes, or else for this call's, which a check then guards."""
+    claim = Check(left, relation, right, "the function compared sizes")
+    if (verdict := claim.verdict()) is not None or not recording.sizes:
+        return verdict
+    if (verdict := claim.with_sizes(recording.sizes).verdict()) is not None:
+        excess = left - right if relation == "<=" else maximum(left - right, right - left)
+        recording.builder.emit_many(claim if verdict else Check(1, "<=", excess, claim.message))
+    return verdict
+
+
 class Size(Number):
     """A Python int that is a polynomial in the sizes, so it can be used in shapes and slices."""
 
     def __init__(self, recording: Recording, dim: Expr) -> None:
-        super().__init__(recording, source(recording.builder, sources.Size(dim)), frozenset())
+        symbols = frozenset(atom for atom in atoms(dim) if isinstance(atom, Symbol))
+        super().__init__(recording, source(recording.builder, sources.Size(dim)), symbols)
         self.dim = dim
 
     def __repr__(self) -> str:
@@ -50,6 +65,16 @@ class Size(Number):
     def __neg__(self) -> Any:
         return self * -1
 
+    def __bool__(self) -> Any:
+        return bool(self != 0)
+
+    def __pow__(self, exponent: Any) -> Any:
+        if type(exponent) is not int or exponent > _MAX_POWER:
+            return super().__pow__(exponent)
+        if exponent < 0:
+            return super().__pow__(float(exponent))
+        return present(self.recording, product([self.dim] * exponent))
+
     __add__ = __iadd__ = _arithmetic("__add__")
     __sub__ = __isub__ = _arithmetic("__sub__")
     __mul__ = __imul__ = _arithmetic("__mul__")
@@ -57,12 +82,13 @@ class Size(Number):
     __mod__ = __imod__ = _arithmetic("__mod__")
     __radd__, __rsub__ = _arithmetic("__radd__"), _arithmetic("__rsub__")
     __rmul__, __rfloordiv__ = _arithmetic("__rmul__"), _arithmetic("__rfloordiv__")
-    __eq__ = _comparison("__eq__", lambda a, b: Check(a, "==", b, "").verdict())
-    __ne__ = _comparison("__ne__", lambda a, b: Check(a, "==", b, "").verdict())
-    __le__ = _comparison("__le__", lambda a, b: Check(a, "<=", b, "").verdict())
-    __lt__ = _comparison("__lt__", lambda a, b: Check(a + 1, "<=", b, "").verdict())
-    __ge__ = _comparison("__ge__", lambda a, b: Check(b, "<=", a, "").verdict())
-    __gt__ = _comparison("__gt__", lambda a, b: Check(b + 1, "<=", a, "").verdict())
+    __eq__ = _comparison("__eq__", lambda a, b: (a, "==", b))
+    __ne__ = _comparison("__ne__", lambda a, b: (a, "==", b))
+    __le__ = _comparison("__le__", lambda a, b: (a, "<=", b))
+    __lt__ = _comparison("__lt__", lambda a, b: (a + 1, "<=", b))
+    __ge__ = _comparison("__ge__", lambda a, b: (b, "<=", a))
+    __gt__ = _comparison("__gt__", lambda a, b: (b + 1, "<=", a))
+    __hash__ = Number.__hash__
 
 
 def present(recording: Recording, dim: Dim) -> Any:

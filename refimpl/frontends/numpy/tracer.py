@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import operator
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any, NoReturn
 
 import numpy as np
@@ -12,13 +13,14 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from refimpl.errors import TraceError, UnsupportedError, locate
 from refimpl.frontends.numpy.memory import Cell, View
-from refimpl.frontends.numpy.recording import NeedsValueError, Recording, user_line
+from refimpl.frontends.numpy.recording import Recording, user_line
 from refimpl.ir.types import DType
 from refimpl.tensor import Tensor
 
 #: For each NumPy function, what does its work on tracers. It gets the recording first.
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 
+_signature = cache(inspect.signature)
 _NAMESPACE_ADVICE = "use xp = t.__array_namespace__() with xp.asarray and xp.zeros"
 
 
@@ -34,11 +36,16 @@ def dispatch(recording: Recording, function: Any, args: Any, kwargs: Any) -> Any
     with recording.step(function.__name__):
         if function not in FUNCTIONS:
             raise UnsupportedError("this NumPy function cannot be traced")
-        try:
-            inspect.signature(FUNCTIONS[function]).bind(recording, *args, **kwargs)
-        except TypeError as error:
-            raise UnsupportedError(f"this call cannot be traced: {error}") from None
-        return FUNCTIONS[function](recording, *args, **kwargs)
+        return checked_call(FUNCTIONS[function], recording, *args, **kwargs)
+
+
+def checked_call(implementation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Refuses, by name, an option that `implementation` does not have."""
+    try:
+        _signature(implementation).bind(*args, **kwargs)
+    except TypeError as error:
+        raise UnsupportedError(f"this call cannot be traced: {error}") from None
+    return implementation(*args, **kwargs)
 
 
 def _method(function: Any, gathers: bool = False) -> Any:
@@ -90,7 +97,9 @@ class Tracer(NDArrayOperatorsMixin):
         with self.recording.step(ufunc.__name__):
             if (np.ufunc, method) not in FUNCTIONS:
                 raise UnsupportedError(f"the method {method} of a ufunc cannot be traced")
-            return FUNCTIONS[np.ufunc, method](self.recording, ufunc, *inputs, **kwargs)
+            return checked_call(
+                FUNCTIONS[np.ufunc, method], self.recording, ufunc, *inputs, **kwargs
+            )
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return dispatch(self.recording, function, args, kwargs)
@@ -110,6 +119,7 @@ class Tracer(NDArrayOperatorsMixin):
     def itemsize(self) -> int:
         return self.dtype.itemsize
 
+    nbytes = property(lambda self: self.size * self.itemsize)
     shape, size = property(_method(np.shape)), property(_method(np.size))
     T, mT = property(_method(np.transpose)), property(_method(np.matrix_transpose))
     real = property(lambda self: self)
@@ -131,14 +141,14 @@ class Tracer(NDArrayOperatorsMixin):
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"a traced array has no attribute {name!r}")
         if name in ("item", "tolist"):
-            self._needs_value(f".{name}()")
+            self.needs_value(f".{name}()")
         if getattr(np, name, None) not in FUNCTIONS:
             with self.recording.step(name):
                 raise _NoSuchMethodError("this attribute of an array cannot be traced")
         return _method(getattr(np, name)).__get__(self)
 
     def __len__(self) -> int:
-        if not self.ndim:
+        if not self.type.rank:
             raise TypeError("len() of unsized object")
         return operator.index(self.shape[0])
 
@@ -146,16 +156,16 @@ class Tracer(NDArrayOperatorsMixin):
         return iter([self[position] for position in range(len(self))])
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
-        self._needs_value(
+        self.needs_value(
             "np.asarray(t), np.array([t]), W[t] or a write into a real array",
             f"Pass that array as an argument, or {_NAMESPACE_ADVICE}",
         )
 
     def __bool__(self) -> NoReturn:
-        self._needs_value("`if`, `while`, `and`, `or` or `not`", "Use np.where to choose")
+        self.needs_value("`if`, `while`, `and`, `or` or `not`", "Use np.where to choose")
 
     def __index__(self) -> NoReturn:
-        self._needs_value(
+        self.needs_value(
             "a Python number, a size or an index into a real array",
             "Use NumPy's functions, not math's; pass the array as an argument; "
             f"or {_NAMESPACE_ADVICE}",
@@ -163,74 +173,16 @@ class Tracer(NDArrayOperatorsMixin):
 
     __int__ = __float__ = __complex__ = __index__
 
-    def _needs_value(self, use: str, advice: str = "Return it instead") -> NoReturn:
+    def needs_value(self, use: str, advice: str = "Return it instead") -> NoReturn:
         error = self._error(f"the value of {self!r} is needed for {use}, but is not known yet")
         locate(error, "", user_line())
         error.args = (f"{error}. {advice}",)
+        if not self.type.rank:  # untraced it would have a value, so a handler must not run
+            self.recording.refusal = error
         raise error
 
     def _error(self, message: str) -> TraceError:
         return TraceError(message)
-
-
-class Number(Tracer):
-    """A Python bool, int or float whose value is not known yet. It is *weak*: beside an array, it
-    takes the array's dtype."""
-
-    def __init__(self, recording: Recording, tensor: Tensor, arguments: frozenset[str]) -> None:
-        super().__init__(recording, View(Cell(tensor)), is_scalar=True)
-        #: The arguments that it was computed from.
-        self.arguments = arguments
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> Any:
-        return {"b": bool, "i": int, "f": float}[self.dtype.kind]
-
-    def __repr__(self) -> str:
-        return f"<traced {self.__class__.__name__}>"
-
-    def __hash__(self) -> NoReturn:
-        self._needs_value("a key")
-
-    def __round__(self, digits: Any = None) -> NoReturn:
-        self._needs_value("round()")
-
-    def _error(self, message: str) -> TraceError:
-        return NeedsValueError(message, self.arguments)
-
-
-def _stays_python(name: str) -> Any:
-    """An operator of `Number`: with another Python number, the result is a Python number too."""
-
-    def method(self: Number, *others: Any) -> Any:
-        operands = (self, *others)
-        if not all(isinstance(it, Number) or type(it) in (bool, int, float) for it in operands):
-            return getattr(Tracer, name)(*operands)
-        if _may_differ_from_python(name, operands):
-            self._needs_value("Python's own arithmetic")
-        arguments = frozenset().union(*(it.arguments for it in operands if isinstance(it, Number)))
-        return Number(self.recording, getattr(Tracer, name)(*operands).tensor, arguments)
-
-    return method
-
-
-def _may_differ_from_python(name: str, operands: tuple[Any, ...]) -> bool:
-    """Python adds bools as ints, and its ints never overflow."""
-    if not all(isinstance(it, int) for it in operands):
-        return any(isinstance(it, bool) for it in operands)
-    is_small = any(type(it) is int and abs(it) < 2**10 for it in operands)
-    grows = name.endswith(("pow__", "shift__")) or (name.endswith("mul__") and not is_small)
-    return grows or any(isinstance(it, bool) for it in operands)
-
-
-for _name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift"]:
-    setattr(Number, f"__{_name}__", _stays_python(f"__{_name}__"))
-    setattr(Number, f"__r{_name}__", _stays_python(f"__r{_name}__"))
-    setattr(Number, f"__i{_name}__", _stays_python(f"__{_name}__"))
-for _name in ["neg", "pos", "abs", "invert", "and", "or", "xor"]:
-    setattr(Number, f"__{_name}__", _stays_python(f"__{_name}__"))
-for _name in ["lt", "le", "gt", "ge", "eq", "ne"]:
-    setattr(Number, f"__{_name}__", _stays_python(f"__{_name}__"))
 
 
 class _NoSuchMethodError(UnsupportedError, AttributeError):

@@ -1,16 +1,18 @@
 """Running a function on tracers, to get its graph."""
 
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from refimpl.errors import InputError, TraceError, TruefoldError, locate
+from refimpl.frontends.numpy.arguments import replace_leaves, walk
 from refimpl.frontends.numpy.memory import Cell, View
-from refimpl.frontends.numpy.promotion import to_tensor
+from refimpl.frontends.numpy.numbers import Number
+from refimpl.frontends.numpy.promotion import UNLIKE_ARRAYS, to_tensor
 from refimpl.frontends.numpy.recording import Recording
-from refimpl.frontends.numpy.tracer import Number, Tracer
+from refimpl.frontends.numpy.tracer import Tracer
 from refimpl.ir.graph import Graph, Value
 from refimpl.ir.trees import map_leaves
 from refimpl.ir.types import TensorType, type_of
@@ -24,26 +26,31 @@ _PYTHON_NUMBERS = {bool: "bool", int: "int64", float: "float64"}
 def trace(function: Callable[..., Any], /, *examples: Any, **named: Any) -> Graph:
     """The graph of `function`, for arguments like these.
 
-    An example is an array, a Python number or a `TensorType`. Arrays that the function captures
-    are fixed as they are now.
+    An example is an array, a Python number, a `TensorType`, or a container of them, whose leaves
+    become inputs in order. Arrays that the function captures are fixed as they are now.
     """
-    return trace_call(function, examples, named)
+
+    def input_type(name: str, leaf: Any) -> TensorType | None:
+        is_input = type(leaf) in _PYTHON_NUMBERS or isinstance(leaf, TensorType) or is_array(leaf)
+        return type_of_example(name, leaf) if is_input or "." not in name else None
+
+    return trace_call(Recording(), function, examples, named, input_type)
 
 
 def trace_call(
+    recording: Recording,
     function: Callable[..., Any],
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
-    fixed: Collection[str] = (),
+    input_type: Callable[[str, Any], TensorType | None],
 ) -> Graph:
-    """As `trace`. The arguments named in `fixed` are passed as they are, and are not inputs."""
-    recording = Recording()
+    """As `trace`. A leaf for which `input_type` gives None is passed as it is."""
     cells: dict[Value, Cell] = {}
 
     def stand_in(name: str, example: Any) -> Any:
-        if name in fixed:
+        if (tensor_type := input_type(name, example)) is None:
             return example
-        tensor = Tensor(recording.builder, recording.builder.input(name, _type_of(name, example)))
+        tensor = Tensor(recording.builder, recording.builder.input(name, tensor_type))
         if type(example) in _PYTHON_NUMBERS:
             return Number(recording, tensor, frozenset([name]))
         row_major = not isinstance(example, np.ndarray) or example.flags.c_contiguous
@@ -55,21 +62,42 @@ def trace_call(
             raise TraceError(f"a traced function returns arrays, not {type(leaf).__name__}")
         return to_tensor(recording, leaf).value
 
+    given = [*zip(positional_names(function, len(args)), args, strict=True), *kwargs.items()]
+    _contents(given)  # refuses what holds itself
     try:
         with recording:
-            positional = list(map(stand_in, positional_names(function, len(args)), args))
-            named = {name: stand_in(name, example) for name, example in kwargs.items()}
-            outputs = map_leaves(output, function(*positional, **named))
+            passed = [(name, replace_leaves(stand_in, name, it)) for name, it in given]
+            before = _contents(passed)
+            returned = function(*(it for _, it in passed[: len(args)]), **dict(passed[len(args) :]))
+            outputs = map_leaves(output, returned)
     except ValueError as error:
         if isinstance(error.__cause__, TraceError):  # NumPy rewords what it meets in an assignment
             raise error.__cause__ from None
         raise
+    _require_unchanged(before, _contents(passed))
     updates = {
         value: cell.contents.value
         for value, cell in cells.items()
         if cell.contents.value is not value
     }
     return verify(remove_dead_code(recording.builder.finish(outputs, updates)))
+
+
+def _contents(arguments: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+    return {name: part for argument in arguments for name, part, _ in walk(*argument)}
+
+
+def _require_unchanged(before: Mapping[str, Any], after: Mapping[str, Any]) -> None:
+    for name in {**before, **after}:
+        if name not in before or name not in after or before[name] is not after[name]:
+            raise TraceError(
+                f"the function sets or removes {name}, which a graph cannot do for its caller. "
+                "Write into the array, with [...] =, or return a new container"
+            )
+
+
+def is_array(leaf: Any) -> bool:
+    return hasattr(type(leaf), "__array__")
 
 
 def positional_names(function: Callable[..., Any], count: int) -> list[str]:
@@ -87,13 +115,13 @@ def positional_names(function: Callable[..., Any], count: int) -> list[str]:
     return names[:count] + [f"{rest}{number}" for number in range(count - len(names))]
 
 
-def _type_of(name: str, example: Any) -> TensorType:
+def type_of_example(name: str, example: Any) -> TensorType:
     if type(example) in _PYTHON_NUMBERS:
         return TensorType(_PYTHON_NUMBERS[type(example)], ())
     if isinstance(example, TensorType):
         return example
     try:
-        if not hasattr(example, "__array__") or isinstance(example, np.ma.MaskedArray):
+        if not is_array(example) or isinstance(example, UNLIKE_ARRAYS):
             raise InputError(
                 f"expected an array, a number or a TensorType, not {type(example).__name__}"
             )

@@ -2,21 +2,30 @@
 
 import math
 from collections.abc import Callable
+from fractions import Fraction
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from refimpl.errors import GraphError, TraceError, UnsupportedError
-from refimpl.frontends.numpy.promotion import deliver, dtype_of, is_weak, store, to_tensor
+from refimpl.frontends.numpy.promotion import (
+    deliver,
+    dtype_of,
+    is_weak,
+    require_cast,
+    store,
+    to_tensor,
+)
 from refimpl.frontends.numpy.recording import Recording
 from refimpl.frontends.numpy.tracer import Tracer, implements
 from refimpl.frontends.shared import arithmetic, shapes
 from refimpl.ir.op import OPS
-from refimpl.ir.types import BOOL, FLOAT64, as_dtype, is_float
-from refimpl.ops.pointwise import Sqrt
+from refimpl.ir.types import BOOL, FLOAT64, INT64, as_dtype, is_float
+from refimpl.ops.indexed import Gather
+from refimpl.ops.pointwise import Rint, Sqrt
 from refimpl.ops.transcendental import Log, Pow
-from refimpl.tensor import Tensor, apply, maximum, minimum, where
+from refimpl.tensor import Tensor, apply, constant, maximum, minimum, where
 
 Rule = Callable[..., Any]
 
@@ -43,11 +52,26 @@ def _power(x: Tensor, y: Tensor) -> Tensor:
     return apply(Pow(), x, y) if is_float(x.dtype) else arithmetic.integer_power(x, y)
 
 
+def _logarithm(base: int, x: Tensor) -> Tensor:
+    """Exact at the powers of `base`, since people take its floor."""
+    result = x.astype(FLOAT64).then(Log()) / math.log(base)
+    if x.dtype != FLOAT64:  # rounding to a narrower float is enough
+        return result.astype(x.dtype)
+    lowest, highest = int(-1074 / math.log2(base)), int(1023.9 / math.log2(base))
+    powers = constant(x.builder, [float(Fraction(base) ** it) for it in range(lowest, highest + 1)])
+    nearest = minimum(maximum(result.then(Rint()).astype(INT64), lowest), highest)
+    return where(
+        powers.then(Gather(0), nearest - lowest).equals(x), nearest.astype(FLOAT64), result
+    )
+
+
 def _hypot(x: Tensor, y: Tensor) -> Tensor:
-    large, small = maximum(abs(x), abs(y)), minimum(abs(x), abs(y))
-    ratio = where(large.equals(0), 0, small / large)
+    """Scaling by a power of two is exact, and keeps the squares in range."""
+    large = maximum(abs(x), abs(y))
+    scale = where(large > 2.0**500, 2.0**-600, where(large < 2.0**-500, 2.0**600, x.scalar(1)))
+    a, b = x * scale, y * scale
     infinite = arithmetic.is_infinite(x) | arithmetic.is_infinite(y)
-    return where(infinite, np.inf, large * (1 + ratio * ratio).then(Sqrt()))
+    return where(infinite, np.inf, (a * a + b * b).then(Sqrt()) / scale)
 
 
 def _ignoring_nan(extreme: Rule) -> Rule:
@@ -95,8 +119,8 @@ RULES: dict[np.ufunc, Rule] = {
     np.power: _power,
     np.float_power: _power,
     np.exp2: lambda x: apply(Pow(), 2, x),
-    np.log2: _in_float64(lambda x: x.then(Log()) / math.log(2)),
-    np.log10: _in_float64(lambda x: x.then(Log()) / math.log(10)),
+    np.log2: partial(_logarithm, 2),
+    np.log10: partial(_logarithm, 10),
     np.logaddexp: _in_float64(arithmetic.log_add_exp),
     np.hypot: _in_float64(_hypot),
     np.deg2rad: lambda x: x * (math.pi / 180),
@@ -132,6 +156,7 @@ def call(
             continue
         if mask is not True:
             old = to_tensor(recording, destination)
+            require_cast(result.dtype, old.dtype, casting)
             result = where(to_tensor(recording, mask), result.astype(old.dtype), old)
         delivered.append(store(destination, result, casting))
     return delivered[0] if ufunc.nout == 1 else tuple(delivered)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from refimpl.errors import UnsupportedError
-from refimpl.frontends.numpy.memory import Cell, View
+from refimpl.frontends.numpy.memory import Cell, Pick, View
 from refimpl.frontends.numpy.promotion import result_dtype, to_tensor
 from refimpl.frontends.numpy.recording import Recording
 from refimpl.frontends.numpy.sizes import as_shape, present
@@ -24,10 +24,11 @@ def traced(recording: Recording, a: Any) -> Tracer:
     """`a` itself if it is a traced array, and otherwise a traced copy."""
     if isinstance(a, Tracer) and not a.is_scalar and a.recording is recording:
         return a
-    return Tracer(recording, View(Cell(to_tensor(recording, a))))
+    is_captured = isinstance(a, np.ndarray)
+    return Tracer(recording, View(Cell(to_tensor(recording, a), is_captured=is_captured)))
 
 
-def through(a: Tracer, op: Movement) -> Tracer:
+def through(a: Tracer, op: Movement | Pick) -> Tracer:
     return Tracer(a.recording, a.view_of_memory.then(op))
 
 
@@ -45,7 +46,7 @@ def size(recording: Recording, a: Tracer, axis: Any = None) -> Any:
     return present(recording, a.type.size if axis is None else a.type.shape[axis])
 
 
-FUNCTIONS[np.ndim] = lambda recording, a: a.ndim
+FUNCTIONS[np.ndim] = lambda recording, a: a.type.rank
 FUNCTIONS[np.real] = traced
 
 

@@ -1,7 +1,7 @@
 """Axes, slices, reshapes and matrix products, by the rules that NumPy and ONNX agree on."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -75,15 +75,18 @@ def resolve_slice(start: Dim | None, stop: Dim | None, step: int, size: Dim) -> 
     require(step != 0, "a slice step is zero")
     low, high = (0, size) if step > 0 else (-1, size - 1)
 
-    def clamped(bound: Dim | None, default: Dim) -> Dim:
+    def within(bound: Dim | None, limit: Dim, clamp: Callable[[Dim, Dim], Dim]) -> Dim:
         if bound is None:
-            return default
+            return limit
         if isinstance(bound, int) and abs(bound) >= 2**62:  # no axis is that long
             return high if bound > 0 else low
-        return dims.minimum(dims.maximum(from_the_front(bound, size), low), high)
+        return clamp(from_the_front(bound, size), limit)
 
-    first = clamped(start, low if step > 0 else high)
-    distance = (clamped(stop, high if step > 0 else low) - first) * (1 if step > 0 else -1)
+    # Past its other limit a bound makes the slice empty, and that may start anywhere. Clamping it
+    # there too would double the length of the size's expression with each slice of a slice.
+    ends = [(low, dims.maximum), (high, dims.minimum)][:: 1 if step > 0 else -1]
+    first = within(start, *ends[0])
+    distance = (within(stop, *ends[1]) - first) * (1 if step > 0 else -1)
     return first, dims.maximum(distance + abs(step) - 1, 0) // abs(step)
 
 
