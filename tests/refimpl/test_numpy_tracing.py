@@ -141,11 +141,11 @@ ROUNDED |= {np.rad2deg, np.degrees, np.deg2rad, np.radians}
 ROUNDED |= {
     it for it in RULES if it.__name__.removeprefix("arc")[:3] in ("exp", "sin", "cos", "tan")
 }
-ROUNDED |= {np.log, np.log1p}
+ROUNDED |= {np.log, np.log1p, np.cbrt}
 
 
 @pytest.mark.parametrize(
-    "ufunc", [it for it in RULES if it is not np.matmul], ids=lambda it: it.__name__
+    "ufunc", [it for it in RULES if not it.signature], ids=lambda it: it.__name__
 )
 def test_ufuncs_on_special_values(ufunc):
     for dtype in DTYPES.values():

@@ -1,23 +1,16 @@
 """Tracing NumPy functions, through NumPy's own protocols. Nothing in NumPy is patched."""
 
-from refimpl.frontends.numpy import (
+from refimpl.frontends.numpy import (  # noqa: F401 (each registers its functions)
+    calculus,
+    choosing,
     creation,
     functions,
     indexing,
     padding,
+    products,
     reductions,
-    selection,
+    sorting,
+    statistics,
     ufuncs,
     views,
 )
-
-__all__ = [
-    "creation",
-    "functions",
-    "indexing",
-    "padding",
-    "reductions",
-    "selection",
-    "ufuncs",
-    "views",
-]

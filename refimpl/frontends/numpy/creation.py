@@ -7,13 +7,21 @@ import numpy as np
 
 from refimpl import tensor
 from refimpl.frontends.numpy.memory import Cell, View
-from refimpl.frontends.numpy.promotion import dtype_of, is_weak, require_cast, store, to_tensor
+from refimpl.frontends.numpy.promotion import (
+    dtype_of,
+    is_weak,
+    require_cast,
+    result_dtype,
+    store,
+    to_tensor,
+)
 from refimpl.frontends.numpy.recording import Recording
-from refimpl.frontends.numpy.sizes import Size, as_shape, as_size
+from refimpl.frontends.numpy.sizes import Size, as_shape, as_size, present
 from refimpl.frontends.numpy.tracer import FUNCTIONS, Tracer, implements
 from refimpl.frontends.numpy.views import traced
 from refimpl.ir import dims
-from refimpl.ir.types import BOOL, FLOAT64, as_dtype
+from refimpl.ir.op import require
+from refimpl.ir.types import BOOL, FLOAT64, as_dtype, is_float
 from refimpl.ops.pointwise import Bitcast
 from refimpl.ops.sources import Iota
 from refimpl.tensor import Tensor, source
@@ -52,7 +60,9 @@ def flatten(recording: Recording, a: Tracer, order: str = "C") -> Tracer:
 
 
 @implements(np.astype)
-def astype(recording: Recording, x: Any, dtype: Any, *, copy: bool = True) -> Tracer:
+def astype(
+    recording: Recording, x: Any, dtype: Any, *, copy: bool = True, device: Any = None
+) -> Tracer:
     result = asarray(recording, x, dtype, copy=copy)
     return Tracer.of(recording, result.tensor) if getattr(x, "is_scalar", False) else result
 
@@ -74,7 +84,13 @@ def full(
 
 @implements(np.full_like)
 def full_like(
-    recording: Recording, a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None
+    recording: Recording,
+    a: Any,
+    fill_value: Any,
+    dtype: Any = None,
+    *,
+    shape: Any = None,
+    device: Any = None,
 ) -> Tracer:
     x = to_tensor(recording, a)
     value = to_tensor(recording, fill_value, x.dtype if dtype is None else as_dtype(dtype))
@@ -88,7 +104,13 @@ def _filled(
 
 
 def _filled_like(
-    number: int, recording: Recording, a: Any, dtype: Any = None, *, shape: Any = None
+    number: int,
+    recording: Recording,
+    a: Any,
+    dtype: Any = None,
+    *,
+    shape: Any = None,
+    device: Any = None,
 ) -> Tracer:
     return full_like(recording, a, number, dtype, shape=shape)
 
@@ -109,6 +131,90 @@ def arange(recording: Recording, *bounds: Any, dtype: Any = None, device: Any = 
     length = dims.maximum(distance + stride - 1, 0) // stride
     steps = source(recording.builder, Iota(length)) * step + start
     return _array(recording, steps.astype(steps.dtype if dtype is None else as_dtype(dtype)))
+
+
+FUNCTIONS[np.imag] = partial(_filled_like, 0)
+
+
+@implements(np.linspace)
+def linspace(
+    recording: Recording,
+    start: Any,
+    stop: Any,
+    num: Any = 50,
+    endpoint: bool = True,
+    *,
+    dtype: Any = None,
+    axis: int = 0,
+    device: Any = None,
+) -> Any:
+    wide = result_dtype(start, stop, 1.0)
+    first, last = np.broadcast_arrays(*(asarray(recording, it, wide) for it in (start, stop)))  # type: ignore[arg-type]
+    count = as_size(num)
+    gaps = present(recording, dims.maximum(count - 1 if endpoint else count, 1))
+    steps = source(recording.builder, Iota(count)).reshape((count,) + (1,) * first.ndim)
+    positions: Any = _array(recording, steps)
+    points = positions.astype(wide) * ((last - first) / gaps) + first
+    points = np.moveaxis(np.where(positions == gaps, last, points), 0, axis)
+    if dtype is None:
+        return points
+    return (points if is_float(as_dtype(dtype)) else np.floor(points)).astype(dtype)
+
+
+@implements(np.logspace)
+def logspace(
+    recording: Recording,
+    start: Any,
+    stop: Any,
+    num: Any = 50,
+    endpoint: bool = True,
+    base: Any = 10.0,
+    dtype: Any = None,
+) -> Any:
+    return asarray(
+        recording, np.power(base, linspace(recording, start, stop, num, endpoint)), dtype
+    )
+
+
+def _banded(
+    compare: np.ufunc,
+    recording: Recording,
+    N: Any,
+    M: Any = None,
+    k: Any = 0,
+    dtype: Any = None,
+    *,
+    device: Any = None,
+) -> Any:
+    rows, columns = arange(recording, N), arange(recording, N if M is None else M)
+    return compare(columns - rows[:, None], k).astype(FLOAT64 if dtype is None else dtype)
+
+
+FUNCTIONS |= {np.eye: partial(_banded, np.equal), np.tri: partial(_banded, np.less_equal)}
+FUNCTIONS[np.identity] = lambda recording, n, dtype=None: _banded(
+    np.equal, recording, n, dtype=dtype
+)
+
+
+@implements(np.meshgrid)
+def meshgrid(recording: Recording, *xi: Any, sparse: bool = False, indexing: str = "xy") -> Any:
+    require(indexing in ("xy", "ij"), f"indexing is 'xy' or 'ij', not {indexing!r}")
+    axes = list(range(len(xi)))
+    axes[:2] = axes[:2][:: -1 if indexing == "xy" else 1]
+    lines = [to_tensor(recording, it) for it in xi]
+    grids = [
+        line.reshape(line.type.size if at == axis else 1 for at in range(len(xi)))
+        for line, axis in zip(lines, axes, strict=True)
+    ]
+    return tuple(
+        _array(recording, grid) for grid in (grids if sparse else tensor.broadcast(*grids))
+    )
+
+
+@implements(np.indices)
+def indices(recording: Recording, dimensions: Any, dtype: Any = int) -> Any:
+    lines = (arange(recording, size, dtype=dtype) for size in dimensions)
+    return np.stack(meshgrid(recording, *lines, indexing="ij"))
 
 
 @implements(np.copyto)

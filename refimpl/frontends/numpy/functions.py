@@ -1,4 +1,4 @@
-"""Functions that choose, join, repeat or multiply arrays."""
+"""Functions that choose, join or repeat arrays."""
 
 import operator
 from collections.abc import Sequence
@@ -13,10 +13,10 @@ from refimpl.frontends.numpy.promotion import deliver, promoted, result_dtype, t
 from refimpl.frontends.numpy.recording import Recording
 from refimpl.frontends.numpy.sizes import as_shape, as_size, present
 from refimpl.frontends.numpy.tracer import FUNCTIONS, Tracer, implements
-from refimpl.frontends.numpy.views import at_least, traced
+from refimpl.frontends.numpy.views import at_least, atleast_3d, in_numpy, traced
 from refimpl.frontends.shared import shapes
 from refimpl.frontends.shared.shapes import normal_axes, normal_axis, take_slice
-from refimpl.ir.dims import product
+from refimpl.ir import dims
 from refimpl.ir.op import require
 from refimpl.ir.types import BOOL, as_dtype, float_info, is_float
 from refimpl.ops.pointwise import Rint
@@ -118,6 +118,16 @@ def hstack(recording: Recording, tup: Any) -> Any:
     return concatenate(recording, pieces, min(pieces[0].ndim - 1, 1))
 
 
+@implements(np.dstack)
+def dstack(recording: Recording, tup: Any) -> Any:
+    return concatenate(recording, [atleast_3d(traced(recording, a)) for a in tup], 2)
+
+
+@implements(np.append)
+def append(recording: Recording, arr: Any, values: Any, axis: Any = None) -> Any:
+    return concatenate(recording, [arr, values], axis)
+
+
 @implements(np.column_stack)
 def column_stack(recording: Recording, tup: Any) -> Any:
     pieces = [traced(recording, a) for a in tup]
@@ -152,22 +162,47 @@ def repeat(recording: Recording, a: Any, repeats: Any, axis: Any = None) -> Trac
 def roll(recording: Recording, a: Any, shift: Any, axis: Any = None) -> Tracer:
     whole = to_tensor(recording, a)
     x = whole.reshape([whole.type.size]) if axis is None else whole
-    for steps, at in np.broadcast(shift, 0 if axis is None else axis):
-        at = normal_axis(at, x.rank)
-        cut = -int(steps) % x.shape[at] if x.shape[at] != 0 else 0
+    shifts, axes = as_shape(shift), as_shape(0 if axis is None else axis)
+    for which, place in np.broadcast(range(len(shifts)), range(len(axes))):
+        at = normal_axis(axes[place], x.rank)
+        cut = dims.modulo(-shifts[which], x.shape[at])
         x = shapes.concatenate([take_slice(x, at, cut, None), take_slice(x, at, 0, cut)], at)
         x = x.reshape(x.shape if axis is None else whole.shape)
     return Tracer.of(recording, x.reshape(whole.shape), a)
 
 
 @implements(np.diff)
-def diff(recording: Recording, a: Any, n: int = 1, axis: int = -1) -> Tracer:
-    x = to_tensor(recording, a)
-    axis = normal_axis(axis, x.rank)
+def diff(
+    recording: Recording,
+    a: Any,
+    n: int = 1,
+    axis: int = -1,
+    prepend: Any = None,
+    append: Any = None,
+) -> Tracer:
+    require(operator.index(n) >= 0, "the order is negative")
+    if n == 0:
+        return traced(recording, a)
+    whole = to_tensor(recording, a)
+    axis = normal_axis(axis, whole.rank)
+    edge = [1 if at == axis else size for at, size in enumerate(whole.shape)]
+    pieces = _as_arrays(recording, [it for it in (prepend, a, append) if it is not None])
+    pieces = [it if it.rank else it.broadcast_to(edge) for it in pieces]
+    x = shapes.concatenate(pieces, axis) if len(pieces) > 1 else whole
     for _ in range(n):
         later, earlier = take_slice(x, axis, 1, None), take_slice(x, axis, None, -1)
         x = later ^ earlier if x.dtype == BOOL else later - earlier
     return Tracer.of(recording, x, a)
+
+
+@in_numpy(np.fft.fftshift)
+def fftshift(x: Any, axes: Any = None, sign: int = 1) -> Any:
+    for axis in normal_axes(axes, x.ndim):
+        x = np.roll(x, sign * (x.shape[axis] // 2), axis)
+    return x
+
+
+FUNCTIONS[np.fft.ifftshift] = partial(FUNCTIONS[np.fft.fftshift], sign=-1)
 
 
 def _triangle(lower: bool, recording: Recording, m: Any, k: Any = 0) -> Tracer:
@@ -179,33 +214,3 @@ def _triangle(lower: bool, recording: Recording, m: Any, k: Any = 0) -> Tracer:
 
 
 FUNCTIONS |= {np.tril: partial(_triangle, True), np.triu: partial(_triangle, False)}
-
-
-@implements(np.tensordot)
-def tensordot(recording: Recording, a: Any, b: Any, axes: Any = 2) -> Tracer:
-    x, y = _as_arrays(recording, [a, b])
-    left, right = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
-    left, right = normal_axes(left, x.rank), normal_axes(right, y.rank)
-    summed = [[it.shape[at] for at in chosen] for it, chosen in [(x, left), (y, right)]]
-    require(
-        summed[0] == summed[1] or len(left) == len(right) == 1,
-        f"sizes {summed[0]} and {summed[1]} differ",
-    )
-    rows = [at for at in range(x.rank) if at not in left]
-    columns = [at for at in range(y.rank) if at not in right]
-    height, width = [x.shape[at] for at in rows], [y.shape[at] for at in columns]
-    x = x.transpose([*rows, *left]).reshape([product(height), product(summed[0])])
-    y = y.transpose([*right, *columns]).reshape([product(summed[1]), product(width)])
-    return Tracer.of(recording, shapes.matmul(x, y).reshape(height + width))
-
-
-@implements(np.dot)
-def dot(recording: Recording, a: Any, b: Any, out: Any = None) -> Any:
-    x, y = traced(recording, a), traced(recording, b)
-    result = tensordot(recording, x, y, (-1, max(y.ndim - 2, 0))) if x.ndim and y.ndim else x * y
-    return deliver(recording, result.tensor, out)
-
-
-@implements(np.outer)
-def outer(recording: Recording, a: Any, b: Any) -> Any:
-    return traced(recording, a).reshape(-1, 1) * traced(recording, b).reshape(1, -1)

@@ -13,7 +13,7 @@ import numpy as np
 from refimpl.errors import BadIndexError, TraceError, UnsupportedError
 from refimpl.frontends.numpy.control import scan
 from refimpl.frontends.numpy.memory import Pick
-from refimpl.frontends.numpy.promotion import dtype_of, store, to_tensor
+from refimpl.frontends.numpy.promotion import deliver, dtype_of, store, to_tensor
 from refimpl.frontends.numpy.recording import Recording
 from refimpl.frontends.numpy.sizes import Size, as_size
 from refimpl.frontends.numpy.tracer import Tracer, implements
@@ -24,8 +24,9 @@ from refimpl.ir.op import Check, require
 from refimpl.ir.types import BOOL, INT64, Shape, kind_of
 from refimpl.ops.indexed import Gather, Scatter
 from refimpl.ops.movement import Slice, Transpose
+from refimpl.ops.pointwise import Rem
 from refimpl.ops.sources import Iota
-from refimpl.tensor import Tensor, broadcast, minimum, source, where
+from refimpl.tensor import Tensor, apply, broadcast, maximum, minimum, source, where
 
 _SCATTERS = {np.add: "add", np.subtract: "add", np.multiply: "mul"}
 _SCATTERS |= {np.maximum: "max", np.minimum: "min"}
@@ -148,7 +149,7 @@ def _select(recording: Recording, a: Tracer, key: Any) -> _Selection:
     view = reshaped(view, tuple(1 if axis is None else sizes[axis] for axis in kept))
     if not is_advanced:
         for axis, position in reversed(arrays.items()):
-            view = through(view, Pick(axis, position))
+            view = through(view, Pick(axis, (position,)))
         return _Selection(view, [])
     indices = broadcast(*arrays.values())
     places = [
@@ -216,12 +217,25 @@ def _checked_position(recording: Recording, position: Dim, size: Dim) -> Dim:
 
 
 @implements(np.take)
-def take(recording: Recording, a: Any, indices: Any, axis: Any = None) -> Tracer:
+def take(
+    recording: Recording,
+    a: Any,
+    indices: Any,
+    axis: Any = None,
+    out: Any = None,
+    mode: str = "raise",
+) -> Any:
     x = to_tensor(recording, a)
     x, axis = (
         (x.reshape([x.type.size]), 0) if axis is None else (x, shapes.normal_axis(axis, x.rank))
     )
-    return Tracer.of(recording, x.then(Gather(axis), _index_tensor(recording, indices)))
+    positions, size = _index_tensor(recording, indices), x.shape[axis]
+    require(mode in ("raise", "clip", "wrap"), f"there is no mode {mode!r}")
+    if mode == "clip":
+        positions = minimum(maximum(positions, 0), size - 1)
+    elif mode == "wrap":
+        positions = apply(Rem(), positions, size)  # what is left negative counts from the end
+    return deliver(recording, x.then(Gather(axis), positions), out)
 
 
 @implements(np.take_along_axis)

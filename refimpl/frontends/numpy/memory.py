@@ -20,8 +20,8 @@ from refimpl.ops.pointwise import Bitcast
 from refimpl.tensor import Tensor
 
 _AMBIGUOUS = (
-    "whether a reshape gave a view or a copy depends on memory layout here, and it was written "
-    "to. Add .copy() after the reshape"
+    "a reshape or an einsum may have given a view or a copy here, and it was written to. "
+    "Add .copy() after it"
 )
 _CAPTURED = "this is a view of a real array. Pass that array as an argument, or write to a copy"
 
@@ -60,10 +60,17 @@ class Cell:
 
 @dataclass(eq=False)
 class Pick:
-    """One position along an axis, known only when the graph runs. The axis goes."""
+    """A gather that NumPy does as a view: a traced integer index, or a diagonal."""
 
     axis: int
-    position: Tensor
+    positions: tuple[Tensor, ...]
+
+    def layout(self, whole: Array) -> Array:
+        start, end, kept = self.axis, self.axis + len(self.positions), self.positions[0].shape
+        shape = (*whole.shape[:start], *_typical(kept), *whole.shape[end:])
+        step = [sum(whole.strides[start:end])] * len(kept)
+        strides = (*whole.strides[:start], *step, *whole.strides[end:])
+        return np.lib.stride_tricks.as_strided(whole, shape, strides)
 
 
 @dataclass(eq=False)
@@ -88,7 +95,7 @@ class View:
 
     def _from_parent(self, tensor: Tensor) -> Tensor:
         if isinstance(self.op, Pick):
-            return tensor.then(Gather(self.op.axis), self.op.position)
+            return tensor.then(Gather(self.op.axis), *self.op.positions)
         return tensor.then(self.op) if self.op else tensor
 
     def write(self, new: Tensor) -> None:
@@ -104,8 +111,8 @@ class View:
                     new = old.then(UpdateSlice(starts, steps), new)
                 case Slice():
                     pass
-                case Pick(axis, position):
-                    new = old.then(Scatter(axis, "set"), new, position)
+                case Pick(axis, positions):
+                    new = old.then(Scatter(axis, "set"), new, *positions)
                 case Bitcast():
                     new = new.then(Bitcast(old.dtype))
                 case _:
@@ -130,7 +137,11 @@ class View:
                     return self.then(Reshape(shape))
         except ValueError:
             return View(copy)
-        copy.row_major = False
+        return self.twin(copy.contents)
+
+    def twin(self, contents: Tensor) -> View:
+        """An array that may share this one's memory. A write to one makes the other unreadable."""
+        copy = Cell(contents, row_major=False)
         copy.twins = self.cell.twins = self.cell.twins or [self.cell]
         copy.twins.append(copy)
         return View(copy)
@@ -157,8 +168,7 @@ class View:
         layout = np.lib.stride_tricks.as_strided(np.empty(0, bool), shape, strides)
         for view in self._path():
             if isinstance(view.op, Pick):
-                kept = [np.delete(it, view.op.axis) for it in (layout.shape, layout.strides)]
-                layout = np.lib.stride_tricks.as_strided(layout, *kept)
+                layout = view.op.layout(layout)
                 continue
             op: Any = view.op and view.op.with_sizes(_TypicalSizes())
             if isinstance(op, Reshape):

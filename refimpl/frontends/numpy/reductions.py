@@ -1,4 +1,4 @@
-"""Functions that work along axes: sums, extremes, moments, running totals and sorting."""
+"""Functions that work along axes: sums, extremes, moments, and running totals."""
 
 from functools import partial
 from typing import Any
@@ -7,14 +7,15 @@ import numpy as np
 
 from refimpl.composites.statistics import Mean
 from refimpl.errors import UnsupportedError
-from refimpl.frontends.numpy.promotion import deliver, store, to_tensor
+from refimpl.frontends.numpy.control import scan
+from refimpl.frontends.numpy.promotion import deliver, to_tensor
 from refimpl.frontends.numpy.recording import Recording
 from refimpl.frontends.numpy.tracer import FUNCTIONS, Tracer, checked_call, implements
-from refimpl.frontends.shared.shapes import normal_axes, normal_axis, take_along_axis
+from refimpl.frontends.shared.shapes import normal_axes, normal_axis
 from refimpl.ir import dims
 from refimpl.ir.op import OPS, Check, require
 from refimpl.ir.types import BOOL, FLOAT64, INT64, DType, accumulator_dtype, as_dtype, is_float
-from refimpl.ops.along_axes import ArgReduce, Argsort, Cumulate
+from refimpl.ops.along_axes import ArgReduce, Cumulate, reduced_type
 from refimpl.ops.combining import identity
 from refimpl.ops.pointwise import Sqrt
 from refimpl.ops.sources import Size
@@ -27,11 +28,23 @@ _KINDS |= {np.logical_or: "max", np.logical_and: "min"}
 def _operand(recording: Recording, ufunc: np.ufunc, a: Any, dtype: Any) -> tuple[str, Tensor]:
     """The kind of the reduction, and `a` in the dtype that NumPy reduces it in."""
     if ufunc not in _KINDS:
-        raise UnsupportedError("only add, multiply, maximum, minimum, and and or reduce")
+        raise UnsupportedError("its reduction cannot be traced with `initial` or `where`")
     x = to_tensor(recording, a)
     x = x.astype(as_dtype(ufunc.reduce(np.zeros(1, x.dtype), dtype=dtype).dtype))
     kind = _KINDS[ufunc]
     return {"add": "max", "mul": "min"}.get(kind, kind) if x.dtype == BOOL else kind, x
+
+
+def _one_by_one(
+    recording: Recording, ufunc: np.ufunc, x: Tensor, axes: tuple[int, ...], dtype: Any
+) -> tuple[Any, Any]:
+    """A loop, for a ufunc that no primitive reduces. Gives its last value, and all as rows."""
+    x = x.astype(as_dtype(ufunc.reduce(np.zeros(1, x.dtype), dtype=dtype).dtype))
+    others = [at for at in range(x.rank) if at not in axes]
+    shape = [dims.product(x.shape[at] for at in axes), *(x.shape[at] for at in others)]
+    rows: Any = Tracer.of(recording, x.transpose([*axes, *others]).reshape(shape))
+    last, later = scan(lambda total, row: (ufunc(total, row),) * 2, rows[0], rows[1:])
+    return last, np.concatenate([rows[:1], later])
 
 
 def _masked(recording: Recording, x: Tensor, mask: Any, otherwise: Any) -> Tensor:
@@ -54,6 +67,13 @@ def reduce(
     initial: Any = None,
     where: Any = True,
 ) -> Any:
+    if ufunc not in _KINDS and initial is None and where is True:
+        x = to_tensor(recording, a)
+        axes = _axes(x, axis)
+        ufunc.reduce(np.zeros([1] * x.rank, x.dtype), axes)  # refuses several, if order matters
+        result = _one_by_one(recording, ufunc, x, axes, dtype)[0].tensor
+        shape = reduced_type(x.type, axes).shape if keepdims else result.shape
+        return deliver(recording, result.reshape(shape), out, a)
     kind, x = _operand(recording, ufunc, a, dtype)
     axes = _axes(x, axis)
     if where is not True:
@@ -163,22 +183,7 @@ def _spread(
 FUNCTIONS |= {np.var: partial(_spread, False), np.std: partial(_spread, True)}
 
 
-@implements(np.linalg.norm)
-def norm(
-    recording: Recording, x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False
-) -> Any:
-    tensor = to_tensor(recording, x)
-    tensor, axes = tensor.astype(_float_dtype(tensor, None)), _axes(tensor, axis)
-    if ord is None or (ord, len(axes)) in [(2, 1), ("fro", 2)]:
-        result = (tensor * tensor).reduce("add", axes).then(Sqrt())
-    elif len(axes) == 1 and ord in (1, np.inf, -np.inf):
-        result = abs(tensor).reduce({1: "add", np.inf: "max", -np.inf: "min"}[ord], axes)
-    else:
-        raise UnsupportedError(f"the norm of order {ord} over {len(axes)} axes cannot be traced")
-    return Tracer.of(recording, result if keepdims else result.without_axes(axes), x)
-
-
-def _along(x: Tensor, axis: Any) -> tuple[Tensor, int]:
+def along(x: Tensor, axis: Any) -> tuple[Tensor, int]:
     """`x` and an axis of it, where None means the one axis of the flattened array."""
     if axis is None or x.rank == 0:
         x, axis = x.reshape([x.type.size]), axis or 0
@@ -195,7 +200,7 @@ def _position(
     keepdims: Any = False,
 ) -> Any:
     whole = to_tensor(recording, a)
-    x, at = _along(whole, axis)
+    x, at = along(whole, axis)
     result = x.then(ArgReduce(kind, at))
     kept = result if axis is not None else result.reshape((1,) * whole.rank)
     return deliver(recording, kept if keepdims else result.without_axes([at]), out)
@@ -208,8 +213,12 @@ FUNCTIONS |= {np.argmax: partial(_position, "max"), np.argmin: partial(_position
 def accumulate(
     recording: Recording, ufunc: np.ufunc, a: Any, axis: Any = 0, dtype: Any = None, out: Any = None
 ) -> Any:
+    if ufunc not in _KINDS:
+        x, at = along(to_tensor(recording, a), axis)
+        rows = _one_by_one(recording, ufunc, x, (at,), dtype)[1]
+        return deliver(recording, to_tensor(recording, np.moveaxis(rows, 0, at)), out, a)
     kind, whole = _operand(recording, ufunc, a, dtype)
-    x, at = _along(whole, axis)
+    x, at = along(whole, axis)
     return deliver(recording, x.then(Cumulate(kind, at)), out, a)
 
 
@@ -227,22 +236,21 @@ def _running(
 FUNCTIONS |= {np.cumsum: partial(_running, np.add), np.cumprod: partial(_running, np.multiply)}
 
 
-@implements(np.argsort)
-def argsort(
-    recording: Recording, a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None
+def _cumulative(
+    ufunc: np.ufunc,
+    recording: Recording,
+    x: Any,
+    *,
+    axis: Any = None,
+    dtype: Any = None,
+    include_initial: bool = False,
 ) -> Any:
-    x, at = _along(to_tensor(recording, a), axis)
-    return Tracer.of(recording, x.then(Argsort(at)).astype(INT64), a)
+    require(axis is not None or np.ndim(x) <= 1, "an axis is needed")
+    result = accumulate(recording, ufunc, x, axis, dtype)
+    at = normal_axis(axis or 0, result.ndim)
+    widths = [(int(include_initial and it == at), 0) for it in range(result.ndim)]
+    return np.pad(result, widths, constant_values=ufunc.identity)
 
 
-@implements(np.sort)
-def sort(
-    recording: Recording, a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None
-) -> Any:
-    x, at = _along(to_tensor(recording, a), axis)
-    return Tracer.of(recording, take_along_axis(x, x.then(Argsort(at)), at), a)
-
-
-@implements(np.ndarray.sort)
-def sort_in_place(recording: Recording, a: Any, axis: Any = -1, kind: Any = None) -> None:
-    store(a, sort(recording, a, axis).tensor)
+FUNCTIONS[np.cumulative_sum] = partial(_cumulative, np.add)
+FUNCTIONS[np.cumulative_prod] = partial(_cumulative, np.multiply)

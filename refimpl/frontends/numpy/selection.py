@@ -26,4 +26,4 @@ def flatnonzero(recording: Recording, a: Any) -> Tracer:
 
 @implements(np.argwhere)
 def argwhere(recording: Recording, a: Any) -> Any:
-    return np.stack(nonzero(recording, a), axis=1)  # type: ignore[call-overload]
+    return np.stack(nonzero(recording, a), axis=1)

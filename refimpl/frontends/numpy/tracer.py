@@ -105,7 +105,12 @@ class Tracer(NDArrayOperatorsMixin):
         return dispatch(self.recording, function, args, kwargs)
 
     def __array_namespace__(self, api_version: str | None = None) -> Namespace:
+        np.empty(0).__array_namespace__(api_version=api_version)  # type: ignore[arg-type]
         return Namespace(self.recording)
+
+    def to_device(self, device: str, /) -> Tracer:
+        np.empty(0).to_device(device)  # type: ignore[arg-type]
+        return self
 
     @property
     def dtype(self) -> DType:
@@ -122,11 +127,13 @@ class Tracer(NDArrayOperatorsMixin):
     nbytes = property(lambda self: self.size * self.itemsize)
     shape, size = property(_method(np.shape)), property(_method(np.size))
     T, mT = property(_method(np.transpose)), property(_method(np.matrix_transpose))
+    imag, device = property(_method(np.imag)), "cpu"
     real = property(lambda self: self)
     reshape, transpose = _method(np.reshape, gathers=True), _method(np.transpose, gathers=True)
     flatten, view = _method(np.ndarray.flatten), _method(np.ndarray.view)
     astype, fill = _method(np.astype), _method(np.copyto)
     copy, sort = _method(np.ndarray.copy), _method(np.ndarray.sort)
+    partition, conj = _method(np.ndarray.partition), copy
     __copy__ = copy
     __getitem__, __setitem__ = _method(operator.getitem), _method(operator.setitem)
     __iadd__, __isub__ = _in_place(np.add), _in_place(np.subtract)

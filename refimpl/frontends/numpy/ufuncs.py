@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from refimpl.errors import GraphError, TraceError, UnsupportedError
+from refimpl.frontends.numpy import special
 from refimpl.frontends.numpy.promotion import (
     deliver,
     dtype_of,
@@ -20,10 +21,10 @@ from refimpl.frontends.numpy.promotion import (
 from refimpl.frontends.numpy.recording import Recording
 from refimpl.frontends.numpy.tracer import Tracer, implements
 from refimpl.frontends.shared import arithmetic, shapes
-from refimpl.ir.op import OPS
+from refimpl.ir.op import OPS, require
 from refimpl.ir.types import BOOL, FLOAT64, INT64, as_dtype, is_float
 from refimpl.ops.indexed import Gather
-from refimpl.ops.pointwise import Rint, Sqrt
+from refimpl.ops.pointwise import Bitcast, Rint, Sqrt, Trunc
 from refimpl.ops.transcendental import Log, Pow
 from refimpl.tensor import Tensor, apply, constant, maximum, minimum, where
 
@@ -72,6 +73,27 @@ def _hypot(x: Tensor, y: Tensor) -> Tensor:
     a, b = x * scale, y * scale
     infinite = arithmetic.is_infinite(x) | arithmetic.is_infinite(y)
     return where(infinite, np.inf, (a * a + b * b).then(Sqrt()) / scale)
+
+
+def _cube_root(x: Tensor) -> Tensor:
+    """A third is not a float, so one step of Newton's method follows the power."""
+    root = arithmetic.copy_sign(apply(Pow(), abs(x), 1 / 3), x)
+    return where(x.equals(0) | arithmetic.is_infinite(x), x, root - (root - x / (root * root)) / 3)
+
+
+def _next_after(x: Tensor, y: Tensor) -> Tensor:
+    """Floats of one sign are in the order of their bits."""
+    start = where(x.equals(0), arithmetic.copy_sign(x, y), x)
+    bits = start.then(Bitcast(np.dtype(f"i{x.dtype.itemsize}")))
+    moved = where((x < y) ^ arithmetic.sign_bit(start), bits + 1, bits - 1).then(Bitcast(x.dtype))
+    return where((x < y) | (x > y), moved, where(x.equals(y), y, np.nan))
+
+
+def _vector_dot(x: Tensor, y: Tensor) -> Tensor:
+    require(x.rank and y.rank, f"it needs vectors or more, not {x.type} and {y.type}")
+    rows, columns = x.reshape((*x.shape[:-1], 1, x.shape[-1])), y.reshape((*y.shape, 1))
+    products = shapes.matmul(rows, columns)
+    return products.reshape(products.shape[:-2])
 
 
 def _ignoring_nan(extreme: Rule) -> Rule:
@@ -131,7 +153,14 @@ RULES: dict[np.ufunc, Rule] = {
     np.logical_or: _logical(Tensor.__or__),
     np.logical_xor: _logical(Tensor.__xor__),
     np.logical_not: _logical(Tensor.__invert__),
+    np.cbrt: _in_float64(_cube_root),
+    np.nextafter: _next_after,
+    np.modf: lambda x: (
+        arithmetic.copy_sign(where(arithmetic.is_infinite(x), 0, x - x.then(Trunc())), x),
+        x.then(Trunc()),
+    ),
     np.matmul: shapes.matmul,
+    np.vecdot: _vector_dot,
 }
 
 
@@ -146,7 +175,10 @@ def call(
     **options: Any,
 ) -> Any:
     mask = options.pop("where", True)
-    if ufunc not in RULES or options:
+    if ufunc is np.vecdot and "axis" in options:
+        axis = options.pop("axis")
+        inputs = tuple(np.moveaxis(it, axis, -1) for it in inputs)
+    if not _rule_for(ufunc) or options:
         raise UnsupportedError(f"{', '.join(options) or 'this ufunc'} cannot be traced")
     results = _compute(recording, ufunc, inputs, dtype, casting)
     delivered = []
@@ -169,6 +201,11 @@ def outer(recording: Recording, ufunc: np.ufunc, a: Any, b: Any, out: Any = None
     return deliver(recording, call(recording, ufunc, columns, Tracer.of(recording, y)).tensor, out)
 
 
+def _rule_for(ufunc: np.ufunc) -> Any:
+    rule = special.rule_for(ufunc)
+    return _in_float64(rule) if rule else RULES.get(ufunc)
+
+
 def _compute(
     recording: Recording, ufunc: np.ufunc, inputs: tuple[Any, ...], dtype: Any, casting: Any
 ) -> tuple[Tensor, ...]:
@@ -185,7 +222,7 @@ def _compute(
     operands = [to_tensor(recording, it, as_dtype(loop[at])) for at, it in enumerate(inputs)]
     if ufunc is np.power and not isinstance(inputs[1], Tracer) and np.ndim(inputs[1]) == 0:
         return (_fixed_power(operands[0], inputs[1]),)
-    results = RULES[ufunc](*operands)
+    results = _rule_for(ufunc)(*operands)
     return results if isinstance(results, tuple) else (results,)
 
 

@@ -1,5 +1,7 @@
 """Functions whose results share memory with their operand, and those that describe an array."""
 
+import inspect
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -9,15 +11,16 @@ from refimpl.errors import UnsupportedError
 from refimpl.frontends.numpy.memory import Cell, Pick, View
 from refimpl.frontends.numpy.promotion import result_dtype, to_tensor
 from refimpl.frontends.numpy.recording import Recording
-from refimpl.frontends.numpy.sizes import as_shape, present
-from refimpl.frontends.numpy.tracer import FUNCTIONS, Tracer, implements
+from refimpl.frontends.numpy.sizes import as_shape, as_size, present
+from refimpl.frontends.numpy.tracer import FUNCTIONS, Tracer, checked_call, implements
 from refimpl.frontends.shared import shapes
 from refimpl.frontends.shared.shapes import normal_axes, normal_axis
-from refimpl.ir.dims import minimum
+from refimpl.ir.dims import maximum, minimum
 from refimpl.ir.op import Check, require
 from refimpl.ir.types import Shape
 from refimpl.ops.movement import Broadcast, Movement, Transpose, Window
-from refimpl.tensor import broadcast_shapes
+from refimpl.ops.sources import Iota
+from refimpl.tensor import broadcast_shapes, source
 
 
 def traced(recording: Recording, a: Any) -> Tracer:
@@ -26,6 +29,26 @@ def traced(recording: Recording, a: Any) -> Tracer:
         return a
     is_captured = isinstance(a, np.ndarray)
     return Tracer(recording, View(Cell(to_tensor(recording, a), is_captured=is_captured)))
+
+
+def in_numpy(*functions: Any, arrays: int = 1) -> Callable[[Callable[..., Any]], Any]:
+    """As `implements`, for a function that is itself written in NumPy.
+
+    It gets no recording, and its first few arguments are traced arrays.
+    """
+
+    def register(implementation: Callable[..., Any]) -> Callable[..., Any]:
+        names = list(inspect.signature(implementation).parameters)[:arrays]
+
+        def call(recording: Recording, /, *args: Any, **kwargs: Any) -> Any:
+            kwargs |= {name: traced(recording, kwargs[name]) for name in names if name in kwargs}
+            first = (traced(recording, it) for it in args[:arrays])
+            return checked_call(implementation, *first, *args[arrays:], **kwargs)
+
+        FUNCTIONS.update(dict.fromkeys(functions, call))
+        return implementation
+
+    return register
 
 
 def through(a: Tracer, op: Movement | Pick) -> Tracer:
@@ -48,6 +71,10 @@ def size(recording: Recording, a: Tracer, axis: Any = None) -> Any:
 
 FUNCTIONS[np.ndim] = lambda recording, a: a.type.rank
 FUNCTIONS[np.real] = traced
+FUNCTIONS[np.iscomplexobj] = lambda recording, x: False
+FUNCTIONS[np.can_cast] = lambda recording, x, *args, **kwargs: np.can_cast(
+    getattr(x, "dtype", x), *args, **kwargs
+)
 
 
 @implements(np.result_type)
@@ -56,7 +83,11 @@ def result_type(recording: Recording, *operands: Any) -> Any:
 
 
 @implements(np.reshape)
-def reshape(recording: Recording, a: Any, shape: Any, order: str = "C") -> Tracer:
+def reshape(
+    recording: Recording, a: Any, shape: Any, order: str = "C", *, copy: Any = None
+) -> Tracer:
+    if copy:
+        return reshape(recording, traced(recording, a).copy(), shape, order).copy()
     if order == "F":
         reversed_shape = list(shape)[::-1] if np.iterable(shape) else shape
         return reshape(recording, traced(recording, a).T, reversed_shape).T
@@ -110,7 +141,9 @@ def swapaxes(recording: Recording, a: Any, axis1: int, axis2: int) -> Tracer:
     )
 
 
-FUNCTIONS[np.matrix_transpose] = lambda recording, x: swapaxes(recording, x, -1, -2)
+FUNCTIONS[np.matrix_transpose] = FUNCTIONS[np.linalg.matrix_transpose] = lambda recording, x: (
+    swapaxes(recording, x, -1, -2)
+)
 
 
 @implements(np.moveaxis)
@@ -176,6 +209,42 @@ def split(recording: Recording, ary: Any, indices_or_sections: Any, axis: int = 
         left_over = x.type.shape[normal_axis(axis, x.ndim)] % int(indices_or_sections)
         recording.builder.emit_many(Check(left_over, "==", 0, "the sections are not equal"))
     return array_split(recording, x, indices_or_sections, axis)
+
+
+FUNCTIONS[np.vsplit] = lambda recording, ary, parts: split(recording, ary, parts, 0)
+FUNCTIONS[np.hsplit] = lambda recording, ary, parts: split(recording, ary, parts, int(ary.ndim > 1))
+FUNCTIONS[np.dsplit] = lambda recording, ary, parts: split(recording, ary, parts, 2)
+
+
+@in_numpy(np.unstack)
+def unstack(x: Any, *, axis: int = 0) -> tuple[Any, ...]:
+    return tuple(np.moveaxis(x, axis, 0))
+
+
+@in_numpy(np.atleast_3d)
+def atleast_3d(a: Any) -> Any:
+    return a if a.ndim > 2 else at_least(2, a)[..., None]
+
+
+@in_numpy(np.rot90)
+def rot90(m: Any, k: int = 1, axes: Any = (0, 1)) -> Any:
+    for _ in range(k % 4):
+        m = np.flip(m, axes[1]).swapaxes(*axes)
+    return m
+
+
+@implements(np.diagonal)
+def diagonal(recording: Recording, a: Any, offset: Any = 0, axis1: int = 0, axis2: int = 1) -> Any:
+    x, above = moveaxis(recording, a, (axis1, axis2), (-2, -1)), as_size(offset)
+    row, column = maximum(-above, 0), maximum(above, 0)
+    length = maximum(minimum(x.type.shape[-2] - row, x.type.shape[-1] - column), 0)
+    steps = source(recording.builder, Iota(length))
+    return through(x, Pick(x.ndim - 2, (steps + row, steps + column)))
+
+
+FUNCTIONS[np.linalg.diagonal] = lambda recording, x, offset=0: diagonal(
+    recording, x, offset, -2, -1
+)
 
 
 @implements(np.lib.stride_tricks.sliding_window_view)

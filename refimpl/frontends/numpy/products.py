@@ -1,0 +1,169 @@
+"""Products, diagonals and norms."""
+
+import operator
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from refimpl.errors import UnsupportedError
+from refimpl.frontends.numpy.promotion import deliver, promoted
+from refimpl.frontends.numpy.recording import Recording
+from refimpl.frontends.numpy.tracer import FUNCTIONS, Tracer, implements
+from refimpl.frontends.numpy.views import at_least, in_numpy, traced
+from refimpl.frontends.shared import shapes
+from refimpl.frontends.shared.einsum import einsum as contract
+from refimpl.frontends.shared.shapes import normal_axes
+from refimpl.ir.dims import product
+from refimpl.ir.op import Check, require
+from refimpl.ir.types import BOOL, INT64, as_dtype, is_float
+
+
+@implements(np.einsum)
+def einsum(
+    recording: Recording,
+    subscripts: Any,
+    *operands: Any,
+    out: Any = None,
+    dtype: Any = None,
+    optimize: Any = False,
+) -> Any:
+    if not isinstance(subscripts, str):
+        raise UnsupportedError("the subscripts must be one string")
+    arrays = [traced(recording, it) for it in operands]
+    tensors = promoted(recording, *arrays)
+    dtype = tensors[0].dtype if dtype is None else as_dtype(dtype)
+    wide = INT64 if dtype == BOOL else dtype
+    result = contract(subscripts, *(it.astype(wide) for it in tensors)).astype(dtype)
+    given, arrow, kept = subscripts.replace(".", "").replace(" ", "").partition("->")
+    sums = not set(given) <= set(kept) if arrow else len(set(given)) < len(given)
+    if len(arrays) == 1 and not sums and out is None:
+        return Tracer(recording, arrays[0].view_of_memory.twin(result))
+    delivered = deliver(recording, result, out)
+    if out is None:  # NumPy chooses the layout by its operands and its order of work
+        delivered.view_of_memory.cell.row_major = result.rank < 2
+    return delivered
+
+
+@implements(np.tensordot, np.linalg.tensordot)
+def tensordot(recording: Recording, a: Any, b: Any, axes: Any = 2) -> Any:
+    x, y = promoted(recording, traced(recording, a), traced(recording, b))
+    left, right = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
+    left, right = normal_axes(left, x.rank), normal_axes(right, y.rank)
+    require(len(left) == len(right), "the two lists of axes differ in length")
+    summed = [[it.shape[at] for at in chosen] for it, chosen in [(x, left), (y, right)]]
+    for first, second in zip(*summed, strict=True):
+        recording.builder.emit_many(Check(first, "==", second, "the summed sizes differ"))
+    rows = [at for at in range(x.rank) if at not in left]
+    columns = [at for at in range(y.rank) if at not in right]
+    height, width = [x.shape[at] for at in rows], [y.shape[at] for at in columns]
+    x = x.transpose([*rows, *left]).reshape([product(height), product(summed[0])])
+    y = y.transpose([*right, *columns]).reshape([product(summed[1]), product(width)])
+    return Tracer.of(recording, shapes.matmul(x, y).reshape(height + width))
+
+
+@in_numpy(np.dot, arrays=2)
+def dot(a: Any, b: Any, out: Any = None) -> Any:
+    result = np.tensordot(a, b, (-1, max(b.ndim - 2, 0))) if a.ndim and b.ndim else a * b
+    return deliver(a.recording, result.tensor, out)
+
+
+@in_numpy(np.inner, arrays=2)
+def inner(a: Any, b: Any) -> Any:
+    return np.tensordot(a, b, (-1, -1)) if a.ndim and b.ndim else a * b
+
+
+in_numpy(np.outer, np.linalg.outer, arrays=2)(lambda a, b: a.ravel()[:, None] * b.ravel())
+in_numpy(np.vdot, arrays=2)(lambda a, b: a.ravel() @ b.ravel())
+in_numpy(np.linalg.matmul, arrays=2)(operator.matmul)
+FUNCTIONS[np.linalg.multi_dot] = lambda recording, arrays: reduce(np.dot, arrays)
+
+
+@in_numpy(np.linalg.vecdot, arrays=2)
+def vecdot(x1: Any, x2: Any, *, axis: int = -1) -> Any:
+    return np.vecdot(np.moveaxis(x1, axis, -1), np.moveaxis(x2, axis, -1))
+
+
+@in_numpy(np.linalg.matrix_power)
+def matrix_power(a: Any, n: Any) -> Any:
+    require(a.ndim > 1 and a.shape[-1] == a.shape[-2], f"{a.type} is not square")
+    if (n := operator.index(n)) < 0:
+        raise UnsupportedError("an inverse cannot be traced")
+    if n < 2:
+        return (
+            a if n else np.zeros_like(a) + a.__array_namespace__().eye(a.shape[-1], dtype=a.dtype)
+        )
+    half = matrix_power(a, n // 2)
+    return half @ half @ a if n % 2 else half @ half
+
+
+@in_numpy(np.kron, arrays=2)
+def kron(a: Any, b: Any) -> Any:
+    rank = max(a.ndim, b.ndim)
+    a, b = at_least(rank, a), at_least(rank, b)
+    outer, within = tuple(range(0, 2 * rank, 2)), tuple(range(1, 2 * rank, 2))
+    blocks = np.expand_dims(a, within) * np.expand_dims(b, outer)
+    return blocks.reshape([m * n for m, n in zip(a.shape, b.shape, strict=True)])
+
+
+@in_numpy(np.cross, np.linalg.cross, arrays=2)
+def cross(a: Any, b: Any, *, axis: int = -1) -> Any:
+    a, b = np.moveaxis(a, axis, -1), np.moveaxis(b, axis, -1)
+    require(a.shape[-1] == b.shape[-1] == 3, "it needs vectors of 3 elements")
+    parts = [a[..., i] * b[..., j] - a[..., j] * b[..., i] for i, j in [(1, 2), (2, 0), (0, 1)]]
+    return np.stack(parts, axis)
+
+
+@in_numpy(np.diag)
+def diag(v: Any, k: Any = 0) -> Any:
+    require(v.ndim in (1, 2), f"{v.type} is neither a vector nor a matrix")
+    return v.diagonal(k) if v.ndim == 2 else diagflat(v, k)
+
+
+@in_numpy(np.diagflat)
+def diagflat(v: Any, k: Any = 0) -> Any:
+    k = operator.index(k)
+    matrix = np.zeros_like(v, shape=(v.size + abs(k),) * 2)
+    matrix.diagonal(k)[...] = v.ravel()
+    return matrix
+
+
+@in_numpy(np.trace)
+def trace(a: Any, offset: Any = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Any:
+    return a.diagonal(offset, axis1, axis2).sum(-1, dtype)
+
+
+FUNCTIONS[np.linalg.trace] = partial(FUNCTIONS[np.trace], axis1=-2, axis2=-1)
+
+
+@in_numpy(np.linalg.vector_norm)
+def vector_norm(x: Any, *, axis: Any = None, keepdims: Any = False, ord: Any = 2) -> Any:
+    require(not isinstance(ord, str), f"vectors have no norm of order {ord!r}")
+    x, along = (
+        x if is_float(x.dtype) else x.astype(np.float64),
+        {"axis": axis, "keepdims": keepdims},
+    )
+    if ord == 2:
+        return np.sqrt((x * x).sum(**along))
+    if ord == 0:
+        return (x != 0).sum(dtype=x.dtype, **along)
+    if abs(ord) == np.inf:
+        return abs(x).max(initial=0, **along) if ord > 0 else abs(x).min(**along)
+    return (abs(x) ** float(ord)).sum(**along) ** (1 / float(ord))
+
+
+@in_numpy(np.linalg.norm)
+def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Any:
+    axes = normal_axes(axis, x.ndim)
+    is_euclidean = ord is None or (ord == "fro" and len(axes) == 2)
+    if is_euclidean or len(axes) == 1:
+        return vector_norm(x, axis=axes, keepdims=keepdims, ord=2 if is_euclidean else ord)
+    if len(axes) != 2 or ord not in (1, -1, np.inf, -np.inf):
+        raise UnsupportedError(f"the norm of order {ord} over {len(axes)} axes cannot be traced")
+    sums = vector_norm(x, axis=axes[int(abs(ord) != 1)], keepdims=True, ord=1)
+    return vector_norm(sums, axis=axes, keepdims=keepdims, ord=np.inf if ord > 0 else -np.inf)
+
+
+@in_numpy(np.linalg.matrix_norm)
+def matrix_norm(x: Any, *, keepdims: Any = False, ord: Any = "fro") -> Any:
+    return norm(x, ord, (-2, -1), keepdims)
