@@ -1,9 +1,11 @@
 """Writing files that appear whole or not at all, and naming the file when something goes wrong."""
 
+import errno
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +17,12 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """A place to write to, which becomes `path` if the block ends well."""
     target = Path(path).resolve()
     try:
+        if target.exists() and not target.is_file():
+            raise OSError(errno.EEXIST, "this is not a regular file")
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".truefold-") as folder:
             yield Path(folder, target.name)
+            with suppress(FileNotFoundError):
+                shutil.copymode(target, Path(folder, target.name))
             Path(folder, target.name).replace(target)
     except OSError as error:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None

@@ -3,6 +3,7 @@
 import argparse
 import time
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -15,7 +16,7 @@ from refimpl.debugging.profiling import KernelCost, profile
 from refimpl.errors import UnsupportedError
 from refimpl.interpreter.executor import Interpreter
 from refimpl.ir.types import Array
-from refimpl.loading import is_text_form, local_file
+from refimpl.loading import is_onnx_file, local_file
 
 
 def bench(arguments: argparse.Namespace) -> None:
@@ -28,19 +29,20 @@ def _race(arguments: argparse.Namespace) -> None:
     graph = load_model(arguments)
     inputs = inputs_for(graph, arguments)
     path = local_file(arguments.model)
-    has_peer = find_spec("onnxruntime") and not is_text_form(path.read_bytes())
+    has_peer = find_spec("onnxruntime") and is_onnx_file(path)
     peer_name = "ONNX Runtime" if has_peer else "interpreter"
     rows = [["threads", "truefold", peer_name, "speed ratio", "difference"]]
     for threads in arguments.threads or sorted({1, len(cpus())}):
         with on_cpus(threads):
-            ours = partial(compile_graph(graph, "fastpath", threads), inputs=inputs)
+            # The graph may write to its inputs, so each side has its own.
+            ours = partial(compile_graph(graph, "fastpath", threads), inputs=deepcopy(inputs))
             answer = ours()
             if len(rows) == 1:
                 print(f"first answer after {format_seconds(time.perf_counter() - started)}")
             peer = (
                 onnx_runtime(str(path), threads, inputs)
                 if has_peer
-                else partial(Interpreter(graph), inputs=inputs)
+                else partial(Interpreter(graph), inputs=deepcopy(inputs))
             )
             difference = relative_difference(answer, peer())
             mine, theirs = race({"truefold": ours, peer_name: peer}, arguments.rounds).values()

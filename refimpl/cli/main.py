@@ -93,6 +93,11 @@ def _parser() -> argparse.ArgumentParser:
     folding.add_argument(
         "--max-work", type=_natural, metavar="OPERATIONS", help="how much work a fold may take"
     )
+    folding.add_argument(
+        "--absorb-scales",
+        action="store_true",
+        help="move batch norms and scales into weights, which changes rounding",
+    )
     diff = command(debug.diff)
     diff.add_argument("first", metavar="A", help="a --debug-folder, or one call in it")
     diff.add_argument("second", metavar="B", help="another")

@@ -8,12 +8,16 @@ import numpy as np
 
 from refimpl.debugging.names import printable
 from refimpl.debugging.storage import SavedArray, SavedLaunch, saved_calls, saved_launches
+from refimpl.errors import InputError
 from refimpl.ir.types import Array, is_float, type_of
 
 
 def first_difference(first: Path, second: Path) -> list[str]:
     """A report on the first launch whose outputs differ in any bit, or no lines if none do."""
     calls = saved_calls(first), saved_calls(second)
+    for folder, saved in zip((first, second), calls, strict=True):
+        if not any(launch for call in saved for launch in saved_launches(call)):
+            raise InputError(f"{folder}: no launch was saved. Did the filter match any kernel?")
     for number, (a, b) in enumerate(zip(*calls, strict=False)):
         for pair in zip_longest(saved_launches(a), saved_launches(b)):
             if details := _compare_launches(a, b, *pair):

@@ -98,7 +98,8 @@ class CallWriter:
 
 def _claim_call(folder: Path) -> Path:
     """The folder for the next call. Of all threads and processes, only one can make a given one."""
-    folder.mkdir(parents=True, exist_ok=True)
+    with blaming(folder):
+        folder.mkdir(parents=True, exist_ok=True)
     numbers = itertools.count(max(_numbered_calls(folder), default=-1) + 1)
     while True:
         call = folder / f"call-{next(numbers):04}"

@@ -107,12 +107,14 @@ class Primitive(Op, abstract=True):
 class Control(Op, abstract=True):
     """An op whose attributes include regions: closed graphs that see only their operands."""
 
-    required = ("infer", "evaluate", "lower")
+    required = ("infer", "evaluate", "lower", "unchanging_operands")
     never_folded = "it holds a region"
     #: (run, sizes, *operands) to the results, where `run(region, arrays, sizes)` runs a region.
     evaluate: ClassVar[Callable[..., list[Array]]]
     #: (assembler, results, operands) to nothing: it adds the steps that write the results.
     lower: ClassVar[Callable[..., None]]
+    #: Of this many operands, how many last ones every region takes as they are, as its last inputs.
+    unchanging_operands: ClassVar[Callable[..., int]]
 
 
 class Check(Op):

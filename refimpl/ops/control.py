@@ -41,6 +41,9 @@ class If(Control):
         require(first == second, f"the regions give {list(first)} and {list(second)}")
         return first
 
+    def unchanging_operands(self, count: int) -> int:
+        return count - 1
+
     def evaluate(
         self, run: RunRegion, sizes: Sizes, condition: Array, *operands: Array
     ) -> list[Array]:
@@ -66,6 +69,9 @@ class While(Control):
         require(truth == (_TRUTH,), f"the condition is {list(truth)}, not {_TRUTH}")
         _require_carried(operands, results := _results(self.body, operands))
         return results
+
+    def unchanging_operands(self, count: int) -> int:
+        return count - len(self.body.outputs)
 
     def evaluate(self, run: RunRegion, sizes: Sizes, *operands: Array) -> list[Array]:
         count = len(self.body.outputs)
@@ -104,6 +110,9 @@ class Scan(Control):
         (length,) = lengths
         stacked = (TensorType(it.dtype, length + it.shape) for it in results[self.carried :])
         return (*results[: self.carried], *stacked)
+
+    def unchanging_operands(self, count: int) -> int:
+        return count - self.carried - self.scanned
 
     def evaluate(self, run: RunRegion, sizes: Sizes, *operands: Array) -> list[Array]:
         end = self.carried + self.scanned

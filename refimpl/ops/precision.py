@@ -5,7 +5,7 @@ supplies one to the nodes that have none, at each entry point, so nothing beneat
 """
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import MappingProxyType
@@ -23,6 +23,8 @@ _CHOICES |= {"rounding": ROUNDINGS, "subnormals": SUBNORMALS}
 
 #: Only what the open scopes have set. What is inherited is worked out when it is read.
 settings: ContextVar[Mapping[str, str]] = ContextVar("precision", default=MappingProxyType({}))
+#: The names that the open scopes gave, outermost first, so that a trace can tell which are its own.
+names_given: ContextVar[tuple[str, ...]] = ContextVar("precision names", default=())
 
 
 @contextmanager
@@ -54,10 +56,12 @@ def precision(
             )
     merged = {**settings.get(), **stated}
     token = settings.set({name: value for name, value in merged.items() if value != "none"})
+    names_token = names_given.set((*names_given.get(), *stated))
     try:
         yield
     finally:
         settings.reset(token)
+        names_given.reset(names_token)
 
 
 def fp32_precision(op: str | None = None) -> str:
@@ -80,11 +84,25 @@ def stamp_node(node: Node) -> Node:
     if node.regions:
         changes: dict[str, object] = {name: stamp(region) for name, region in node.regions.items()}
     elif getattr(op, "precision", None) == "" and node.outputs[0].type.dtype == FLOAT32:
-        setting = op.name if op.name in _PRODUCTS else "matmul"  # for composites that hold one
-        changes = {"precision": str(current_format(setting) or "ieee")}
+        changes = {"precision": str(current_format(_setting(node)) or "ieee")}
     else:
         return node
     return dataclasses.replace(node, op=type(op)(**op.attributes | changes))
+
+
+def is_decided_by(names: Collection[str], node: Node) -> bool:
+    """Whether scopes that gave just these names have a say in the precision of `node`."""
+    if node.regions or not names:
+        return False
+    return (
+        "default" in names
+        or _setting(node) in names
+        or (fp32_precision(_setting(node)) != "ieee" and not set(names) <= set(_PRODUCTS))
+    )
+
+
+def _setting(node: Node) -> str:
+    return node.op.name if node.op.name in _PRODUCTS else "matmul"  # a composite may hold one
 
 
 def stamp(graph: Graph) -> Graph:

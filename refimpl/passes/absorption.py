@@ -46,6 +46,7 @@ class _Affine:
     weight_axis: int
     scale: Array
     shift: Array
+    largest_weight: float
 
 
 class _Absorber(Rewriter):
@@ -76,10 +77,12 @@ class _Absorber(Rewriter):
         if not isinstance(node.op, Conv | Matmul) or not is_float(node.outputs[0].type.dtype):
             return None
         weight = node.inputs[1]
-        if self.array(weight) is None or self.reads[weight] > 1:  # or the weight would be copied
+        if (array := self.array(weight)) is None or self.reads[
+            weight
+        ] > 1:  # or the weight would be copied
             return None
         axes = (1, 0) if isinstance(node.op, Conv) else (-1, -1)
-        return _Affine(node, *axes, np.ones(1), np.zeros(1))
+        return _Affine(node, *axes, np.ones(1), np.zeros(1), float(np.abs(array).max(initial=0)))
 
     def extend(self, node: Node) -> _Affine | None:
         operands = [it for it in node.inputs if it in self.affine and self.reads[it] == 1]
@@ -102,7 +105,10 @@ class _Absorber(Rewriter):
                 op.evaluate(affine.scale, numbers) if isinstance(op, Mul | Div) else affine.scale
             )
             shift = op.evaluate(affine.shift, numbers)
-            fits = all(np.isfinite(it.astype(x.type.dtype)).all() for it in (scale, shift))
+            fits = all(
+                np.isfinite(it.astype(x.type.dtype)).all()
+                for it in (scale * affine.largest_weight, scale, shift)
+            )
         return replace(affine, scale=scale, shift=shift) if fits else None
 
     def array(self, value: Value) -> Array | None:

@@ -7,8 +7,10 @@ and a result that would be huge is never made.
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from numbers import Real
 
 from refimpl.composites.composite import Composite
+from refimpl.errors import InputError
 from refimpl.ir.dims import Dim, Symbol, atoms, substitute
 from refimpl.ir.graph import Graph, Node, Value
 from refimpl.ir.op import Pattern
@@ -27,6 +29,11 @@ class Budget:
     max_growth: int
     #: The operations that one node may take, beyond a few passes over its weights.
     max_work: int
+
+    def __post_init__(self) -> None:
+        for name, limit in vars(self).items():
+            if not isinstance(limit, Real):
+                raise InputError(f"{name} must be a number, not {limit!r}")
 
 
 class Constants:
@@ -136,8 +143,10 @@ def _work(node: Node) -> int:
     op = node.op
     if isinstance(op, Constant | Broadcast):
         return 0
+    if node.regions:
+        return max(sum(map(_work, region.nodes)) for region in node.regions.values())
     if isinstance(op, Composite):
         return sum(map(_work, op.as_graph([value.type for value in node.inputs]).nodes))
     if getattr(op, "pattern", None) is Pattern.CONTRACTION:
         return _count(node.outputs[0].type.size * node.inputs[0].type.shape[-1])
-    return max(_count(value.type.size) for value in (*node.inputs, *node.outputs))
+    return max((_count(it.type.size) for it in (*node.inputs, *node.outputs)), default=0)

@@ -9,6 +9,7 @@ import copy
 import dataclasses
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -20,6 +21,7 @@ from refimpl.interpreter.executor import require_graph
 from refimpl.ir.graph import Graph, Node, Value
 from refimpl.ir.op import Op
 from refimpl.ir.types import Array, is_bfloat16, read_only_copy, type_of
+from refimpl.ops.control import If
 from refimpl.ops.movement import Broadcast, Reshape
 from refimpl.ops.pointwise import Cast
 from refimpl.ops.precision import stamp_node
@@ -27,6 +29,7 @@ from refimpl.ops.sources import Constant, Source
 from refimpl.passes.absorption import absorb_scales
 from refimpl.passes.constants import Budget, Constants
 from refimpl.passes.dead_code import remove_dead_code
+from refimpl.passes.hoisting import hoist
 from refimpl.passes.report import Folded, FoldReport, Footprint, Kept
 from refimpl.passes.rewriting import Rewriter, map_regions
 from refimpl.passes.simplification import simplify
@@ -62,7 +65,7 @@ class ConstantFolder:
         constraint_fn: NodeTest | None = None,
         skip_folding_node_fn: NodeTest | None = None,
         lifted_constant_names: Iterable[str] = (),
-        max_growth: int = 4096,
+        max_growth: int = 512,
         max_work: int = 1 << 26,
         absorb_scales: bool = False,
     ) -> None:
@@ -71,6 +74,8 @@ class ConstantFolder:
         self.budget, self.absorb_scales = Budget(max_growth, max_work), absorb_scales
         self.lifted_constant_names = _input_names(graph, lifted_constant_names)
         self.node_replacements: dict[Node, Any] = {}
+        #: Once the hooks have been asked: why each op stays, by its id, which the op keeps in use.
+        self._vetoes: dict[int, tuple[str, Op]] | None = None
         self.report = FoldReport(Footprint.of(graph), Footprint.of(graph))
 
     def is_impure(self, node: Node) -> bool:
@@ -89,9 +94,9 @@ class ConstantFolder:
         self.node_replacements.clear()
         self.report = FoldReport(Footprint.of(self.graph), Footprint.of(self.graph))
         self._names = _free_names(self.graph)
-        #: Why a hook held back each op, by identity. The op is here to keep its id in use.
-        self._vetoes: dict[int, tuple[str, Op]] = {}
-        graph = self._mark_vetoes(self.graph)
+        self._vetoes, vetoes = None, dict[int, tuple[str, Op]]()
+        graph = self._mark_vetoes(self.graph, vetoes)
+        self._vetoes = vetoes
         if self.absorb_scales:
             graph = absorb_scales(graph, self._fold)
             self.report.kept.clear()
@@ -101,25 +106,37 @@ class ConstantFolder:
         self.report.after = Footprint.of(graph)
         return graph
 
-    def with_lifted(self, graph: Graph, veto: Callable[[Node], str] | None = None) -> Constants:
-        """What in `graph` is known or deferred. An input that is written is neither."""
+    def lifted_inputs(self, graph: Graph) -> list[Value]:
+        """An input that is written is no weight."""
         named = (value for value in graph.parameters if value.name in self.lifted_constant_names)
-        lifted = [value for value in named if value not in graph.updates]
+        return [value for value in named if value not in graph.updates]
+
+    def with_lifted(self, graph: Graph) -> Constants:
+        """What in `graph` is known or deferred."""
 
         def refuse(node: Node) -> str:
-            return (
-                "a reshape moves nothing"
-                if isinstance(node.op, Reshape)
-                else self._constructor(node)
+            moves_nothing = isinstance(node.op, Reshape)
+            return "a reshape moves nothing" if moves_nothing else self._constructor(node)
+
+        return Constants(graph, self.lifted_inputs(graph), self.budget, self.veto, refuse)
+
+    def veto(self, node: Node) -> str:
+        """Why `node` must run at every call, if it must."""
+        if isinstance(node.op, If):  # on constants, it is as foldable as its arms are
+            inner = (it for region in node.regions.values() for it in region.nodes)
+            is_pure = not any(
+                it.has_effect or any(it.op.symbols()) or self.veto(it) for it in inner
             )
+            return self._hooks(node) or ("" if is_pure else _impurity(node))
+        if node.regions or self._vetoes is None:
+            return self._hooks(node) or (_impurity(node) if self.is_impure(node) else "")
+        return self._vetoes.get(id(node.op), ("",))[0]
 
-        return Constants(graph, lifted, self.budget, veto or self._veto, refuse)
-
-    def _veto(self, node: Node) -> str:
+    def _hooks(self, node: Node) -> str:
         if isinstance(node.op, Constant):
             return ""
-        if self.is_impure(node):
-            return _impurity(node) or "is_impure is true of it"
+        if self.is_impure(node) and not _impurity(node):
+            return "is_impure is true of it"
         if self.constraint_fn and not self.constraint_fn(node):
             return "constraint_fn is false of it"
         is_skipped = self.skip_folding_node_fn and self.skip_folding_node_fn(node)
@@ -129,28 +146,25 @@ class ConstantFolder:
         is_skipped = self.skip_constructors and isinstance(node.op, Source)
         return "it is a constructor, and skip_constructors is set" if is_skipped else ""
 
-    def _mark_vetoes(self, graph: Graph) -> Graph:
+    def _mark_vetoes(self, graph: Graph, vetoes: dict[int, tuple[str, Op]]) -> Graph:
         """Ask the hooks about the caller's own nodes. Rewrites keep ops, so the answers follow.
 
         Products get the current precision for good, so that those folded and those left agree.
         """
         nodes = []
         for node in graph.nodes:
-            op = map_regions(node, self._mark_vetoes) if node.regions else stamp_node(node).op
-            if reason := self._veto(node):
+            op = map_regions(node, partial(self._mark_vetoes, vetoes=vetoes))
+            op = op if node.regions else stamp_node(node).op
+            if not node.regions and (reason := self.veto(node)):
                 op = copy.copy(op)
-                self._vetoes[id(op)] = reason, op
+                vetoes[id(op)] = reason, op
             nodes.append(node if op is node.op else dataclasses.replace(node, op=op))
         return dataclasses.replace(graph, nodes=tuple(nodes))
-
-    def _marked(self, node: Node) -> str:
-        # A rewrite makes a new op of one that holds regions.
-        return self._veto(node) if node.regions else self._vetoes.get(id(node.op), ("",))[0]
 
     def _fold(self, graph: Graph) -> Graph:
         """Fold until nothing changes, since a new constant may decide an `if` or be uniform."""
         while True:
-            graph = simplify(graph)
+            graph = simplify(hoist(graph, (), self.veto), stays=self._hooks)
             constants, replacements = self._find_replacements(graph)
             if not replacements:
                 break
@@ -159,7 +173,7 @@ class ConstantFolder:
             self.report.folded += replacer.folded
         kept = constants.kept
         if self.lifted_constant_names:
-            deferred = self.with_lifted(graph, self._marked).stored
+            deferred = self.with_lifted(graph).stored
             kept = dict.fromkeys(deferred, "its value comes later, from a lifted input") | kept
         nodes = []
         for node in graph.nodes:
@@ -182,7 +196,7 @@ class ConstantFolder:
                 graph,
                 (),
                 self.budget,
-                lambda node: raising.get(node) or self._marked(node),
+                lambda node: raising.get(node) or self.veto(node),
                 lambda node: refused.get(node) or self._constructor(node),
             )
             results = {}

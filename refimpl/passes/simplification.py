@@ -7,6 +7,7 @@ Most of school algebra is false for floats: `x * 0` is NaN for an infinite x, an
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,20 +23,25 @@ from refimpl.passes.dead_code import remove_dead_code
 from refimpl.passes.rewriting import Rewriter, map_regions
 
 
-def simplify(graph: Graph) -> Graph:
-    """`graph` after the rules below, common subexpression elimination and dead code removal."""
-    return remove_dead_code(Simplifier().rewrite(graph))
+def simplify(graph: Graph, stays: Callable[[Node], object] = lambda node: False) -> Graph:
+    """`graph` after the rules below, common subexpression elimination and dead code removal.
+
+    An `if` on a constant is replaced by its arm, unless it `stays`.
+    """
+    return remove_dead_code(Simplifier(stays).rewrite(graph))
 
 
 class Simplifier(Rewriter):
-    def __init__(self) -> None:
+    def __init__(self, stays: Callable[[Node], object]) -> None:
         super().__init__()
+        self._stays = stays
         self._emitted: dict[tuple[Any, ...], Sequence[Value]] = {}
 
     def node(self, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
-        if isinstance(node.op, If) and (decided := self.made_by(inputs[0], Constant)):
+        decided = isinstance(node.op, If) and self.made_by(inputs[0], Constant)
+        if decided and isinstance(node.op, If) and not self._stays(node):
             return self.inline(node.op.then if decided.op.value else node.op.otherwise, inputs[1:])
-        return self.emit_many(map_regions(node, simplify), inputs)
+        return self.emit_many(map_regions(node, partial(simplify, stays=self._stays)), inputs)
 
     def inline(self, region: Graph, arguments: Sequence[Value]) -> list[Value]:
         values = dict(zip(region.inputs, arguments, strict=True))

@@ -1,9 +1,10 @@
 """Folding for weights that change later: what depends only on them becomes a graph of its own."""
 
 from collections.abc import Collection, Iterable, Sequence
+from itertools import count
 from typing import Any
 
-from refimpl.interpreter.executor import require_graph
+from refimpl.errors import InputError
 from refimpl.ir.builder import Builder
 from refimpl.ir.dims import Symbol, as_atom, atoms
 from refimpl.ir.graph import Graph, Node, Value
@@ -11,14 +12,16 @@ from refimpl.ir.trees import map_leaves
 from refimpl.ir.verify import verify
 from refimpl.ops.precision import stamp
 from refimpl.passes.constants import Constants
+from refimpl.passes.dead_code import remove_dead_code
 from refimpl.passes.folding import ConstantFolder
+from refimpl.passes.hoisting import hoist
 
 CONST_MODULE, MAIN_MODULE = "_CONST_MODULE", "_MAIN_MODULE"
 
 
 def constant_graph_tag(graph: Graph, lifted: Iterable[str] = (), **options: Any) -> dict[Node, str]:
     """For each node, "_CONST_MODULE" if only the constant graph needs it, else "_MAIN_MODULE"."""
-    constants = _analyse(graph, lifted, options)
+    constants = _folder(graph, lifted, options).with_lifted(graph)
     ahead = set(constants.needed()).difference(_main_nodes(constants))
     return {node: CONST_MODULE if node in ahead else MAIN_MODULE for node in graph.nodes}
 
@@ -31,14 +34,18 @@ def split_constants(
     The constant graph takes the lifted inputs that it needs, and returns a tuple. The main graph
     takes the inputs that remain, and then that tuple's arrays.
     """
-    graph = stamp(require_graph(graph))
-    constants = _analyse(graph, lifted, options)
+    folder = _folder(graph, lifted, options)
+    graph = stamp(graph)
+    graph = remove_dead_code(hoist(graph, folder.lifted_inputs(graph), folder.veto))
+    constants = folder.with_lifted(graph)
+    taken = {value.name for value in graph.inputs}
+    names = (name for number in count() if (name := f"_FOLDED_CONST_{number}") not in taken)
     ahead, main_nodes = constants.needed(), _main_nodes(constants)
     read_ahead, read_by_main = _reads(ahead), _reads(main_nodes).union(graph.results)
     passed = {
-        value: f"_FOLDED_CONST_{node.op.name}_{number}_{position}".removesuffix("_0")
-        for number, node in enumerate(graph.nodes)
-        for position, value in enumerate(node.outputs)
+        value: next(names)
+        for node in graph.nodes
+        for value in node.outputs
         if node in constants.stored and value in read_by_main
     }
 
@@ -69,9 +76,11 @@ def split_constants(
     return verify(constant_graph), verify(main_graph)
 
 
-def _analyse(graph: Graph, lifted: Iterable[str], options: dict[str, Any]) -> Constants:
+def _folder(graph: Graph, lifted: Iterable[str], options: dict[str, Any]) -> ConstantFolder:
+    if options.get("absorb_scales"):
+        raise InputError("absorb_scales needs the weights themselves, so it cannot go with a split")
     options = {"skip_constructors": True, "lifted_constant_names": lifted, **options}
-    return ConstantFolder(graph, **options).with_lifted(graph)
+    return ConstantFolder(graph, **options)
 
 
 def _main_nodes(constants: Constants) -> list[Node]:

@@ -49,3 +49,9 @@ def test_a_batch_norm_goes_into_its_convolution():
     assert ops_of(absorbed) == ["conv", "add"]
     expected = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": x})
     np.testing.assert_allclose(refimpl.run(absorbed, x), expected, atol=1e-5)
+
+
+def test_a_scale_that_would_overflow_the_weights_stays():
+    w = np.float16([[100, 101], [102, 103]])
+    graph = refimpl.trace(lambda x: x @ w * 1000, w)
+    assert ops_of(constant_fold(graph, absorb_scales=True)) == ["matmul", "mul"]

@@ -37,6 +37,15 @@ def swaps(x):
     )
 
 
+def fresh_results(x):
+    y = cond(x[0, 0] > 0, lambda: x, lambda: x * 2)
+    y += 1
+    state = while_loop(
+        lambda s: s["i"] < 2, lambda s: {"y": s["y"] * 2, "i": s["i"] + 1}, {"i": 0, "y": y}
+    )
+    return x * cond(x[0, 0] > 0, lambda: 1.5, lambda: 2.5), state["y"]
+
+
 def never_runs(x):
     return while_loop(lambda a: a.sum() > 1e9, lambda a: a + 1, x.reshape(-1))
 
@@ -57,7 +66,9 @@ def nested(x):
 
 
 @EVERYWHERE
-@pytest.mark.parametrize("function", [branch, collatz, swaps, never_runs, recurrent, nested])
+@pytest.mark.parametrize(
+    "function", [branch, collatz, swaps, fresh_results, never_runs, recurrent, nested]
+)
 def test_like_the_untraced_code(function, executor):
     program = executor(refimpl.trace(function, TensorType("float32", ["n", 16])))
     for x in W[:1], W[:5] + 1, W - 1:
@@ -101,6 +112,8 @@ def write_outside(x):
         (lambda x: cond(x > 0, lambda: x, lambda: x), "does not fit"),
         (lambda x: while_loop(lambda a: a[0] < 3, lambda a: a > 0, x), "a step gives"),
         (lambda x: scan(lambda c, row: (c, c), x, (x, x[:1])), "one length"),
+        (lambda x: scan(lambda c, row: c, x, x), "returns a pair"),
+        (lambda x: refimpl.random_uniform(np.array(1, np.uint64), 2), "captured key"),
     ],
 )
 def test_mistakes(function, message):

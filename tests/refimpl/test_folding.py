@@ -354,3 +354,41 @@ def test_any_split_gives_the_same_bits(seed, random):
         main, *(arrays[it.name] for it in main.inputs if it.name in arrays), *passed
     )
     assert_same_bits(found, refimpl.run(case.graph, *case.arrays))
+
+
+def recurrence(x, w):
+    def step(total, row):
+        inner = refimpl.cond(row[0] > 10, lambda: row * abs(-w), lambda: -row)
+        return total + inner * np.square(w * 2), total
+
+    return refimpl.scan(step, x, np.stack([x, x * 2]))
+
+
+def test_weights_that_a_region_reads_are_folded_and_split():
+    graph = constant_fold(frozen(recurrence, X, w=W))
+    assert [4, 16] in constants_of(graph).values()
+    assert [it.op.name for it in graph.walk()].count("mul") == 3 and str(
+        constant_fold(graph)
+    ) == str(graph)
+    assert_same_bits(refimpl.run(graph, X), recurrence(X, W))
+    constant, main = refimpl.split_constants(refimpl.trace(recurrence, X, W), ["w"])
+    assert len(constant.outputs) == 2
+    assert_same_bits(refimpl.run(main, X, *refimpl.run(constant, W)), recurrence(X, W))
+
+
+def test_a_chain_of_constant_branches_folds_at_once_unless_it_is_vetoed():
+    def chain(w):
+        for _ in range(20):
+            w = refimpl.cond(w.sum() > 5, lambda w: w - 2, lambda w: w + 1, w)
+        return w
+
+    folder = ConstantFolder(graph := frozen(chain, w=W))
+    assert list(constants_of(folder.run()).values()) == [chain(W).tolist()]
+    assert len(folder.node_replacements) == 1
+    assert ops_of(constant_fold(graph, lambda node: node.op.name != "if")).count("if") == 20
+
+
+def test_a_main_graph_splits_again():
+    graph = refimpl.trace(lambda w, v: (np.tanh(w), np.tanh(v)), W, W)
+    main = refimpl.split_constants(refimpl.split_constants(graph, ["w"])[1], ["v"])[1]
+    assert [it.name for it in main.inputs] == ["_FOLDED_CONST_0", "_FOLDED_CONST_1"]

@@ -205,3 +205,10 @@ def test_pytest_gets_each_mode_as_a_case(pytester):
     result = pytester.runpytest("-p", "no:hypothesispytest")
     result.assert_outcomes(passed=3, failed=1, skipped=2)
     result.stdout.fnmatch_lines(["FAILED *test_it*float32-bf16*"])
+
+
+@pytest.mark.parametrize("inner", [{"conv": "tf32"}, {"rounding": "truncate"}])
+def test_a_scope_inside_a_traced_function_leaves_other_ops_open(inner):
+    graph = refimpl.trace(precision(**inner)(lambda x, w: x @ w), TIE, ONE)
+    with precision(matmul="bf16"):
+        assert refimpl.run(graph, TIE, ONE) == 1

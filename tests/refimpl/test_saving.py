@@ -1,5 +1,6 @@
 """Both of truefold's own formats bring back the graph that was saved."""
 
+import os
 import struct
 import subprocess
 import sys
@@ -212,3 +213,13 @@ def test_a_saved_graph_is_known_by_its_content_and_loads_with_numpy_alone(tmp_pa
     )
     renamed = (tmp_path / "model.npz").rename(tmp_path / "model.onnx")
     assert subprocess.check_output([sys.executable, "-c", script, renamed]).strip() == b"100.0"
+
+
+def test_saving_keeps_a_files_permissions_and_replaces_only_regular_files(tmp_path):
+    graph, path = refimpl.trace(np.exp, np.ones(2)), tmp_path / "private.npz"
+    path.touch(0o600)
+    refimpl.save(graph, path)
+    assert path.stat().st_mode & 0o777 == 0o600
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with pytest.raises(OSError, match="not a regular file"):
+        refimpl.save(graph, pipe)

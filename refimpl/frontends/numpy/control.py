@@ -10,12 +10,12 @@ from refimpl.errors import InputError, TraceError
 from refimpl.frontends.numpy.promotion import is_weak, to_tensor
 from refimpl.frontends.numpy.recording import Recording
 from refimpl.frontends.numpy.tracer import Tracer
-from refimpl.frontends.shared.regions import OpenRegion, close_regions, record_region
 from refimpl.ir.graph import Value
 from refimpl.ir.op import Op
 from refimpl.ir.trees import flatten, map_leaves
 from refimpl.ir.types import BOOL, TensorType
 from refimpl.ops.control import If, Scan, While
+from refimpl.passes.regions import OpenRegion, close_regions, record_region
 from refimpl.tensor import Tensor
 
 Function = Callable[..., Any]
@@ -24,17 +24,16 @@ Function = Callable[..., Any]
 def cond(condition: Any, then: Function, otherwise: Function, *operands: Any) -> Any:
     """`then(*operands) if condition else otherwise(*operands)`. Only the chosen one ever runs."""
     if not isinstance(condition, Tracer):
-        return (then if condition else otherwise)(*operands)
+        return map_leaves(_own_copy, (then if condition else otherwise)(*operands))
     recording, structures = condition.recording, []
 
     def arm(function: Function) -> Any:
         structures.append(flatten(returned := function(*operands))[1])
-        return returned
+        return _nested_as(structures[0], returned)
 
     with recording.step("cond"):
         truth = _truth(recording, condition).value
         arms = [_region(recording, [], partial(arm, it)) for it in (then, otherwise)]
-        _require_alike(structures[0], structures[1], "the two arms")
         graphs, captured = close_regions(*arms)
         return _emit(recording, If(*graphs), [truth, *captured], structures[0])
 
@@ -46,7 +45,7 @@ def while_loop(condition: Function, body: Function, carried: Any) -> Any:
     """
     recording = Recording.active()
     if recording is None:
-        carried = map_leaves(_as_numpy, carried)
+        carried = map_leaves(_own_copy, carried)
         while condition(carried):
             carried = body(carried)
         return carried
@@ -76,7 +75,7 @@ def scan(body: Function, carried: Any, scanned: Any) -> tuple[Any, Any]:
     """
     recording = Recording.active()
     if recording is None:
-        return _scan_arrays(body, map_leaves(_as_numpy, carried), scanned)
+        return _scan_arrays(body, map_leaves(_own_copy, carried), scanned)
     with recording.step("scan"):
         (start, structure), (whole, row_structure) = (
             _values(recording, carried),
@@ -86,10 +85,8 @@ def scan(body: Function, carried: Any, scanned: Any) -> tuple[Any, Any]:
 
         def step(*leaves: Tracer) -> Any:
             before, rows = leaves[: len(start)], leaves[len(start) :]
-            after, result = body(
-                map_leaves(before.__getitem__, structure),
-                map_leaves(rows.__getitem__, row_structure),
-            )
+            row = map_leaves(rows.__getitem__, row_structure)
+            after, result = _pair(body(map_leaves(before.__getitem__, structure), row))
             returned.append((_next(recording, after, before, structure), result))
             return returned[0]
 
@@ -109,15 +106,23 @@ def _scan_arrays(body: Function, carried: Any, scanned: Any) -> tuple[Any, Any]:
         raise InputError("scan: untraced, it needs arrays of one length, with at least one row")
     results = []
     for rows in zip(*arrays, strict=True):
-        carried, result = body(carried, map_leaves(rows.__getitem__, structure))
+        carried, result = _pair(body(carried, map_leaves(rows.__getitem__, structure)))
         results.append(flatten(result)[0])
     stacked = [np.stack(rows) for rows in zip(*results, strict=True)]
     return carried, map_leaves(stacked.__getitem__, flatten(result)[1])
 
 
-def _as_numpy(leaf: Any) -> Any:
-    """A carried Python number has a dtype, traced or not."""
-    return leaf if isinstance(leaf, np.ndarray) else np.asarray(leaf)[()]
+def _pair(returned: Any) -> tuple[Any, Any]:
+    if not isinstance(returned, tuple | list) or len(returned) != 2:
+        raise TraceError("the body of a scan returns a pair, (carried, result)")
+    return returned[0], returned[1]
+
+
+def _own_copy(leaf: Any) -> Any:
+    """What passes through a region is a new array, or a scalar with a dtype, traced or not."""
+    if isinstance(leaf, np.ndarray):
+        return leaf.copy()
+    return leaf if isinstance(leaf, Tracer) else np.asarray(leaf)[()]
 
 
 def _truth(recording: Recording, condition: Any) -> Tensor:
@@ -136,8 +141,7 @@ def _arrays(tree: Any) -> set[int]:
 
 def _next(recording: Recording, after: Any, before: Sequence[Tracer], structure: Any) -> Any:
     """What a step gave, where a Python number takes the dtype of what it replaces."""
-    leaves, found = flatten(after)
-    _require_alike(structure, found, "a loop's start and its step")
+    leaves = flatten(_nested_as(structure, after))[0]
     leaves = [
         Tracer.of(recording, to_tensor(recording, new, old.dtype)) if is_weak(new) else new
         for new, old in zip(leaves, before, strict=True)
@@ -145,9 +149,18 @@ def _next(recording: Recording, after: Any, before: Sequence[Tracer], structure:
     return map_leaves(leaves.__getitem__, structure)
 
 
-def _require_alike(first: Any, second: Any, which: str) -> None:
-    if repr(first) != repr(second):
-        raise TraceError(f"{which} must be nested alike, not as {first} and {second}")
+def _nested_as(structure: Any, tree: Any) -> Any:
+    """`tree`, with the keys of its dicts in the order of those of `structure`."""
+    if isinstance(structure, dict) and isinstance(tree, dict) and structure.keys() == tree.keys():
+        return {key: _nested_as(structure[key], tree[key]) for key in structure}
+    if isinstance(structure, tuple | list) and isinstance(tree, tuple | list):
+        if len(structure) == len(tree):
+            return list(map(_nested_as, structure, tree))
+    elif flatten(tree)[1] == (None if structure is None else 0) and not isinstance(
+        structure, dict | tuple | list
+    ):
+        return tree
+    raise TraceError(f"its results must be nested alike, not as {structure} and {flatten(tree)[1]}")
 
 
 def _region(

@@ -41,4 +41,6 @@ def conv(
 def _each(option: Any, count: int) -> list[Any]:
     values = list(option) if np.iterable(option) else [option] * count
     require(len(values) == max(count, 0), f"{option!r} is not one number, or {count} of them")
+    for value in values:
+        require(not isinstance(value, float | np.floating), f"{value} is not a whole number")
     return values

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from refimpl.errors import InputError
+from refimpl.errors import InputError, TraceError
+from refimpl.frontends.numpy.recording import Recording
 from refimpl.frontends.numpy.sizes import as_shape
 from refimpl.frontends.numpy.tracer import Tracer
 from refimpl.ir.types import Shape, accumulator_dtype, as_dtype, float_info, is_float
@@ -19,6 +20,10 @@ def random_bits(key: Any, shape: Any) -> Any:
     """Uniform uint64 elements."""
     if not isinstance(key, np.ndarray) or key.dtype != np.uint64 or key.size != 1:
         raise InputError(f"a key is one uint64 in an array, np.array(seed, np.uint64), not {key!r}")
+    if Recording.active() and not isinstance(key, Tracer):
+        raise TraceError("a captured key would give the same numbers at every call. Pass it in")
+    if any(isinstance(size, int) and size < 0 for size in as_shape(shape)):
+        raise InputError(f"a size is negative in {shape}")
     following, drawn = _bits(key.reshape(()), (2,))
     key[...] = following
     return _bits(drawn, as_shape(shape))

@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from refimpl.ir.builder import Builder
 from refimpl.ir.graph import Graph, Node, Value
 from refimpl.ir.types import TensorType
+from refimpl.ops.control import Scan
 from refimpl.passes.dead_code import remove_dead_code
+from refimpl.tensor import Tensor
 
 
 @dataclass(frozen=True)
@@ -45,3 +47,19 @@ def close_regions(*regions: OpenRegion) -> tuple[list[Graph], list[Value]]:
         builder.copy_nodes(region.nodes, values)
         graphs.append(remove_dead_code(builder.finish(tuple(values[it] for it in region.results))))
     return graphs, captured
+
+
+def scan(
+    step: Callable[..., Sequence[Tensor]], carried: Sequence[Tensor], scanned: Sequence[Tensor]
+) -> list[Tensor]:
+    """The results of a `Scan` whose body is `step(*carried, *rows)`."""
+    builder = scanned[0].builder
+
+    def body(*values: Value) -> list[Value]:
+        return [it.value for it in step(*(Tensor(builder, value) for value in values))]
+
+    types = [it.type for it in carried] + [TensorType(it.dtype, it.shape[1:]) for it in scanned]
+    (region,), captured = close_regions(record_region(builder, types, body))
+    operands = [it.value for it in (*carried, *scanned)] + captured
+    results = builder.emit_many(Scan(region, len(carried), len(scanned)), operands)
+    return [Tensor(builder, value) for value in results]
