@@ -67,12 +67,12 @@ def test_shape_arithmetic_leaves_no_nodes():
 @pytest.mark.parametrize(
     ("body", "opset", "message"),
     [
-        ("a = Det(x) b = my.Op(a) c = Det(b) y = Relu(c)", 13, r"Det \(2\), my.Op \(1\)"),
-        ("y = Relu(x)", 6, "opset 6 is not supported"),
+        ("a = my.A(x) b = my.Op(a) c = my.A(b) y = Relu(c)", 13, r"my.A \(2\), my.Op \(1\)"),
+        ("y = Add(x, x)", 6, "opset 6 is not supported"),
         ("y = Relu(z)", 13, "gives 'z', at Relu node 0"),
         ("y = Unsqueeze<axes = [0]>(x)", 13, "Unsqueeze: not valid in opset 13"),
         ("y = Softmax<axis = 5>(x)", 13, "Softmax: axis 5 is out of range"),
-        ("s = Cast<to = 7>(x) y = Reshape(x, s)", 13, "not from data"),
+        ("s = Cast<to = 7>(x) y = ReduceSum(x, s)", 13, "not from data"),
         ("y = Cast<to = 8>(x)", 13, "element type string"),
     ],
 )

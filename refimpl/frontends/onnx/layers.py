@@ -3,15 +3,16 @@
 from collections.abc import Callable
 from functools import partial
 
-from refimpl.composites.statistics import Mean, Softmax
-from refimpl.frontends.onnx.converters import CONVERTERS, Context, converts, dtype_from_onnx
+from refimpl.composites.statistics import Softmax
+from refimpl.frontends.onnx.converters import CONVERTERS, Context, converts
 from refimpl.frontends.shared import shapes
+from refimpl.frontends.shared.determinant import determinant
+from refimpl.frontends.shared.einsum import einsum
 from refimpl.frontends.shared.shapes import normal_axis
 from refimpl.ir.dims import product
 from refimpl.ir.op import require
 from refimpl.ir.types import FLOAT64, accumulator_dtype, is_float
 from refimpl.ops.along_axes import ArgReduce
-from refimpl.ops.pointwise import Sqrt
 from refimpl.ops.transcendental import Exp, Log1p
 from refimpl.tensor import Tensor, where
 
@@ -23,6 +24,10 @@ def _log_softmax(x: Tensor, axis: int) -> Tensor:
     others = where(shifted.equals(0), 0, shifted.then(Exp())).reduce("add", [axis])
     ties = shifted.equals(0).astype(wide.dtype).reduce("add", [axis]) - 1
     return (shifted - (others + ties).then(Log1p())).astype(x.dtype)
+
+
+def _hardmax(x: Tensor, axis: int) -> Tensor:
+    return shapes.positions_along(x, axis).equals(x.then(ArgReduce("max", axis))).astype(x.dtype)
 
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:
@@ -44,6 +49,7 @@ def _normalised(
 
 
 CONVERTERS["Softmax"] = partial(_normalised, lambda x, axis: x.then(Softmax(axis)))
+CONVERTERS["Hardmax"] = partial(_normalised, _hardmax)
 CONVERTERS["Hardmax"] = partial(_normalised, _hardmax)
 CONVERTERS["LogSoftmax"] = partial(_normalised, _log_softmax)
 
@@ -78,21 +84,11 @@ def gemm(
     return result.astype(a.dtype)
 
 
-@converts("LayerNormalization")
-def layer_normalization(
-    _: Context,
-    x: Tensor,
-    scale: Tensor,
-    bias: Tensor | None = None,
-    *,
-    axis: int = -1,
-    epsilon: float = 1e-5,
-    stash_type: int = 1,
-) -> list[Tensor]:
-    axes, stash = tuple(range(normal_axis(axis, x.rank), x.rank)), dtype_from_onnx(stash_type)
-    wide = x if x.dtype.itemsize > stash.itemsize else x.astype(stash)
-    mean = wide.then(Mean(axes))
-    deviation = wide - mean
-    inverse = 1 / ((deviation * deviation).then(Mean(axes)) + epsilon).then(Sqrt())
-    scaled = (deviation * inverse).astype(x.dtype) * scale
-    return [scaled if bias is None else scaled + bias, mean.astype(stash), inverse.astype(stash)]
+@converts("Einsum")
+def einstein_sum(_: Context, *operands: Tensor, equation: str) -> Tensor:
+    return einsum(equation, *operands)
+
+
+@converts("Det")
+def det(_: Context, x: Tensor) -> Tensor:
+    return determinant(x)

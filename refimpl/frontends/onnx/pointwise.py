@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from refimpl.composites.dense import Gelu
 from refimpl.frontends.onnx.converters import CONVERTERS, Context, converts, dtype_from_onnx
 from refimpl.frontends.shared import arithmetic
 from refimpl.ir.op import OPS, require
-from refimpl.ir.types import BOOL, FLOAT32, FLOAT64, accumulator_dtype, is_float
+from refimpl.ir.types import BOOL, FLOAT32, FLOAT64, is_float
 from refimpl.ops.pointwise import Bitcast, Quot, Rem
-from refimpl.ops.transcendental import Erf, Pow, Tanh
+from refimpl.ops.transcendental import Erf, Pow
 from refimpl.tensor import Tensor, apply, maximum, minimum, where
 
 _SAME_NAME = """Abs Acos Acosh Add And Asin Asinh Atan Atanh Ceil Cos Cosh Exp Expm1 Floor Log Log1p
@@ -110,9 +111,4 @@ def leaky_relu(_: Context, x: Tensor, *, alpha: float = 0.01) -> Tensor:
 @converts("Gelu")
 def gelu(_: Context, x: Tensor, *, approximate: str = "none") -> Tensor:
     require(approximate in ("none", "tanh"), f"there is no approximation named {approximate!r}")
-    wide = x.astype(accumulator_dtype(x.dtype))
-    if approximate == "tanh":
-        step = (math.sqrt(2 / math.pi) * (wide + 0.044715 * (wide * wide * wide))).then(Tanh())
-    else:
-        step = (wide * math.sqrt(0.5)).then(Erf())
-    return (0.5 * wide * (1 + step)).astype(x.dtype)
+    return x.then(Gelu(approximate == "tanh"))

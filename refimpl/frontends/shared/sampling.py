@@ -6,12 +6,15 @@ elements, its taps.
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import reduce
 
+import numpy as np
+
 from refimpl.errors import UnsupportedError
-from refimpl.frontends.shared.shapes import take_slice
+from refimpl.frontends.shared.shapes import positions_along, take_slice
 from refimpl.ir import dims
 from refimpl.ir.dims import Dim
 from refimpl.ir.op import require, require_kind
@@ -49,6 +52,13 @@ def _is_inside(position: Tensor, size: Dim) -> Tensor:
     return (position >= 0) & (position <= size - 1)
 
 
+def as_ratio(scale: float) -> Fraction:
+    """The simple fraction that a scale stands for, such as 1/3, or else the scale as it is."""
+    require(0 < scale < math.inf, f"the scale {scale} is not positive and finite")
+    simple = Fraction(scale).limit_denominator(1000)
+    return simple if scale in (float(simple), float(np.float32(simple))) else Fraction(scale)
+
+
 def source_positions(
     x: Tensor, axis: int, size: Dim, alignment: str, scale: float | None = None
 ) -> Tensor:
@@ -58,10 +68,11 @@ def source_positions(
     """
     steps = source(x.builder, Iota(size)).astype(FLOAT64)
     old = steps.scalar(x.shape[axis])
-    exact = steps.scalar(size) if scale is None else old * scale
+    ratio = (size, x.shape[axis]) if scale is None else as_ratio(scale).as_integer_ratio()
+    up, down = map(steps.scalar, ratio)
 
     def shrunk(length: Tensor) -> Tensor:
-        return length * old / exact  # dividing last keeps whole and half positions exact
+        return length * down / up  # dividing last keeps whole and half positions exact
 
     match alignment:
         case "asymmetric":
@@ -69,13 +80,13 @@ def source_positions(
         case "half_pixel":
             return shrunk(steps + 0.5) - 0.5
         case "half_pixel_symmetric":
-            return shrunk(steps + 0.5 + (exact - size) / 2) - 0.5
+            return shrunk(steps + 0.5 + (old * up / down - size) / 2) - 0.5
         case "pytorch_half_pixel":
             return where(steps.scalar(size) > 1, shrunk(steps + 0.5) - 0.5, 0)
         case "tf_half_pixel_for_nn":
             return shrunk(steps + 0.5)
         case "align_corners":
-            return where(exact > 1, steps * (old - 1) / (exact - 1), 0)
+            return steps * (old - 1) / dims.maximum(size - 1, 1)
     raise UnsupportedError(f"the alignment {alignment!r} is not supported")
 
 
@@ -149,25 +160,40 @@ def grid_sample(x: Tensor, grid: Tensor, mode: str, padding: str, align_corners:
         f"{grid.type} is not a grid for {x.type}",
     )
     grid = grid.astype(accumulator_dtype(grid.dtype)).broadcast_to((x.shape[0], *grid.shape[1:]))
-    taps = []
+    positions = []
     for axis, size in enumerate(reversed(x.shape[2:])):
         unit = take_slice(grid, x.rank - 1, axis, axis + 1).reshape(grid.shape[:-1]) + 1
-        position = unit / 2 * (size - 1) if align_corners else (unit * size - 1) / 2
-        taps.append(_grid_taps(position, size, mode, padding, align_corners))
-    rows = source(x.builder, Iota(x.shape[0])).reshape(x.shape[:1] + (1,) * (x.rank - 2))
+        positions.append(unit / 2 * (size - 1) if align_corners else (unit * size - 1) / 2)
+    rows = positions_along(positions[0], 0)
+    terms = weighted_taps(x, rows, positions[::-1], mode, padding, align_corners)
+    return reduce(Tensor.__add__, terms).astype(x.dtype).transpose([1, 0, *range(2, x.rank)])
+
+
+def weighted_taps(
+    x: Tensor,
+    rows: Tensor,
+    positions: Sequence[Tensor],
+    mode: str,
+    padding: str,
+    align_corners: bool = False,
+) -> Iterator[Tensor]:
+    """The terms [channels, *points] whose sum is x [batch, channels, *space] at some points.
+
+    `rows` chooses from the batch, and there are `positions` for each spatial axis. They broadcast.
+    """
+    axes = zip(positions, x.shape[2:], strict=True)
+    taps = [_grid_taps(at, size, mode, padding, align_corners) for at, size in axes]
     planes = x.transpose([1, 0, *range(2, x.rank)])
     if mode != "nearest":
         require_kind(x.type, FLOATS)
         planes = planes.astype(accumulator_dtype(x.dtype))
-    terms = []
-    for corner in itertools.product(*reversed(taps)):
+    for corner in itertools.product(*taps):
         indices, weights, insides = zip(*corner, strict=True)
         read = planes.then(Gather(1), *broadcast(rows, *indices))
         if padding == "zeros":
             read = where(reduce(Tensor.__and__, insides), read, 0)
         weight = reduce(Tensor.__mul__, weights).astype(read.dtype)
-        terms.append(read if mode == "nearest" else read * weight)
-    return reduce(Tensor.__add__, terms).astype(x.dtype).transpose([1, 0, *range(2, x.rank)])
+        yield read if mode == "nearest" else read * weight
 
 
 def _grid_taps(

@@ -17,19 +17,20 @@ from refimpl.frontends.onnx.writing import (
     control,
     corners,
     indexing,
+    layers,
     narrow,
     products,
     quantisation,
     spelling,
 )
 from refimpl.frontends.onnx.writing.draft import Draft, OpsetTooOld, Term, element_type
+from refimpl.frontends.onnx.writing.originals import restore_originals
 from refimpl.frontends.onnx.writing.protos import GraphFiller
 from refimpl.frontends.onnx.writing.rewording import reword
 from refimpl.frontends.onnx.writing.sizes import SizeWriter
-from refimpl.frontends.onnx.writing.writer import Writer
+from refimpl.frontends.onnx.writing.writer import SPELLINGS, Writer
 from refimpl.ir.graph import Graph
 from refimpl.ir.types import Array, is_narrow
-from refimpl.passes.dead_code import remove_dead_code
 
 # Importing `control` and `spelling` fills the table of spellings.
 __all__ = ["control", "spelling", "write_file", "write_model"]
@@ -80,7 +81,7 @@ def write_file(
 
 def _model_without_data(graph: Graph) -> tuple[onnx.ModelProto, Weights]:
     output_names = _output_names(graph)
-    draft = _draft_at_lowest_opset(_reworded(graph))
+    draft = _draft_at_lowest_opset(graph)
     names = {term: value.name for term, value in zip(draft.inputs, graph.inputs, strict=True)}
     _name_outputs(draft, names, output_names)
     arrays = {term: term.array for term in reversed(draft.prune()) if term.array is not None}
@@ -99,24 +100,31 @@ def _model_without_data(graph: Graph) -> tuple[onnx.ModelProto, Weights]:
     return model, weights
 
 
-def _reworded(graph: Graph) -> Graph:
+def _reworded(graph: Graph, opset: int) -> Graph:
     """Each pass may emit what only a later one can make fit for ONNX."""
     passes = (
+        layers.rules(_wanted_opset(graph)),
         {**products.RULES, **quantisation.RULES},
         narrow.RULES,
         {**corners.RULES, **indexing.RULES},
         carriers.RULES,
     )
-    return reduce(reword, passes, remove_dead_code(graph))
+    plain = SPELLINGS.keys() - {*narrow.RULES, *corners.RULES, *indexing.RULES, *carriers.RULES}
+    return reduce(reword, passes, restore_originals(graph, opset, plain))
+
+
+def _wanted_opset(graph: Graph) -> int:
+    wanted = integer_entry(graph.metadata, OPSET) or DEFAULT_OPSET
+    return min(max(wanted, OLDEST_OPSET), onnx.defs.onnx_opset_version())
 
 
 def _draft_at_lowest_opset(graph: Graph) -> Draft:
-    wanted = integer_entry(graph.metadata, OPSET) or DEFAULT_OPSET
-    opset = min(max(wanted, OLDEST_OPSET), onnx.defs.onnx_opset_version())
+    opset = _wanted_opset(graph)
     while True:
         draft = Draft(opset, inputs=[Term(value.type) for value in graph.inputs])
         try:
-            return draft.finish(Writer(graph, draft, SizeWriter(draft)).write(draft.inputs))
+            writer = Writer(_reworded(graph, opset), draft, SizeWriter(draft))
+            return draft.finish(writer.write(draft.inputs))
         except OpsetTooOld as needed:
             opset = needed.opset
 

@@ -1,0 +1,222 @@
+"""ONNX's recurrent layers. Each direction is one scan, after one product for all of its inputs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from refimpl.frontends.onnx.converters import Context, converts
+from refimpl.frontends.onnx.norms import widened
+from refimpl.frontends.shared import arithmetic
+from refimpl.frontends.shared.shapes import concatenate, matmul, take_slice
+from refimpl.ir.op import Check, require
+from refimpl.ir.types import INT64
+from refimpl.ops.sources import Iota
+from refimpl.ops.transcendental import Expm1, Tanh
+from refimpl.passes.regions import scan
+from refimpl.tensor import Tensor, maximum, minimum, source, where
+
+Activation = Callable[[Tensor], Tensor]
+
+#: Each function, with the defaults of the alpha and the beta that it takes.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
+    "relu": (lambda x: maximum(x, 0), ()),
+    "tanh": (lambda x: x.then(Tanh()), ()),
+    "sigmoid": (arithmetic.sigmoid, ()),
+    "softsign": (lambda x: x / (1 + abs(x)), ()),
+    "softplus": (lambda x: arithmetic.log_add_exp(x, x.scalar(0)), ()),
+    "leakyrelu": (lambda alpha, x: where(x < 0, alpha * x, x), (0.01,)),
+    "thresholdedrelu": (lambda alpha, x: where(x > alpha, x, 0), (1,)),
+    "elu": (lambda alpha, x: where(x < 0, alpha * x.then(Expm1()), x), (1,)),
+    "affine": (lambda alpha, beta, x: alpha * x + beta, (1, 0)),
+    "scaledtanh": (lambda alpha, beta, x: alpha * (beta * x).then(Tanh()), (1, 1)),
+    "hardsigmoid": (lambda alpha, beta, x: minimum(maximum(alpha * x + beta, 0), 1), (0.2, 0.5)),
+}
+
+
+def _activations(names: Sequence[Any], *parameters: Sequence[float]) -> Iterator[Activation]:
+    """The alphas and the betas go, in order, to the functions that take one."""
+    unused = [iter(it) for it in parameters]
+    for given in names:
+        name = given.decode(errors="replace") if isinstance(given, bytes) else given
+        require(name.lower() in _ACTIVATIONS, f"unknown activation {name!r}")
+        function, defaults = _ACTIVATIONS[name.lower()]
+        yield partial(function, *map(next, unused, defaults))
+
+
+def _parts(x: Tensor, count: int, axis: int) -> list[Tensor]:
+    size = x.shape[axis] // count
+    return [take_slice(x, axis, at * size, (at + 1) * size) for at in range(count)]
+
+
+def _row(x: Tensor, number: int) -> Tensor:
+    return take_slice(x, 0, number, number + 1).without_axes([0])
+
+
+@dataclass(frozen=True)
+class _Cell:
+    """What one direction applies to its hidden state."""
+
+    direction: int
+    weights: Tensor  #: [hidden, gates * hidden]
+    bias: Tensor
+    functions: Sequence[Activation]
+    clip: float | None
+
+    def recur(self, hidden: Tensor) -> Tensor:
+        return matmul(hidden, self.weights) + self.bias
+
+    def activate(self, which: int, x: Tensor) -> Tensor:
+        clipped = x if self.clip is None else minimum(maximum(x, -self.clip), self.clip)
+        return self.functions[which](clipped)
+
+
+def _layer(
+    step: Callable[..., list[Tensor]],
+    gates: int,
+    default_activations: list[str],
+    operands: tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None],
+    initial: Sequence[Tensor | None],
+    *,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    activations: Sequence[bytes] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int = 0,
+    layout: int = 0,
+) -> list[Tensor]:
+    """Every hidden state, then the last states. `step(cell, inputs, *states)` gives the next."""
+    senses = {"forward": [1], "reverse": [-1], "bidirectional": [1, -1]}.get(direction, [])
+    require(senses, f"unknown direction {direction!r}")
+    x, w, r, bias, lengths = operands
+    require(x.rank == w.rank == r.rank == 3, "X, W and R need rank 3")
+    swap, size, count = [1, 0, 2] if layout else [0, 1, 2], r.shape[2], len(default_activations)
+    for weight in w, r:
+        for found, wanted in zip(weight.shape, (len(senses), gates * size), strict=False):
+            x.builder.emit_many(Check(found, "==", wanted, f"{weight.type} has the wrong shape"))
+    names = activations or default_activations * len(senses)
+    functions = list(_activations(names, activation_alpha, activation_beta))
+    require(len(functions) >= count * len(senses), f"each direction needs {count} activation(s)")
+    wide = widened(x).transpose(swap)
+    zero, shape = wide.scalar(0), (len(senses), wide.shape[1], size)
+    biases = (widened(bias) if bias else zero).broadcast_to((len(senses), 2 * gates * size))
+    require(all(it.rank == 3 for it in filter(None, initial)), "an initial state needs rank 3")
+    states = [(widened(it).transpose(swap) if it else zero).broadcast_to(shape) for it in initial]
+    runs = []
+    for at, sense in enumerate(senses):
+        input_bias, hidden_bias = _parts(_row(biases, at), 2, 0)
+        forward, recurrent = (_row(widened(it), at).transpose([1, 0]) for it in (w, r))
+        cell = _Cell(at, recurrent, hidden_bias, functions[at * count :], clip)
+        inputs, first = matmul(wide, forward) + input_bias, [_row(it, at) for it in states]
+        runs.append(_run(partial(step, cell), inputs, first, lengths, sense))
+    *last, every = (
+        concatenate([it.reshape((1, *it.shape)) for it in results], 0).astype(x.dtype)
+        for results in zip(*runs, strict=True)
+    )
+    every = every.transpose([2, 1, 0, 3] if layout else [1, 0, 2, 3])
+    return [every, *(it.transpose(swap) for it in last)]
+
+
+def _run(
+    step: Callable[..., list[Tensor]],
+    inputs: Tensor,
+    initial: list[Tensor],
+    lengths: Tensor | None,
+    sense: int,
+) -> list[Tensor]:
+    """The last states, then every hidden state. Past its length, a sequence keeps its state."""
+
+    def body(*operands: Tensor) -> list[Tensor]:
+        *old, row, time = operands
+        new = step(row, *old)
+        if lengths is None:
+            return [*new, new[0]]
+        is_live = time < lengths.astype(INT64).reshape((row.shape[0], 1))
+        return [*map(partial(where, is_live), new, old), where(is_live, new[0], 0)]
+
+    def in_order(x: Tensor) -> Tensor:
+        return x if sense > 0 else take_slice(x, 0, None, None, -1)
+
+    times = source(inputs.builder, Iota(inputs.shape[0]))
+    *last, every = scan(body, initial, [in_order(inputs), in_order(times)])
+    return [*last, in_order(every)]
+
+
+@converts("RNN")
+def rnn(
+    _: Context,
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    bias: Tensor | None = None,
+    lengths: Tensor | None = None,
+    initial: Tensor | None = None,
+    **options: Any,
+) -> list[Tensor]:
+    def step(cell: _Cell, inputs: Tensor, hidden: Tensor) -> list[Tensor]:
+        return [cell.activate(0, inputs + cell.recur(hidden))]
+
+    return _layer(step, 1, ["Tanh"], (x, w, r, bias, lengths), [initial], **options)
+
+
+@converts("GRU")
+def gru(
+    _: Context,
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    bias: Tensor | None = None,
+    lengths: Tensor | None = None,
+    initial: Tensor | None = None,
+    *,
+    linear_before_reset: int = 0,
+    **options: Any,
+) -> list[Tensor]:
+    def step(cell: _Cell, inputs: Tensor, hidden: Tensor) -> list[Tensor]:
+        fed, recalled = _parts(inputs, 3, 1), _parts(cell.recur(hidden), 3, 1)
+        update, reset = (cell.activate(0, fed[gate] + recalled[gate]) for gate in (0, 1))
+        if linear_before_reset:
+            memory = reset * recalled[2]
+        else:
+            memory = (
+                matmul(reset * hidden, _parts(cell.weights, 3, 1)[2]) + _parts(cell.bias, 3, 0)[2]
+            )
+        return [(1 - update) * cell.activate(1, fed[2] + memory) + update * hidden]
+
+    return _layer(step, 3, ["Sigmoid", "Tanh"], (x, w, r, bias, lengths), [initial], **options)
+
+
+@converts("LSTM")
+def lstm(
+    _: Context,
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    bias: Tensor | None = None,
+    lengths: Tensor | None = None,
+    initial_hidden: Tensor | None = None,
+    initial_memory: Tensor | None = None,
+    peepholes: Tensor | None = None,
+    *,
+    input_forget: int = 0,
+    **options: Any,
+) -> list[Tensor]:
+    require(peepholes is None or peepholes.rank == 2, "the peepholes must be a matrix")
+
+    def step(cell: _Cell, inputs: Tensor, hidden: Tensor, memory: Tensor) -> list[Tensor]:
+        sums = _parts(inputs + cell.recur(hidden), 4, 1)  # input, output, forget, candidate
+
+        def gate(which: int, seen: Tensor) -> Tensor:
+            if peepholes is None:
+                return cell.activate(0, sums[which])
+            weight = _parts(_row(widened(peepholes), cell.direction), 3, 0)[which]
+            return cell.activate(0, sums[which] + weight * seen)
+
+        admit = gate(0, memory)
+        keep = 1 - admit if input_forget else gate(2, memory)
+        memory = keep * memory + admit * cell.activate(1, sums[3])
+        return [gate(1, memory) * cell.functions[2](memory), memory]
+
+    operands, initial = (x, w, r, bias, lengths), [initial_hidden, initial_memory]
+    return _layer(step, 4, ["Sigmoid", "Tanh", "Tanh"], operands, initial, **options)

@@ -1,0 +1,118 @@
+"""ONNX's signal ops. A complex number is a last axis of two.
+
+A Fourier transform is a product with the matrix of its waves, in float64, so it is quadratic.
+"""
+
+import math
+
+from refimpl.frontends.onnx.converters import Context, converts, dtype_from_onnx, scalar
+from refimpl.frontends.shared.shapes import concatenate, matmul, normal_axis, take_slice
+from refimpl.ir import dims
+from refimpl.ir.dims import Dim
+from refimpl.ir.op import require
+from refimpl.ir.types import FLOAT64
+from refimpl.ops.movement import Window
+from refimpl.ops.pointwise import Floor, Rem
+from refimpl.ops.sources import Iota
+from refimpl.ops.transcendental import Cos, Expm1, Log1p, Sin
+from refimpl.tensor import Tensor, apply, maximum, source, where
+
+
+def _size(context: Context, operand: Tensor, role: str) -> Dim:
+    size: Dim = context.sizes(scalar(operand), role)[0]
+    return size
+
+
+def _column(like: Tensor, length: Dim) -> Tensor:
+    return source(like.builder, Iota(length)).reshape((length, 1))
+
+
+def _fourier(x: Tensor, length: Dim, count: Dim, sign: int) -> Tensor:
+    """The first `count` sums over x [..., samples, 1 or 2] of x[n] e^(sign 2 pi i k n / length)."""
+    require(x.shape[-1] in (1, 2), f"the last axis of {x.type} must be 1, or 2 if it is complex")
+    *batch, samples, parts = x.shape
+    turns = apply(Rem(), _column(x, samples) * source(x.builder, Iota(count)), length)
+    angles = (turns.astype(FLOAT64) * (sign * 2 * math.pi) / length).reshape((samples, 1, count, 1))
+    cosine, sine = angles.then(Cos()), angles.then(Sin())
+    waves = concatenate([cosine, sine], 3)
+    if parts == 2:
+        waves = concatenate([waves, concatenate([-sine, cosine], 3)], 1)
+    rows = x.astype(FLOAT64).reshape((*batch, samples * parts))
+    return matmul(rows, waves.reshape((samples * parts, count * 2))).reshape((*batch, count, 2))
+
+
+@converts("DFT")
+def dft(
+    context: Context,
+    x: Tensor,
+    dft_length: Tensor | None = None,
+    axis: Tensor | int | None = None,
+    *,
+    inverse: int = 0,
+    onesided: int = 0,
+) -> Tensor:
+    default = -2 if context.opset >= 20 else 1
+    along = normal_axis(default if axis is None else context.integer(axis, "axis"), x.rank)
+    require(along < x.rank - 1, "the last axis holds the parts of a number, and not a signal")
+    order = [*range(along), *range(along + 1, x.rank - 1), along, x.rank - 1]
+    length = 2 * (x.shape[along] - 1) if inverse and onesided else x.shape[along]
+    length = length if dft_length is None else _size(context, dft_length, "length")
+    half = length // 2 + 1
+    read, count = (
+        (length, length) if not onesided else (half, length) if inverse else (length, half)
+    )
+    signal = take_slice(x, along, 0, dims.minimum(read, x.shape[along])).transpose(order)
+    if inverse and onesided:  # a frequency also stands for its mirror image, unless that is itself
+        is_alone = apply(Rem(), _column(x, signal.shape[-2]) * 2, length).equals(0)
+        signal = signal.astype(FLOAT64) * (2 - is_alone.astype(FLOAT64))
+        result = take_slice(_fourier(signal, length, count, 1), x.rank - 1, 0, 1)
+    else:
+        result = _fourier(signal, length, count, 1 if inverse else -1)
+    result = result / length if inverse else result
+    return result.astype(x.dtype).transpose(map(order.index, range(x.rank)))
+
+
+@converts("STFT")
+def stft(
+    context: Context,
+    x: Tensor,
+    frame_step: Tensor,
+    window: Tensor | None = None,
+    frame_length: Tensor | None = None,
+    *,
+    onesided: int = 1,
+) -> Tensor:
+    x = x.reshape((*x.shape, 1)) if x.rank == 2 else x  # as PyTorch exports a real signal
+    step = context.integer(frame_step, "frame step")
+    require(x.rank == 3 and step > 0, f"{x.type} cannot be cut into frames {step} apart")
+    length = x.shape[1] if window is None else window.type.size
+    length = length if frame_length is None else _size(context, frame_length, "frame length")
+    frames = take_slice(x.then(Window(1, length)), 1, None, None, step).transpose([0, 1, 3, 2])
+    if window is not None:
+        frames = frames.astype(FLOAT64) * window.astype(FLOAT64).reshape((length, 1))
+    return _fourier(frames, length, length // 2 + 1 if onesided else length, -1).astype(x.dtype)
+
+
+@converts("MelWeightMatrix")
+def mel_weight_matrix(
+    context: Context,
+    num_mel_bins: Tensor,
+    dft_length: Tensor,
+    sample_rate: Tensor,
+    lower_edge: Tensor,
+    upper_edge: Tensor,
+    *,
+    output_datatype: int = 1,
+) -> Tensor:
+    """Triangles with corners evenly spaced in log(1 + hertz / 700), and moved down to a bin."""
+    bands, length = _size(context, num_mel_bins, "bands"), _size(context, dft_length, "length")
+    low, high = (
+        (scalar(it).astype(FLOAT64) / 700).then(Log1p()) for it in (lower_edge, upper_edge)
+    )
+    steps = source(context.builder, Iota(bands + 2)).astype(FLOAT64)
+    hertz = (low + steps * (high - low) / (bands + 2)).then(Expm1()) * 700
+    corners = (hertz * (length + 1) / scalar(sample_rate).astype(FLOAT64)).then(Floor())
+    left, peak, right = (take_slice(corners, 0, at, at + bands) for at in range(3))
+    bins = _column(steps, length // 2 + 1).astype(FLOAT64)
+    slope = where(bins < peak, (bins - left) / (peak - left), (right - bins) / (right - peak))
+    return where(bins.equals(peak), 1, maximum(slope, 0)).astype(dtype_from_onnx(output_datatype))
