@@ -4,7 +4,7 @@ import argparse
 import re
 import warnings
 from collections import defaultdict
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +18,14 @@ LISTS = {
     "fastpath": Path(__file__).with_name("onnx_nodes_not_passing_on_fastpath.txt"),
 }
 WRONG_VALUES = "the values differ"
+#: Why the values of some cases differ. These cases still count as failures.
+EXPLANATIONS = {
+    "bernoulli|training_dropout": "it expects the numbers of NumPy's own generator",
+    "logsoftmax_small_log_probability.*expanded": (
+        "the expanded graph rounds 1 + tiny to 1, in onnx.reference too"
+    ),
+    "attention_4d_causal_fp16": "float16 is rounded at other steps, which is just past rtol 1e-3",
+}
 
 
 @cache
@@ -50,23 +58,26 @@ def compare(actual, expected, case):
             assert np.allclose(actual, expected, rtol, case.atol, equal_nan=True), WRONG_VALUES
 
 
-def reason_for(case, backend):
+def reason_for(case, prepare):
     """Why the case does not pass, in one line, or None if it does."""
     try:
-        prepared = refimpl.onnx_backend.prepare(case.model, backend=backend)
+        prepared = prepare(case.model)
         for inputs, expected in case.data_sets:
             compare(prepared.run(list(inputs)), list(expected), case)
     except refimpl.TruefoldError as error:
         return "refused: " + re.sub(r", at .*| \(\d+\)", "", str(error).splitlines()[0])
     except AssertionError as error:
-        return "wrong: " + str(error).partition("\n")[0]
+        problem = str(error).partition("\n")[0]
+        causes = (cause for name, cause in EXPLANATIONS.items() if re.search(name, case.name))
+        return ": ".join(["wrong", problem, *(causes if problem == WRONG_VALUES else ())])
     except Exception as error:
         return f"crashed: {type(error).__name__}: " + str(error).partition("\n")[0]
     return None
 
 
 def failures(cases, backend):
-    return {case.name: reason for case in cases if (reason := reason_for(case, backend))}
+    prepare = partial(refimpl.onnx_backend.prepare, backend=backend)
+    return {case.name: reason for case in cases if (reason := reason_for(case, prepare))}
 
 
 def listed(backend):

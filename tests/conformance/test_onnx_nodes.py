@@ -1,58 +1,31 @@
-"""ONNX's own test cases, for every op that the reader claims."""
+"""ONNX's own test cases. Those that do not pass are listed beside this file, with reasons.
 
-import warnings
+After a change that moves them: python -m tests.conformance.onnx_nodes --rewrite
+"""
 
-import numpy as np
-import onnx
-import pytest
-from onnx.backend.test.case.node import collect_testcases
+import random
 
-import fastpath
-import refimpl
-from refimpl.frontends.onnx.converters import CONVERTERS
-from tests.contract import EVERY_DTYPE
+from refimpl.frontends.onnx.reader import unsupported_ops
+from tests.conformance.onnx_nodes import all_cases, failures, listed
 
-#: The operands that decide a shape, which the reader needs as constants.
-SHAPE_OPERANDS = {"Range": 0, "ConstantOfShape": 0}
-SHAPE_OPERANDS |= dict.fromkeys(
-    ["Reshape", "Slice", "Squeeze", "Unsqueeze", "Expand", "Tile", "Split"], 1
-)
-SHAPE_OPERANDS |= {name: 1 for name in CONVERTERS if name.startswith("Reduce")}
+SAMPLE_SIZE = 120
 
 
-def as_array(data):
-    return onnx.numpy_helper.to_array(data) if isinstance(data, onnx.TensorProto) else data
+def test_every_case_on_the_interpreter():
+    assert failures(all_cases(), "reference") == listed("reference")
 
 
-@pytest.fixture(scope="module")
-def cases_by_op():
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        cases = collect_testcases(None)
-    found, supported = {}, set(EVERY_DTYPE.values())
-    for case in (case for case in cases if len(case.model.graph.node) == 1):
-        inputs, outputs = (list(map(as_array, it)) for it in case.data_sets[0])
-        is_plain = {getattr(it, "dtype", None) for it in inputs + outputs} <= supported
-        opset = case.model.opset_import[0]
-        if is_plain and (opset.version >= 7 or case.model.graph.node[0].op_type == "Not"):
-            opset.version = max(opset.version, 7)  # Not has never changed
-            found.setdefault(case.model.graph.node[0].op_type, []).append((case, inputs, outputs))
-    return found
+def test_a_sample_on_the_fast_path():
+    sample = random.Random(0).sample(sorted(all_cases(), key=lambda it: it.name), SAMPLE_SIZE)
+    names = {case.name for case in sample}
+    expected = {name: reason for name, reason in listed("fastpath").items() if name in names}
+    assert failures(sample, "fastpath") == expected
 
 
-def test_every_op(cases_by_op):
-    assert set(CONVERTERS) - set(cases_by_op) == set()
-    for op_type in CONVERTERS:
-        for number, (case, inputs, expected) in enumerate(cases_by_op[op_type]):
-            model, passed = onnx.ModelProto(), SHAPE_OPERANDS.get(op_type, len(inputs))
-            model.CopyFrom(case.model)
-            for info, array in list(zip(model.graph.input, inputs, strict=True))[passed:]:
-                model.graph.initializer.append(
-                    onnx.numpy_helper.from_array(np.asarray(array), info.name)
-                )
-            graph = refimpl.from_onnx(model)
-            for executor in [refimpl.Interpreter, fastpath.compile][: 2 if number == 0 else 1]:
-                for a, b in zip(executor(graph)(*inputs[:passed]), expected, strict=True):
-                    np.testing.assert_allclose(
-                        a, b, case.rtol, case.atol, err_msg=case.name, strict=True
-                    )
+def test_unsupported_ops_names_every_op_that_is_refused():
+    reasons = listed("reference")
+    assert not [it for it in reasons.values() if "this op is not supported" in it or "crash" in it]
+    for case in all_cases():
+        assert bool(unsupported_ops(case.model)) == (
+            "unsupported ops" in reasons.get(case.name, "")
+        )

@@ -1,18 +1,19 @@
 """Every op, written and then run by ONNX Runtime or by ONNX's own reference."""
 
 import dataclasses
+from functools import partial
 
 import numpy as np
-import onnx
 import pytest
 
 import refimpl
-from refimpl.frontends.onnx.converters import CONVERTERS
+from refimpl.frontends.onnx.specialising import PreparedModel
+from refimpl.ir.trees import map_leaves
 from refimpl.ir.types import DTYPES, is_half
 from refimpl.ops import along_axes, pointwise
 from refimpl.ops.rounding import RoundTo
 from refimpl.tensor import apply
-from tests.conformance.test_onnx_nodes import SHAPE_OPERANDS, cases_by_op  # noqa: F401
+from tests.conformance.onnx_nodes import all_cases, listed, reason_for
 from tests.contract import assert_within_ulps, build, special_values
 from tests.onnx_runtimes import assert_equal, in_onnx_reference, in_onnx_runtime, written
 from tests.random_graphs import EXACT, random_case
@@ -90,16 +91,22 @@ def test_random_graphs(first_seed):
             assert_equal(run(written(variant), *case.arrays), expected, f"seed {seed}")
 
 
-def test_node_tests_read_and_then_written(cases_by_op):  # noqa: F811
-    for op_type in CONVERTERS:
-        for case, inputs, expected in cases_by_op[op_type]:
-            model, passed = onnx.ModelProto(), SHAPE_OPERANDS.get(op_type, len(inputs))
-            model.CopyFrom(case.model)
-            for info, array in list(zip(model.graph.input, inputs, strict=True))[passed:]:
-                stored = onnx.numpy_helper.from_array(np.asarray(array), info.name)
-                model.graph.initializer.append(stored)
-            found = in_onnx_reference(written(refimpl.from_onnx(model)), *inputs[:passed])
-            for a, b in zip(found, expected, strict=True):
-                np.testing.assert_allclose(
-                    a, b, case.rtol, case.atol, err_msg=case.name, strict=True
-                )
+class ThroughAFile:
+    """A backend that writes the graph, for another runtime to run."""
+
+    def compile(self, graph):
+        # ONNX's own reference stacks the rows of a Scan along the wrong axis.
+        run = in_onnx_reference
+        if any(node.op.name == "scan" for node in graph.walk()):
+            run, graph = in_onnx_runtime, dataclasses.replace(graph, metadata={})  # an older opset
+        model = written(graph)
+        return lambda *arrays: map_leaves(run(model, *arrays).__getitem__, graph.structure)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("stride", [5, pytest.param(1, marks=pytest.mark.slow)])
+def test_node_tests_read_and_then_written(stride):
+    failing, prepare = listed("reference"), partial(PreparedModel, backend=ThroughAFile())
+    cases = [it for it in all_cases() if it.name not in failing and "_expanded" not in it.name]
+    found = {case.name: reason for case in cases[::stride] if (reason := reason_for(case, prepare))}
+    assert {name: it for name, it in found.items() if "random_bits: cannot be" not in it} == {}

@@ -1,11 +1,13 @@
 """ONNX files, and the files of weights beside them."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
 
 from refimpl.errors import LoadError
+from refimpl.frontends.onnx.schemas import all_nodes
 
 
 def parse_model(data: bytes) -> onnx.ModelProto:
@@ -17,11 +19,17 @@ def parse_model(data: bytes) -> onnx.ModelProto:
         ) from None
 
 
+def _stored_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    yield from model.graph.initializer
+    for owner in (model.graph, *model.functions):
+        for attribute in (it for node in all_nodes(owner.node) for it in node.attribute):
+            yield from (attribute.t, *attribute.g.initializer)
+
+
 def external_tensors(model: onnx.ModelProto) -> dict[str, list[onnx.TensorProto]]:
     """The tensors whose data is not in the model, by the file that holds it."""
-    attributes = (attribute.t for node in model.graph.node for attribute in node.attribute)
     found: dict[str, list[onnx.TensorProto]] = {}
-    for tensor in (*model.graph.initializer, *attributes):
+    for tensor in _stored_tensors(model):
         if onnx.external_data_helper.uses_external_data(tensor):
             location = {entry.key: entry.value for entry in tensor.external_data}.get(
                 "location", ""

@@ -229,6 +229,8 @@ def pad(
 
 def _crop(x: Tensor, before: Shape, after: Shape) -> Tensor:
     sizes = tuple(size - a - b for size, a, b in zip(x.shape, before, after, strict=True))
+    for size in sizes:
+        x.builder.emit_many(Check(0, "<=", size, "its pads leave a negative size"))
     return x if sizes == x.shape else x.then(Slice(before, (1,) * x.rank, sizes))
 
 

@@ -135,7 +135,7 @@ def _within_precision(array: Array, dtype: DType) -> Iterator[Check]:
 def _evaluate(node: Node, operands: Sequence[Array]) -> Array | None:
     op: Any = node.op
     if isinstance(op, Size):
-        result = op.value
+        result: Any = op.value
     elif all(operand.dtype != object for operand in operands):
         return evaluate_node(node, operands, {})[0]
     elif isinstance(op, Movement) or (isinstance(op, Gather) and operands[-1].dtype != object):

@@ -52,7 +52,7 @@ def _divide(x: Fraction, y: Fraction) -> Fraction | None:
 
 def truncated(x: Fraction) -> Dim:
     above, below = dims.maximum(x.numerator, 0), dims.maximum(-x.numerator, 0)
-    return above // x.denominator - below // x.denominator  # type: ignore[no-any-return]
+    return above // x.denominator - below // x.denominator
 
 
 _ARITHMETIC: dict[type, Callable[..., Fraction | None]] = {
