@@ -7,9 +7,9 @@ own sizes, so the result is NumPy's either way.
 
 from collections.abc import Callable, Iterator, Mapping
 
-from fastpath.runtime.program import Program
 from refimpl.errors import InputError
 from refimpl.frontends.numpy.recording import NeedsValueError
+from refimpl.interpreter.executor import Executor
 from refimpl.ir.dims import Symbol
 from refimpl.ir.graph import Graph
 from refimpl.ir.op import Check
@@ -25,15 +25,15 @@ Trace = Callable[[Mapping[str, Shape], Mapping[Symbol, int]], Graph]
 class Family:
     """The programs for calls that differ only in sizes."""
 
-    def __init__(self, first: Shapes, compile: Callable[[Graph], Program]) -> None:
+    def __init__(self, first: Shapes, compile: Callable[[Graph], Executor]) -> None:
         self._compile = compile
         self._first = dict(_sizes(first))
         self._changed: set[Axis] = set()
         #: The axes whose sizes the function uses as Python integers.
         self._needed: set[Axis] = set()
-        self._programs: dict[tuple[Shape, ...], list[Program]] = {}
+        self._programs: dict[tuple[Shape, ...], list[Executor]] = {}
 
-    def program(self, shapes: Shapes, trace: Trace) -> Program:
+    def program(self, shapes: Shapes, trace: Trace) -> Executor:
         if exact := self._programs.get(tuple(shapes.values())):
             return exact[0]
         self._changed |= {axis for axis, size in _sizes(shapes) if size != self._first[axis]}
@@ -62,7 +62,7 @@ class Family:
 
     def _with_symbols(
         self, shapes: Shapes, symbols: Mapping[Axis, Symbol], trace: Trace
-    ) -> Program:
+    ) -> Executor:
         sizes = {symbol: shapes[name][at] for (name, at), symbol in symbols.items()}
         general = {
             name: tuple(

@@ -11,12 +11,13 @@ import numpy as np
 
 from fastpath.compiler import checked_threads, compile
 from fastpath.generalising import Family
-from fastpath.runtime.program import Program
 from refimpl.errors import InputError
 from refimpl.frontends.numpy.arguments import walk
+from refimpl.frontends.numpy.numbers import ARGUMENT_LIMIT
 from refimpl.frontends.numpy.recording import NeedsValueError, Recording
 from refimpl.frontends.numpy.tracer import Tracer
 from refimpl.frontends.numpy.tracing import is_array, positional_names, trace_call, type_of_example
+from refimpl.interpreter.executor import Executor
 from refimpl.ir.graph import Graph
 from refimpl.ir.types import TensorType
 from refimpl.ops.precision import settings
@@ -76,12 +77,12 @@ def _static_names(function: Function, numbers: list[int], names: list[str]) -> f
 
 class _Specialisations:
     def __init__(
-        self, function: Function, compile: Callable[[Graph], Program], static: frozenset[str]
+        self, function: Function, compile: Callable[[Graph], Executor], static: frozenset[str]
     ) -> None:
         self.function, self.compile, self.static = function, compile, static
         self.names = functools.cache(functools.partial(positional_names, function))
         self.families: dict[tuple[Any, ...], Family] = {}
-        self.programs: dict[tuple[Any, ...], Program] = {}
+        self.programs: dict[tuple[Any, ...], Executor] = {}
         #: The numbers whose values the function has needed.
         self.needed: frozenset[str] = frozenset()
         self.tracing = threading.RLock()
@@ -119,7 +120,9 @@ class _Specialisations:
 
     def _is_number(self, name: str, leaf: Any) -> bool:
         kind = type(leaf)
-        return (kind is float or (kind is int and abs(leaf) < 2**31)) and name not in self.needed
+        return (
+            kind is float or (kind is int and abs(leaf) < ARGUMENT_LIMIT)
+        ) and name not in self.needed
 
     def _describe(
         self, root: str, argument: Any, key: list[Any], inputs: dict[str, Any], shapes: list[Any]
@@ -149,7 +152,7 @@ class _Specialisations:
 
     def _program(
         self, key: tuple[Any, ...], inputs: Mapping[str, Any], args: Any, kwargs: Any
-    ) -> Program:
+    ) -> Executor:
         def trace(shapes: Any, sizes: Any) -> Graph:
             def input_type(name: str, leaf: Any) -> TensorType | None:
                 if name not in inputs:
@@ -176,7 +179,7 @@ def _fixed_key(name: str, leaf: Any, is_static: bool) -> Any:
     if is_array(leaf):
         array = np.asarray(leaf)
         return type(leaf), array.dtype, array.shape, array.tobytes()
-    kind = type(leaf)
+    kind: Any = type(leaf)
     if kind.__hash__ is None:
         raise InputError(f"argument {name!r} is a {kind.__name__}, which is not hashable")
     is_stateless = leaf is None or leaf is Ellipsis or kind.__new__ is object.__new__

@@ -9,6 +9,7 @@ from refimpl.frontends.numpy import (  # noqa: F401 (each registers its function
     padding,
     products,
     reductions,
+    selection,
     sorting,
     statistics,
     ufuncs,
