@@ -3,15 +3,23 @@
 import inspect
 import textwrap
 from pathlib import Path
+from typing import Any
 
+from refimpl.frontends.numpy import special
 from refimpl.frontends.numpy.tracer import FUNCTIONS
 from refimpl.frontends.numpy.ufuncs import RULES
 from refimpl.frontends.onnx.converters import CONVERTERS
+from refimpl.frontends.torch.converters import CONVERTERS as TORCH_CONVERTERS
 from refimpl.ir.op import OPS
 
 
 def names(title: str, found: set[str]) -> str:
     return f"## {title}\n\n" + textwrap.fill(", ".join(f"`{it}`" for it in sorted(found)), 100)
+
+
+def numpy_name(function: Any) -> str:
+    module = getattr(function, "__module__", "").removeprefix("numpy.")
+    return f"{module}.{function.__name__}" if module in ("linalg", "fft") else function.__name__
 
 
 def op_reference() -> str:
@@ -23,14 +31,16 @@ def op_reference() -> str:
             accuracy = record.accuracy.value if hasattr(record, "accuracy") else default
             meaning = " ".join(inspect.cleandoc(record.__doc__ or "").split()).replace("|", "\\|")
             rows.append(f"| `{name}({attributes})` | {accuracy} | {meaning} |")
-    functions = {it.__name__ for it in FUNCTIONS if not isinstance(it, tuple)}
+    functions = {numpy_name(it) for it in FUNCTIONS if not isinstance(it, tuple)}
     sections = [
         "# Ops\n\nWritten by `tools/write_op_reference.py`. Attributes are in brackets, and the "
         "accuracy classes\nare those of the [numeric contract](numeric-contract.md).",
         "\n".join(rows),
         names("NumPy ufuncs that trace", {it.__name__ for it in RULES}),
         names("NumPy functions that trace", functions),
+        names("Ufuncs of `scipy.special` that trace", set(special.RULES)),
         names("ONNX ops that load", set(CONVERTERS)),
+        names("PyTorch ops that are read, after decomposition", set(TORCH_CONVERTERS)),
     ]
     return "\n\n".join(sections) + "\n"
 

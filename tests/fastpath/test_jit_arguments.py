@@ -39,6 +39,7 @@ def compiled(monkeypatch):
     x * hasattr(k, "shape"), x * hasattr(n, "dtype"), x * np.isscalar(k), x * np.iterable(k)
     divmod(n, 2), divmod(7, k), x[n], np.pad(x, n), np.roll(x, n), x.var(ddof=k)
     x * k.is_integer(), x * n.bit_length(), x * k.real
+    x * ((n + 2**30) * 1000 * 1000 * 1000 * 1000), np.signbit((x * -0.0) ** (k * 0 + 0.5))
     x * math.trunc(k), x * math.floor(k), x * (k * 1j).imag
     """.strip().splitlines(),
 )
@@ -142,6 +143,14 @@ def test_only_the_sizes_used_as_python_ints_specialise(compiled):
     for shape in (2, 4), (3, 5), (3, 6), (3, 7), (2, 8), (2, 9):
         assert_same_bits(jitted(whole_numbers(*shape)), whole_numbers(*shape).sum(0))
     assert len(compiled) == 3
+
+
+def test_a_size_that_does_not_fit_a_dtype_raises_as_in_numpy():
+    jitted = fastpath.jit(lambda x: x + x.size)
+    for size in 2, 3, 255:
+        assert_same_bits(jitted(np.zeros(size, "u1")), np.full(size, size, "u1"))
+    with pytest.raises(OverflowError):
+        jitted(np.zeros(256, "u1"))
 
 
 def write_through_a_reshape(a, b):

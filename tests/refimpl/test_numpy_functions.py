@@ -46,6 +46,7 @@ np.isclose(v / 0, np.inf), np.isposinf(v / 0), np.isneginf(v / 0), np.isin(m, v)
 np.array_equal(v, v), np.array_equal(h, h), np.array_equal(h, h, True), np.array_equal(v, m)
 np.select([x < 0, x < 5], [-x, 2], 7), np.choose(i, [v, 2, -v, v * 2]), np.choose(v > 0, [0, 1])
 np.take(x, i, 2), np.take(v, i * 5 - 7, mode="wrap"), np.take(v, i * 5 - 7, mode="clip")
+np.nonzero(x > 3), np.flatnonzero(m), np.argwhere(m > 2), x[:, :, m[0] > 3]
 np.take_along_axis(v, i, 0), np.unravel_index(i * 5, x.shape), np.ravel_multi_index((i, 1), (4, 2))
 np.put_along_axis(x, x.argmax(1, keepdims=True), -9, 1); np.put(x, i * 3, [7, 8]); x
 np.putmask(x, x > 9, [1, 2, 3]); np.fill_diagonal(x[1], [5, 6]); x

@@ -136,6 +136,24 @@ def test_any_basic_index_reads_and_writes(data):
     assert_like_numpy(function, x, types=[TensorType(x.dtype, list("abc"[: x.ndim]))])
 
 
+@settings(max_examples=150)
+@given(st.data())
+def test_any_mix_of_traced_indices_reads_and_writes(data):
+    x = whole_numbers(3, 3, 3, 3)
+    traced = [np.int64(1), np.array(-1), np.array([2, 0]), np.array([[0], [1]], np.uint8)]
+    fixed = [0, [1, 2], slice(None), slice(None, 0, -1), None, np.array([True, False, True])]
+    choices = data.draw(st.lists(st.integers(0, len(traced + fixed) - 1), max_size=4))
+    start = data.draw(st.sampled_from([(), (...,)]))
+
+    def function(x, *traced):
+        key = (*start, *([*traced, *fixed][at] for at in choices))
+        seen = x[key]
+        x[key] = seen * 2
+        return seen
+
+    assert_like_numpy(function, x, *traced)
+
+
 ROUNDED = {np.power, np.float_power, np.exp2, np.log2, np.log10, np.logaddexp, np.hypot}
 ROUNDED |= {np.rad2deg, np.degrees, np.deg2rad, np.radians}
 ROUNDED |= {

@@ -14,7 +14,7 @@ _MAX_DEPTH = 32
 
 def parts_of(argument: Any) -> Mapping[Any, Any] | None:
     """What `argument` holds, by key, position or attribute. None if it is a leaf."""
-    kind = type(argument)
+    kind: Any = type(argument)
     if isinstance(argument, dict):
         return argument
     if isinstance(argument, tuple | list):
@@ -54,7 +54,8 @@ def replace_leaves(function: Callable[[str, Any], Any], name: str, argument: Any
         result = copy.copy(argument)
         result.update(new)
         return result
-    result = type(argument).__new__(type(argument))
+    kind: Any = type(argument)
+    result = kind.__new__(kind)
     for key, part in new.items():
         object.__setattr__(result, key, part)
     return result

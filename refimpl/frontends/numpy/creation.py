@@ -149,7 +149,7 @@ def linspace(
     device: Any = None,
 ) -> Any:
     wide = result_dtype(start, stop, 1.0)
-    first, last = np.broadcast_arrays(*(asarray(recording, it, wide) for it in (start, stop)))  # type: ignore[arg-type]
+    first, last = np.broadcast_arrays(*(asarray(recording, it, wide) for it in (start, stop)))
     count = as_size(num)
     gaps = present(recording, dims.maximum(count - 1 if endpoint else count, 1))
     steps = source(recording.builder, Iota(count)).reshape((count,) + (1,) * first.ndim)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NoReturn
 
 import numpy as np
@@ -12,6 +13,8 @@ from refimpl.frontends.numpy.recording import NeedsValueError, Recording, Unknow
 from refimpl.frontends.numpy.tracer import Tracer
 from refimpl.tensor import Tensor
 
+#: `jit` fixes an int argument that is this large, which leaves room for arithmetic on the others.
+ARGUMENT_LIMIT = 2**31
 _ARRAY_ATTRIBUTES = frozenset(name for name in dir(np.ndarray) if not name.startswith("_"))
 
 
@@ -19,10 +22,14 @@ class Number(Tracer):
     """A Python bool, int or float whose value is not known yet. It is *weak*: beside an array, it
     takes the array's dtype."""
 
-    def __init__(self, recording: Recording, tensor: Tensor, unknowns: Unknowns) -> None:
+    def __init__(
+        self, recording: Recording, tensor: Tensor, unknowns: Unknowns, limit: int = ARGUMENT_LIMIT
+    ) -> None:
         super().__init__(recording, View(Cell(tensor)), is_scalar=True)
         #: What it was computed from.
         self.unknowns = unknowns
+        #: If it is an int, a bound on its magnitude.
+        self.limit = limit
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -66,24 +73,24 @@ def _stays_python(name: str) -> Any:
             return NotImplemented
         if any(isinstance(it, np.ndarray | np.generic) for it in others):
             return getattr(Tracer, name)(*operands)
-        if _may_differ_from_python(name, operands):
+        # Python repeats lists and adds bools as ints, and its ints never overflow or round.
+        is_plain = all(it.__class__ in (int, float) for it in operands)
+        if not is_plain or (limit := _limit(name, operands)) > 2**53:
             self.needs_value("Python's own arithmetic")
         unknowns = frozenset().union(*(it.unknowns for it in operands if isinstance(it, Number)))
-        return Number(self.recording, getattr(Tracer, name)(*operands).tensor, unknowns)
+        return Number(self.recording, getattr(Tracer, name)(*operands).tensor, unknowns, limit)
 
     return method
 
 
-def _may_differ_from_python(name: str, operands: tuple[Any, ...]) -> bool:
-    """Python repeats lists and adds bools as ints, and its ints never overflow."""
-    if any(it.__class__ not in (int, float) for it in operands):
-        return True
+def _limit(name: str, operands: tuple[Any, ...]) -> int:
+    """A bound on the magnitude of the result of an operator, if its operands are ints."""
     if any(isinstance(it, float) for it in operands):
-        return False
-    constants = [abs(it) for it in operands if type(it) is int]
-    if name.endswith("mul__"):
-        return not constants or constants[0] >= 2**10
-    return name.endswith(("pow__", "shift__")) or any(it >= 2**53 for it in constants)
+        return 0
+    limits = [it.limit if isinstance(it, Number) else abs(it) for it in operands]
+    if name.endswith(("pow__", "shift__")):
+        return 2**64
+    return math.prod(limits) if name.endswith("mul__") else sum(limits)
 
 
 for _name in "add sub mul truediv floordiv mod pow lshift rshift and or xor".split():  # noqa: SIM905

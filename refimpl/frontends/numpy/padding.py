@@ -9,7 +9,7 @@ from refimpl.frontends.numpy.promotion import to_tensor
 from refimpl.frontends.numpy.recording import Recording
 from refimpl.frontends.numpy.sizes import as_size, present
 from refimpl.frontends.numpy.tracer import Tracer, implements
-from refimpl.frontends.numpy.views import traced
+from refimpl.frontends.numpy.views import moveaxis, traced
 from refimpl.ir import dims
 from refimpl.ir.dims import Dim
 from refimpl.ir.op import Check, require
@@ -50,7 +50,7 @@ def pad(
         if mode in ("edge", "reflect", "symmetric", "wrap") and reflect_type == "even":
             x = x.then(Gather(axis), _sources(x, mode, axis, *width))
         elif mode in ("constant", "linear_ramp", *_STATISTICS):
-            rows = np.moveaxis(Tracer.of(recording, x), axis, 0)  # type: ignore[call-overload]
+            rows = moveaxis(recording, Tracer.of(recording, x), axis, 0)
             first = _border(recording, mode, rows, width[0], options[0])
             last = _border(recording, mode, rows[::-1], width[1], options[1])[::-1]
             x = to_tensor(recording, np.moveaxis(np.concatenate([first, rows, last]), 0, axis))
@@ -65,7 +65,7 @@ def _pairs(option: Any, rank: int) -> list[list[Any]]:
     """`option` as a (before, after) for each axis."""
     if isinstance(option, dict):
         raise UnsupportedError("widths in a dict cannot be traced")
-    rows = list(option) if np.iterable(option) and np.iterable(option[0]) else [option]
+    rows = list(option) if np.iterable(option) and any(map(np.iterable, option)) else [option]
     rows = [list(row) if np.iterable(row) else [row] for row in rows]
     fits = len(rows) in (1, rank) and all(len(row) in (1, 2) for row in rows)
     require(fits, f"{option!r} is not a pair for each of {rank} axes")

@@ -64,7 +64,7 @@ def tensordot(recording: Recording, a: Any, b: Any, axes: Any = 2) -> Any:
 
 @in_numpy(np.dot, arrays=2)
 def dot(a: Any, b: Any, out: Any = None) -> Any:
-    result = np.tensordot(a, b, (-1, max(b.ndim - 2, 0))) if a.ndim and b.ndim else a * b
+    result: Any = np.tensordot(a, b, (-1, max(b.ndim - 2, 0))) if a.ndim and b.ndim else a * b
     return deliver(a.recording, result.tensor, out)
 
 

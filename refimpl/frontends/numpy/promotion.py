@@ -8,8 +8,10 @@ from refimpl.composites.narrow import convert
 from refimpl.errors import TraceError
 from refimpl.frontends.numpy.numbers import Number
 from refimpl.frontends.numpy.recording import NeedsValueError, Recording
+from refimpl.frontends.numpy.sizes import Size
 from refimpl.frontends.numpy.tracer import Tracer
 from refimpl.frontends.shared.shapes import concatenate
+from refimpl.ir.op import Check
 from refimpl.ir.trees import flatten
 from refimpl.ir.types import FLOAT64, INT64, DType, as_dtype, is_float
 from refimpl.tensor import Tensor
@@ -44,10 +46,8 @@ def to_tensor(recording: Recording, operand: Any, dtype: DType | None = None) ->
         if operand.recording is not recording:
             raise TraceError("this traced array belongs to another trace")
         if isinstance(operand, Number) and operand.type.dtype == INT64:
-            is_argument = any(isinstance(it, str) for it in operand.unknowns)
-            if is_argument and dtype.kind in "iu" and dtype != INT64:
-                message = f"the range of {operand!r} is needed to use it as {dtype}"
-                raise NeedsValueError(f"{message}. Pass a NumPy scalar", operand.unknowns)
+            if dtype.kind in "iu" and dtype != INT64:
+                _require_in_range(operand, dtype)
             if is_float(dtype):  # Python's ints reach any float by way of a double
                 return operand.tensor.astype(FLOAT64).astype(dtype)
         return convert(operand.tensor, dtype)
@@ -60,6 +60,17 @@ def to_tensor(recording: Recording, operand: Any, dtype: DType | None = None) ->
         with np.errstate(over="ignore"):
             return recording.constant(np.array(operand, dtype))
     return convert(recording.constant(operand), dtype)
+
+
+def _require_in_range(number: Number, dtype: DType) -> None:
+    """NumPy raises for a Python int that does not fit, where a cast would wrap."""
+    recording, limits = number.recording, np.iinfo(dtype)
+    if isinstance(number, Size):
+        for low, high in (limits.min, number.dim), (number.dim, min(limits.max, 2**62)):
+            recording.builder.emit_many(Check(low, "<=", high, f"a size does not fit in {dtype}"))
+    elif recording.sizes or any(isinstance(it, str) for it in number.unknowns):
+        message = f"the range of {number!r} is needed to use it as {dtype}"
+        raise NeedsValueError(f"{message}. Pass a NumPy scalar", number.unknowns)
 
 
 def promoted(recording: Recording, *operands: Any) -> list[Tensor]:

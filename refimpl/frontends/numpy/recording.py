@@ -14,7 +14,7 @@ from refimpl.errors import TraceError, TruefoldError, locate
 from refimpl.ir.builder import Builder
 from refimpl.ir.dims import Symbol
 from refimpl.ir.types import read_only_copy
-from refimpl.ops.precision import settings, stamp_node
+from refimpl.ops.precision import is_decided_by, names_given, stamp_node
 from refimpl.ops.sources import Constant
 from refimpl.tensor import Tensor, source
 
@@ -43,7 +43,7 @@ class Recording:
         #: An error that only tracing causes. It ends the trace, even if the user's code catches it.
         self.refusal: TruefoldError | None = None
         self.finished = False
-        self._outer_precision = settings.get()
+        self._outer_precision = len(names_given.get())
         self._constants: dict[Constant, Tensor] = {}
 
     def __enter__(self) -> Recording:
@@ -54,7 +54,7 @@ class Recording:
         _active.reset(self._token)
         self.finished = True
         if self.refusal not in (None, error) and isinstance(error, Exception | None):
-            raise self.refusal from None  # type: ignore[misc]
+            raise self.refusal from None
 
     @staticmethod
     def active() -> Recording | None:
@@ -77,8 +77,11 @@ class Recording:
                 raise TraceError("this traced array has outlived its trace. Return it instead")
             start = len(self.builder.nodes)
             yield
-            if settings.get() is not self._outer_precision:  # a scope inside the traced function
-                self.builder.nodes[start:] = map(stamp_node, self.builder.nodes[start:])
+            if names := names_given.get()[self._outer_precision :]:  # from inside the function
+                self.builder.nodes[start:] = [
+                    stamp_node(node) if is_decided_by(names, node) else node
+                    for node in self.builder.nodes[start:]
+                ]
         except TruefoldError as error:
             locate(error, name, self.builder.source)
             if self.sizes or isinstance(error, NeedsValueError):

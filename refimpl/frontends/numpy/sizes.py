@@ -18,6 +18,7 @@ from refimpl.tensor import source
 
 #: A higher power of a size may not fit in an int64.
 _MAX_POWER = 3
+_SIZE_LIMIT = 2**40
 
 
 def _arithmetic(name: str) -> Callable[[Size, Any], Any]:
@@ -56,7 +57,9 @@ class Size(Number):
 
     def __init__(self, recording: Recording, dim: Expr) -> None:
         symbols = frozenset(atom for atom in atoms(dim) if isinstance(atom, Symbol))
-        super().__init__(recording, source(recording.builder, sources.Size(dim)), symbols)
+        super().__init__(
+            recording, source(recording.builder, sources.Size(dim)), symbols, _SIZE_LIMIT
+        )
         self.dim = dim
 
     def __repr__(self) -> str:
@@ -88,7 +91,7 @@ class Size(Number):
     __lt__ = _comparison("__lt__", lambda a, b: (a + 1, "<=", b))
     __ge__ = _comparison("__ge__", lambda a, b: (b, "<=", a))
     __gt__ = _comparison("__gt__", lambda a, b: (b + 1, "<=", a))
-    __hash__ = Number.__hash__
+    __hash__ = Number._in_python
 
 
 def present(recording: Recording, dim: Dim) -> Any:

@@ -62,7 +62,7 @@ def lexsort(recording: Recording, keys: Any, axis: int = -1) -> Any:
     first, *others = (traced(recording, key) for key in keys)
     order = argsort(recording, first, axis)
     for key in others:
-        ranks = argsort(recording, np.take_along_axis(key, order, axis), axis)  # type: ignore[call-overload]
+        ranks = argsort(recording, np.take_along_axis(key, order, axis), axis)
         order = np.take_along_axis(order, ranks, axis)
     return order
 

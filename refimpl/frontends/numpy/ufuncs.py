@@ -86,7 +86,8 @@ def _next_after(x: Tensor, y: Tensor) -> Tensor:
     start = where(x.equals(0), arithmetic.copy_sign(x, y), x)
     bits = start.then(Bitcast(np.dtype(f"i{x.dtype.itemsize}")))
     moved = where((x < y) ^ arithmetic.sign_bit(start), bits + 1, bits - 1).then(Bitcast(x.dtype))
-    return where((x < y) | (x > y), moved, where(x.equals(y), y, np.nan))
+    same = x if x.dtype == np.float16 else y  # as in NumPy, which shows only in the sign of a zero
+    return where((x < y) | (x > y), moved, where(x.equals(y), same, np.nan))
 
 
 def _vector_dot(x: Tensor, y: Tensor) -> Tensor:
@@ -223,6 +224,8 @@ def _compute(
     if ufunc is np.power and not isinstance(inputs[1], Tracer) and np.ndim(inputs[1]) == 0:
         return (_fixed_power(operands[0], inputs[1]),)
     results = _rule_for(ufunc)(*operands)
+    if ufunc is np.power and given[1] is float:  # the short cut that differs at -0.0 and -inf
+        results = where(operands[1].equals(0.5), operands[0].then(Sqrt()), results)
     return results if isinstance(results, tuple) else (results,)
 
 
