@@ -16,7 +16,7 @@ from refimpl.interpreter.arguments import as_array, bind_sizes, by_position
 from refimpl.interpreter.evaluation import evaluate_graph
 from refimpl.ir.graph import Graph
 from refimpl.ir.types import Array, float_info, is_float
-from refimpl.loading import load
+from refimpl.loading import load, local_file
 from refimpl.passes.folding import ConstantFolder
 from refimpl.passes.freezing import fix_sizes
 from refimpl.saving import save
@@ -50,9 +50,40 @@ def fold(arguments: argparse.Namespace) -> None:
     with status("writing"), replacing(arguments.output) as draft:
         save(folded, draft)
         verdict = _check_file(draft, folded, inputs, found)
+        before, after = _describe(local_file(arguments.model)), _describe(draft)
+        summary = [f"file before: {before}", f"file after:  {after}", *_assumptions(draft)]
         for weights in set(draft.parent.iterdir()) - {draft}:
             weights.replace(Path(arguments.output).resolve().with_name(weights.name))
-    print(f"checked: {verdict}\nwrote {arguments.output}")
+    print(f"checked: {verdict}", *summary, f"wrote {arguments.output}", sep="\n")
+
+
+def _describe(path: Path) -> str:
+    """A file's own size, with its weights. ONNX's nodes are not the ones that the report counts."""
+    if not _is_onnx(path):
+        return f"{path.stat().st_size:,} bytes"
+    from refimpl.frontends.onnx.files import external_tensors, parse_model
+    from refimpl.frontends.onnx.schemas import all_nodes
+
+    model = parse_model(path.read_bytes())
+    files = [path, *(path.parent / name for name in external_tensors(model))]
+    nodes = sum(1 for _ in all_nodes(model.graph.node))
+    return f"{nodes:,} ONNX nodes, {sum(it.stat().st_size for it in files):,} bytes"
+
+
+def _assumptions(path: Path) -> list[str]:
+    """What the guards of a written model require of its sizes."""
+    if not _is_onnx(path):
+        return []
+    from refimpl.frontends.onnx.files import parse_model
+    from refimpl.frontends.onnx.schemas import all_nodes
+    from refimpl.frontends.onnx.writing.guards import ASSUMES
+
+    nodes = all_nodes(parse_model(path.read_bytes()).graph.node)
+    return [f"{it.name} (or it fails when run)" for it in nodes if it.name.startswith(ASSUMES)]
+
+
+def _is_onnx(path: Path) -> bool:
+    return path.suffix.lower() == ".onnx"
 
 
 def _results(graph: Graph, inputs: Inputs) -> list[Array]:
@@ -73,7 +104,7 @@ def _original_results(graph: Graph, inputs: Inputs) -> list[Array]:
 
 def _check_file(path: Path, folded: Graph, inputs: Inputs, expected: Sequence[Array]) -> str:
     """Read the file back and run it. Returns how well it agrees."""
-    is_onnx, how = path.suffix.lower() == ".onnx", "read back"
+    is_onnx, how = _is_onnx(path), "read back"
     try:
         found = _results(load(path), inputs)
     except UnsupportedError:
@@ -92,7 +123,7 @@ def _compare(what: str, found: Sequence[Array], expected: Sequence[Array], may_r
 
 
 def _onnx_reference_results(path: Path, graph: Graph, inputs: Inputs) -> list[Array]:
-    """For a model with ops that truefold writes but does not read, such as Loop."""
+    """For a model with ops that truefold writes but does not read."""
     from onnx.reference import ReferenceEvaluator
 
     feeds = {value.name: as_array(value, inputs[value.name]) for value in graph.parameters}

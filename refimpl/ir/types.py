@@ -108,6 +108,8 @@ def name_of(dtype: DType) -> str:
 
 def as_dtype(dtype: DTypeLike | None) -> DType:
     """The supported dtype that `dtype` names, in the machine's byte order."""
+    if isinstance(dtype, np.dtype) and dtype in DTYPE_NAMES:  # by far the commonest case
+        return DTYPES[DTYPE_NAMES[dtype]]
     if isinstance(dtype, str) and dtype in ("bfloat16", *NARROW_NAMES):
         return _extra_dtype(dtype)
     try:
@@ -135,7 +137,7 @@ def accumulator_dtype(dtype: DType) -> DType:
 
 
 def as_dim(size: Any) -> Dim:
-    if isinstance(size, Expr):
+    if (type(size) is int and 0 <= size < 2**63) or isinstance(size, Expr):
         return size
     if isinstance(size, str):
         return symbol(size)

@@ -32,7 +32,7 @@ class Constant(Source):
     def __eq__(self, other: object) -> bool:
         return (
             isinstance(other, Constant)
-            and self.infer() == other.infer()
+            and (self.value.dtype, self.value.shape) == (other.value.dtype, other.value.shape)
             and self.value.tobytes() == other.value.tobytes()
         )
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from refimpl.ir.builder import Builder
 from refimpl.ir.graph import Graph, Node, Value
-from refimpl.ir.op import Op
+from refimpl.ir.op import Control, Op
 from refimpl.ir.trees import map_leaves
 
 
@@ -41,5 +41,7 @@ class Rewriter:
 
 def map_regions(node: Node, transform: Callable[[Graph], Graph]) -> Op:
     """The op of `node`, with `transform` applied to each of its regions."""
+    if not isinstance(node.op, Control):
+        return node.op
     regions = {name: transform(region) for name, region in node.regions.items()}
-    return type(node.op)(**node.op.attributes | regions) if regions else node.op
+    return type(node.op)(**node.op.attributes | regions)

@@ -44,14 +44,21 @@ def test_dim_fixes_a_size():
         assert [it.dim_value for it in info.type.tensor_type.shape.dim] == [3, 2]
 
 
-def test_a_model_with_a_loop_and_a_written_input(capsys):
+def refuse(path):
+    raise refimpl.UnsupportedError(f"{path} has an op that is written but not read")
+
+
+@pytest.mark.parametrize(("load", "how"), [(refimpl.load, "read back"), (refuse, "onnx.reference")])
+def test_a_model_with_a_loop_and_a_written_input(load, how, monkeypatch, capsys):
+    monkeypatch.setattr(fold, "load", load)
+
     def function(x):
         x += 1
         return refimpl.scan(lambda total, row: (total + row, total), x[0], x)
 
     refimpl.save(refimpl.trace(function, X.copy()), "loop.npz")
     assert main(["fold", "loop.npz", "-o", "out.onnx"]) == 0
-    assert "onnx.reference" in capsys.readouterr().out
+    assert how in capsys.readouterr().out
     assert_equal(in_onnx_runtime(onnx.load("out.onnx"), X), [*function(X.copy()), X + 1])
 
 

@@ -104,7 +104,8 @@ def test_the_opset_is_kept(opset):
 
 def test_the_opset_rises_only_as_far_as_an_op_needs():
     model = parsed("m (float[n] x) => (float[n] y) { y = LeakyRelu(x) }", 7)
-    assert rewritten(model).opset_import[0].version == 9  # for Where
+    graph = refimpl.parse(str(refimpl.from_onnx(model)))  # which forgets the ONNX node
+    assert written(graph).opset_import[0].version == 9  # for Where
 
 
 def test_a_large_uniform_constant_stays_small():

@@ -12,6 +12,7 @@ from refimpl.errors import InputError, LoadError, TruefoldError, UnsupportedErro
 from refimpl.frontends.onnx import schemas
 from refimpl.frontends.onnx.converters import CONVERTERS, Item, NotKnownError, dtype_from_onnx
 from refimpl.frontends.onnx.metadata import read_metadata
+from refimpl.frontends.onnx.provenance import Setting
 from refimpl.frontends.onnx.randomness import next_keys
 from refimpl.frontends.onnx.schemas import OLDEST_OPSET as OLDEST_OPSET
 from refimpl.frontends.onnx.scopes import Scope, function_key, local_functions
@@ -41,8 +42,15 @@ def read_model(model: onnx.ModelProto, given: Mapping[str, Given] | None = None)
         it.name: _input(builder, it.name, given[it.name] if it.name in given else declared_type(it))
         for it in passed_inputs(model)
     }
+    op_types = frozenset(node.op_type for node in model.graph.node)
+    setting = Setting(opsets.get("", 0), builder.inputs, op_types)
     scope = Scope(
-        builder, KnownValues(builder), local_functions(model), opsets, specialises=specialises
+        builder,
+        KnownValues(builder),
+        local_functions(model),
+        opsets,
+        specialises=specialises,
+        setting=setting,
     )
     results = scope.read_graph(model.graph, arguments)
     pairs = zip(model.graph.output, results, strict=True)

@@ -14,6 +14,7 @@ import onnx
 from refimpl.errors import LoadError, TruefoldError, UnsupportedError, locate
 from refimpl.frontends.onnx import schemas
 from refimpl.frontends.onnx.converters import CONVERTERS, Context, Item, array_from_onnx
+from refimpl.frontends.onnx.provenance import Setting, with_provenance
 from refimpl.frontends.shared.known import KnownValues
 from refimpl.ir.builder import Builder
 from refimpl.ir.graph import MAX_REGION_DEPTH
@@ -51,6 +52,7 @@ class Scope:
     specialises: bool = False
     #: The node whose function this is. Errors and kernels are named after it.
     caller: str = ""
+    setting: Setting | None = None
 
     def read_graph(self, graph: onnx.GraphProto, arguments: Mapping[str, Item]) -> list[Item]:
         """The outputs of `graph`, which can also read this scope."""
@@ -91,6 +93,8 @@ class Scope:
         inputs = [self._look_up(name) for name in node.input]
         if function := self.functions.get(function_key(node)):
             return self._call(function, node, inputs)
+        if self.setting and not self.caller:
+            self.builder.source = with_provenance(self.builder.source, node, inputs, self.setting)
         converter = CONVERTERS.get(schemas.op_name(node))
         if converter is None and not schemas.has_body(node, self.opsets):
             raise UnsupportedError("this op is not supported")

@@ -121,7 +121,12 @@ def transpose(_: Context, data: Tensor, *, perm: list[int] | None = None) -> Ten
 def expand(context: Context, x: Tensor, shape: Tensor) -> Tensor:
     if data_shapes.must_bind(context, shape):
         return data_shapes.expanded(context, x, shape)
-    return x.broadcast_to(broadcast_shapes(x.shape, tuple(context.sizes(shape, "shape"))))
+    wanted = tuple(context.sizes(shape, "shape"))
+    result = broadcast_shapes(x.shape, wanted)
+    for size, found in zip(reversed(wanted), reversed(result), strict=False):
+        if size != 1 and not isinstance(found, int):  # which may turn out to be 1, and stretch
+            x.builder.emit_many(Check(found, "==", size, f"{x.type} does not expand to the shape"))
+    return x.broadcast_to(result)
 
 
 @converts("Tile")

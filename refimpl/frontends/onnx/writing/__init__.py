@@ -1,6 +1,7 @@
 """Writing ONNX models. Start with `model.py`.
 
-A graph is first reworded in the primitives and dtypes that ONNX has (`corners`, `indexing`,
+Nodes that still are the ONNX node they were read from become that again (`originals`).
+The rest is reworded in the primitives and dtypes that ONNX has (`corners`, `indexing`,
 `carriers`). Then each node is spelt as ONNX nodes (`spelling`, `control`, `products`,
-`layers`, `quantisation`).
+`layers`, `quantisation`), and the checks on sizes become `guards`.
 """

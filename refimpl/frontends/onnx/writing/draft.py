@@ -26,10 +26,10 @@ class Term:
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """An ONNX node. An attribute that is a `Draft` is a subgraph."""
+    """An ONNX node. An omitted input is None. An attribute that is a `Draft` is a subgraph."""
 
     op_type: str
-    inputs: tuple[Term, ...]
+    inputs: tuple[Term | None, ...]
     outputs: tuple[Term, ...]
     attributes: dict[str, Any]
     source: str
@@ -86,7 +86,19 @@ class Draft:
             operands, outputs = _dtypes([it.type for it in inputs]), _dtypes(results)
             needed = _first_opset(self.opset, op_type, operands, outputs, tuple(attributes))
             self.require_opset(needed)
-            step = Step(op_type, inputs, tuple(map(Term, results)), attributes, self.source)
+        return self.add(key, op_type, results, inputs, attributes)
+
+    def add(
+        self,
+        key: tuple[Any, ...],
+        op_type: str,
+        results: Sequence[TensorType],
+        inputs: Sequence[Term | None],
+        attributes: dict[str, Any],
+    ) -> tuple[Term, ...]:
+        """Add a node that is known to suit the opset, unless one with this key is here already."""
+        if key not in self._emitted:
+            step = Step(op_type, tuple(inputs), tuple(map(Term, results)), attributes, self.source)
             self._emitted[key] = step
             self.steps.append(step)
         return self._emitted[key].outputs
@@ -117,7 +129,7 @@ class Draft:
         for step in reversed(self.steps):
             if any(term in needed for term in step.outputs):
                 kept.append(step)
-                needed |= dict.fromkeys(step.inputs)
+                needed |= dict.fromkeys(filter(None, step.inputs))
                 for attribute in step.attributes.values():
                     if isinstance(attribute, Draft):
                         needed |= attribute.prune()

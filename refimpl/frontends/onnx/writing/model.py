@@ -31,6 +31,7 @@ from refimpl.frontends.onnx.writing.sizes import SizeWriter
 from refimpl.frontends.onnx.writing.writer import SPELLINGS, Writer
 from refimpl.ir.graph import Graph
 from refimpl.ir.types import Array, is_narrow
+from refimpl.ops.along_axes import Matmul
 
 # Importing `control` and `spelling` fills the table of spellings.
 __all__ = ["control", "spelling", "write_file", "write_model"]
@@ -47,6 +48,8 @@ _PAGE_BYTES = 4096
 _FRAMING_BYTES = 16
 #: From this version on, an initializer need not be an input.
 _OLDEST_IR_VERSION = 4
+#: Ops that are common, and reworded only in forms that no ONNX node is read as.
+_KEPT_WHOLE = {Matmul, *quantisation.RULES}
 
 Weights = Sequence[tuple[onnx.TensorProto, Array]]
 
@@ -109,7 +112,7 @@ def _reworded(graph: Graph, opset: int) -> Graph:
         {**corners.RULES, **indexing.RULES},
         carriers.RULES,
     )
-    plain = SPELLINGS.keys() - {*narrow.RULES, *corners.RULES, *indexing.RULES, *carriers.RULES}
+    plain = SPELLINGS.keys() - {op for rules in passes for op in rules if op not in _KEPT_WHOLE}
     return reduce(reword, passes, restore_originals(graph, opset, plain))
 
 

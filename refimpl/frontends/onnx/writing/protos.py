@@ -46,11 +46,13 @@ class GraphFiller:
 
     def _fill_node(self, node: onnx.NodeProto, step: Step) -> None:
         node.op_type, node.name = step.op_type, self._nodes.fresh(step.source or step.op_type)
-        node.input.extend(map(self.name, step.inputs))
+        node.input.extend(self.name(term) if term else "" for term in step.inputs)
         node.output.extend(self.name(term, step.op_type.lower()) for term in step.outputs)
         for name, value in step.attributes.items():
             if isinstance(value, Draft):
                 self.fill(node.attribute.add(name=name, type="GRAPH").g, value, name)
+            elif isinstance(value, onnx.AttributeProto):
+                node.attribute.append(value)
             else:
                 node.attribute.append(onnx.helper.make_attribute(name, value))
 

@@ -34,6 +34,7 @@ def _result(node: Any) -> TensorType:
 
 @spells(Check)
 def check(w: Writer, node: Any) -> list[View]:
+    """Guards are written last, when it is known which are needed."""
     return []
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from refimpl.errors import TruefoldError, UnsupportedError, locate
 from refimpl.frontends.onnx.writing.draft import Draft, Term
+from refimpl.frontends.onnx.writing.guards import guarded
 from refimpl.frontends.onnx.writing.sizes import SizeWriter
 from refimpl.frontends.onnx.writing.views import View, ViewWriter
 from refimpl.ir.graph import Graph, Node, Value
@@ -51,7 +52,8 @@ class Writer(ViewWriter):
                 locate(error, node.op.name, node.source)
                 raise
         self.draft.source = ""
-        return [self.whole(self.views[value]) for value in self.graph.results]
+        results = [self.whole(self.views[value]) for value in self.graph.results]
+        return guarded(self.graph, self.draft, self.sizes, results)
 
     def write_region(
         self, region: Graph, draft: Draft, operands: Sequence[View | Term]

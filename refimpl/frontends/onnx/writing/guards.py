@@ -1,0 +1,119 @@
+"""Checks as ONNX nodes. ONNX has no assertion, but an index that is out of range is an error.
+
+A graph's types, and so all that is written, hold only if its checks do. Each guard gathers from a
+table of one zero, at an index that is 0 just if its check holds. Every result then passes through
+a Gather at that zero, so no optimiser can drop the guard.
+"""
+
+from collections.abc import Hashable, Iterable, Sequence
+from functools import partial, reduce
+from itertools import combinations
+
+from refimpl.composites.convolution import Conv
+from refimpl.composites.quantisation import IntegerMatmul
+from refimpl.frontends.onnx.provenance import Provenance
+from refimpl.frontends.onnx.writing.draft import Draft, Term
+from refimpl.frontends.onnx.writing.matching import Producers, producers_of
+from refimpl.frontends.onnx.writing.sizes import SizeWriter
+from refimpl.ir import dims
+from refimpl.ir.graph import Graph, Node, Value
+from refimpl.ir.op import Check
+from refimpl.ir.types import INT64, Shape, TensorType
+from refimpl.ops.along_axes import ArgReduce, Matmul
+from refimpl.ops.movement import Broadcast, Concat
+from refimpl.ops.pointwise import Pointwise
+
+#: How the name of a guard starts. A runtime's error quotes the name.
+ASSUMES = "assumes "
+
+_INDEX = TensorType(INT64, ())
+#: Ops whose ONNX form refuses the sizes that they do.
+_ENFORCING = Matmul | IntegerMatmul | Conv | ArgReduce
+#: ONNX ops that are told no size and broadcast by themselves, so each finds the true sizes.
+_SIZE_FREE_NAMES = """Abs Add And Cast Ceil Clip Constant Cos Div Elu Equal Erf Exp Floor Gelu
+    Greater GreaterOrEqual Identity LeakyRelu Less LessOrEqual Log MatMul Max Min Mul Neg Not Or Pow
+    Reciprocal ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum Relu Sigmoid Sin Softmax Softplus
+    Sqrt Sub Sum Tanh Transpose Where Xor"""
+_SIZE_FREE = frozenset(_SIZE_FREE_NAMES.split())
+
+
+def guarded(graph: Graph, draft: Draft, sizes: SizeWriter, results: list[Term]) -> list[Term]:
+    """The written `results` of `graph`, such that computing one fails if a check does."""
+    zeros = [_guard(node, draft, sizes) for node in _unenforced(graph, draft)]
+    draft.source = ""
+    if not zeros:
+        return results
+    zero = reduce(partial(draft.emit, "Add", _INDEX), zeros)
+
+    def after_guards(x: Term) -> Term:
+        stack = draft.emit_along("Unsqueeze", TensorType(x.type.dtype, (1, *x.type.shape)), x, [0])
+        return draft.emit("Gather", x.type, stack, zero, axis=0)
+
+    return list(map(after_guards, results))
+
+
+def claim(check: Check) -> Hashable:
+    """What checks that say the same thing have in common."""
+    slack = check.right - check.left
+    return frozenset([slack, -slack]) if check.relation == "==" else slack
+
+
+def _unenforced(graph: Graph, draft: Draft) -> Sequence[Node]:
+    checks = {claim(node.op): node for node in graph.nodes if isinstance(node.op, Check)}
+    if not checks:
+        return []
+    producers = producers_of(graph)
+    for node in graph.nodes:
+        for check in _enforced_by(node, producers):
+            checks.pop(claim(check), None)
+    is_size_free = all(step.op_type in _SIZE_FREE for step in draft.steps)
+    return [node for node in checks.values() if not (is_size_free and _is_left_to_onnx(node))]
+
+
+def _enforced_by(node: Node, producers: Producers) -> Iterable[Check]:
+    """What must hold for the ONNX form of `node` to be valid."""
+
+    def own_shape(value: Value) -> Shape:
+        maker = producers.get(value)
+        return (maker.inputs[0] if maker and isinstance(maker.op, Broadcast) else value).type.shape
+
+    if isinstance(node.op, _ENFORCING):
+        return node.op.conditions(*(value.type for value in node.inputs))
+    if isinstance(node.op, Concat | Pointwise):
+        columns = enumerate(zip(*map(own_shape, node.inputs), strict=True))
+        return [
+            Check(a, "==", b, "")
+            for axis, sizes in columns
+            for a, b in combinations({*sizes} - {1}, 2)
+            if (axis != node.op.axis if isinstance(node.op, Concat) else _neither_stretches(a, b))
+        ]
+    return getattr(node.op, "requirements", ())  # which a restored ONNX node has
+
+
+def _neither_stretches(a: dims.Dim, b: dims.Dim) -> bool:
+    """Whether one is 1 only if the other is, so that they broadcast only if they are equal."""
+    return bool(dims.minimum(a, 2) == dims.minimum(b, 2))
+
+
+def _is_left_to_onnx(node: Node) -> bool:
+    """Whether the check is of two named sizes, in a model that never asked for a size.
+
+    A fixed size may be that of a constant, whose broadcast folding can remove.
+    """
+    check, source = node.op, node.source
+    assert isinstance(check, Check)
+    are_named = check.relation == "==" and all(map(dims.as_atom, (check.left, check.right)))
+    return are_named and isinstance(source, Provenance) and source.setting.op_types <= _SIZE_FREE
+
+
+def _guard(node: Node, draft: Draft, sizes: SizeWriter) -> Term:
+    check, draft.source = node.op, ""
+    assert isinstance(check, Check)
+    if check.relation == "==":
+        gap = draft.emit("Sub", _INDEX, sizes.scalar(check.left), sizes.scalar(check.right))
+        excess = draft.emit("Abs", _INDEX, gap)
+    else:
+        excess = sizes.scalar(dims.maximum(check.left - check.right, 0))
+    place = f", at {node.source}" if node.source else ""
+    draft.source = f"{ASSUMES}{check.left} {check.relation} {check.right}{place}"
+    return draft.emit("Gather", _INDEX, draft.integers([0]), excess, axis=0)

@@ -1,0 +1,207 @@
+"""Writing the ONNX node that some nodes came from, in their place.
+
+A node's provenance is only a hint, since passes may have changed anything. The call is read again
+on its own, as a pattern, and is written only for a value that is computed just as the pattern's.
+"""
+
+from collections import defaultdict
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any
+
+import onnx
+
+from refimpl.errors import TruefoldError
+from refimpl.frontends.onnx.provenance import Call, Provenance, Setting
+from refimpl.frontends.onnx.scopes import Scope
+from refimpl.frontends.onnx.writing.draft import Term
+from refimpl.frontends.onnx.writing.guards import claim
+from refimpl.frontends.onnx.writing.matching import (
+    Producers,
+    before_reshapes,
+    match,
+    producers_of,
+)
+from refimpl.frontends.onnx.writing.views import View
+from refimpl.frontends.onnx.writing.writer import Writer, spells
+from refimpl.frontends.shared.known import KnownValues
+from refimpl.ir.builder import Builder
+from refimpl.ir.dims import Dim, Symbol, as_atom, substitute
+from refimpl.ir.graph import Graph, Node, Value
+from refimpl.ir.op import Check, Op
+from refimpl.ir.types import TensorType
+from refimpl.ops.movement import Broadcast, Reshape
+from refimpl.ops.precision import narrows
+from refimpl.ops.sources import Constant
+from refimpl.passes.dead_code import remove_dead_code
+from refimpl.passes.folding import constant_fold
+from refimpl.passes.rewriting import map_regions
+from refimpl.tensor import Tensor, source
+
+#: Ops that seldom cost an ONNX node.
+_FREE = Constant | Reshape | Broadcast | Check
+
+
+class Original(Op, abstract=True):
+    """An ONNX node, on those of its operands that are not constants. Only the writer sees it."""
+
+    call: Call
+    #: The checks that only say which operands the node takes, and so are the runtime's business.
+    requirements: tuple[Check, ...]
+    name = "original"
+
+
+@spells(Original)
+def original(w: Writer, node: Any, *operands: View) -> Sequence[Term]:
+    call, passed = node.op.call, map(w.whole, operands)
+    inputs = [
+        w.draft.initializer(it) if isinstance(it, Constant) else it and next(passed)
+        for it in call.operands
+    ]
+    attributes = {it.name: it for it in map(onnx.AttributeProto.FromString, call.attributes)}
+    results = [value.type for value in node.outputs]
+    return w.draft.add((call, *inputs), call.op_type, results, inputs, attributes)
+
+
+def restore_originals(graph: Graph, opset: int, plain: Container[type[Op]]) -> Graph:
+    """`graph` with ONNX nodes where they fit. An op that is `plain` is one ONNX node anyway."""
+    return remove_dead_code(_Restorer(graph, opset, plain).restore(graph))
+
+
+@dataclass(frozen=True)
+class _Pattern:
+    graph: Graph
+    producers: Producers
+
+
+class _Restorer:
+    def __init__(self, main: Graph, opset: int, plain: Container[type[Op]]) -> None:
+        self._opset, self._plain = opset, plain
+        self._shapes = {value.name: value.type.shape for value in main.inputs}
+        self._pattern = cache(partial(_read_pattern, opset=opset))  # layers repeat
+
+    def restore(self, graph: Graph) -> Graph:
+        calls, producers = self._calls_worth_restoring(graph), producers_of(graph)
+        nodes: list[Node] = []
+        for node in graph.nodes:
+            op = map_regions(node, self.restore)
+            nodes.append(node if op is node.op else replace(node, op=op))
+            call = calls.get(id(node.source))
+            if call and not isinstance(node.op, Constant | Reshape):
+                for value in node.outputs:
+                    if restored := next(self._restorations(call, value, producers), None):
+                        # The node stays for its other results, if any are still read.
+                        others = (Value(it.type) if it is value else it for it in node.outputs)
+                        at = len(nodes) - 1
+                        nodes[at:] = [*restored, replace(nodes[at], outputs=tuple(others))]
+                        node = nodes[-1]
+        return replace(graph, nodes=tuple(nodes))
+
+    def _calls_worth_restoring(self, graph: Graph) -> dict[int, Call]:
+        """By the identity of their source, since two nodes may have one name."""
+        groups: dict[int, list[Any]] = defaultdict(list)
+        for node in graph.nodes:
+            if isinstance(node.source, Provenance) and not isinstance(node.op, _FREE):
+                groups[id(node.source)].append(node)
+        return {
+            key: self._with_current_sizes(first.source.call, first.source.setting)
+            for key, (first, *others) in groups.items()
+            if (others or type(first.op) not in self._plain)
+            and _means_the_same(first.source.call.op_type, first.source.setting.opset, self._opset)
+        }
+
+    def _with_current_sizes(self, call: Call, setting: Setting) -> Call:
+        """Some sizes may have been fixed since the model was read."""
+        sizes: dict[Symbol, Dim] = {
+            atom: now
+            for name, value in setting.inputs.items()
+            for then, now in zip(value.type.shape, self._shapes.get(name, ()), strict=False)
+            if then != now and isinstance(atom := as_atom(then), Symbol)
+        }
+        operands = (
+            TensorType(it.dtype, (substitute(size, sizes) for size in it.shape))
+            if isinstance(it, TensorType)
+            else it
+            for it in call.operands
+        )
+        return replace(call, operands=tuple(operands)) if sizes else call
+
+    def _restorations(self, call: Call, value: Value, producers: Producers) -> Iterator[list[Node]]:
+        """The ways to define `value` by the call. The graph may or may not have been folded."""
+        for pattern in filter(None, (self._pattern(call, folded) for folded in (True, False))):
+            for position, output in enumerate(pattern.graph.outputs):
+                root = before_reshapes(output, pattern.producers)
+                found = match([(root, value)], pattern.producers, producers)
+                if found and root in pattern.producers and found.keys() >= {*pattern.graph.inputs}:
+                    name = producers[value].source
+                    yield _call_nodes(call, pattern.graph, found, position, value, name)
+
+
+def _call_nodes(
+    call: Call, pattern: Graph, found: dict[Value, Value], position: int, value: Value, name: str
+) -> list[Node]:
+    """The call between reshapes, which cost nothing where the shapes already agree."""
+
+    def reshape(old: Value, new: Value) -> Node:
+        return Node(Reshape(new.type.shape), (old,), (new,), name)
+
+    before = [reshape(found[it], Value(it.type)) for it in pattern.inputs]
+    results = tuple(Value(it.type) for it in pattern.outputs)
+    node = Node(
+        Original(call, _requirements(pattern)), tuple(it.outputs[0] for it in before), results, name
+    )
+    return [*before, node, reshape(results[position], value)]
+
+
+def _requirements(pattern: Graph) -> tuple[Check, ...]:
+    """All checks but those of broadcasts, where ONNX would also take a size of 1."""
+    assumed = {
+        claim(check)
+        for node in pattern.nodes
+        if isinstance(node.op, Broadcast)
+        for check in node.op.conditions(node.inputs[0].type)
+    }
+    checks = (node.op for node in pattern.nodes if isinstance(node.op, Check))
+    return tuple(check for check in checks if claim(check) not in assumed)
+
+
+@cache
+def _means_the_same(op_type: str, read_at: int, written_at: int) -> bool:
+    if not onnx.defs.has(op_type, read_at):
+        return False
+    return (
+        len({onnx.defs.get_schema(op_type, it).since_version for it in (read_at, written_at)}) == 1
+    )
+
+
+def _read_pattern(call: Call, folded: bool, opset: int) -> _Pattern | None:
+    try:
+        graph = constant_fold(_read_call(call, opset)) if folded else _read_call(call, opset)
+    except TruefoldError:  # it needs the elements of an operand that was computed from sizes
+        return None
+    # The ONNX node would not define sizes, draw our random numbers or round its operands.
+    rounds = any(narrows(getattr(node.op, "precision", "ieee")) for node in graph.walk())
+    if graph.bound_symbols or graph.state or rounds or len(graph.outputs) != call.output_count:
+        return None
+    return _Pattern(graph, producers_of(graph))
+
+
+def _read_call(call: Call, opset: int) -> Graph:
+    builder = Builder()
+    arguments = {
+        f"x{at}": source(builder, it)
+        if isinstance(it, Constant)
+        else Tensor(builder, builder.input(f"x{at}", it))
+        for at, it in enumerate(call.operands)
+        if it is not None
+    }
+    node = onnx.NodeProto(
+        op_type=call.op_type,
+        input=["" if it is None else f"x{at}" for at, it in enumerate(call.operands)],
+        output=[f"y{at}" for at in range(call.output_count)],
+        attribute=map(onnx.AttributeProto.FromString, call.attributes),
+    )
+    alone = onnx.GraphProto(node=[node], output=[{"name": name} for name in node.output])
+    results = Scope(builder, KnownValues(builder), {}, {"": opset}).read_graph(alone, arguments)
+    return builder.finish([it.value for it in results if isinstance(it, Tensor)])
