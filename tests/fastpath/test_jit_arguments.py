@@ -167,6 +167,7 @@ def write_through_a_reshape(a, b):
         lambda a, b: a @ b if a.shape == b.shape else np.concatenate([a, b]),
         lambda a, b: (a.reshape(-1, 2), b[2], np.zeros(b.shape[0] - 1) + b.size),
         lambda a, b: np.pad(a, (0, a.shape[0] % 2), "wrap") if a.size else b,
+        lambda a, b: a * str(a.shape).count("3"),
         write_through_a_reshape,
     ],
 )

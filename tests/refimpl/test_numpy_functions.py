@@ -60,7 +60,7 @@ np.cumsum(x, 1), np.cumprod(v), np.cumulative_sum(x, axis=1, include_initial=Tru
 np.cumulative_prod(v), np.nancumsum(h, 0), np.nancumprod(h, 1), np.nansum(h), np.nanprod(h, 1)
 np.nanmax(h, 1), np.nanmin(h), np.nanargmax(h, 0), np.nanargmin(h), np.nanmean(h, 1)
 np.nanvar(h, 1), np.nanstd(h, 0, ddof=1, keepdims=True), np.nanmedian(h, 1), np.nanmedian(h)
-np.median(x, (0, 2), keepdims=True), np.median(v), np.median(h, 1), np.median(m, 0)
+np.median(x, (0, 2), keepdims=True), np.median(v), np.median(h, 1), np.median(x[:, 3:], 1)
 np.quantile(x, 0.3), np.quantile(x, [0, 0.55, 1], 1, keepdims=True), np.quantile(h, i / 3, 1)
 [np.percentile(x, [15, 50], 2, method=it) for it in ("lower", "higher", "nearest", "midpoint")]
 np.nanquantile(h, [0.2, 0.9], 0), np.nanpercentile(h[:3], 40, 1), np.percentile(v, 90)

@@ -10,14 +10,10 @@ from refimpl.frontends.numpy.recording import Recording
 from refimpl.frontends.numpy.sizes import as_size, present
 from refimpl.frontends.numpy.tracer import Tracer, implements
 from refimpl.frontends.numpy.views import moveaxis, traced
-from refimpl.ir import dims
+from refimpl.frontends.shared.padding import extended
 from refimpl.ir.dims import Dim
 from refimpl.ir.op import Check, require
-from refimpl.ops.indexed import Gather
 from refimpl.ops.movement import Pad
-from refimpl.ops.pointwise import Rem
-from refimpl.ops.sources import Iota
-from refimpl.tensor import Tensor, apply, maximum, minimum, source
 
 _STATISTICS: dict[str, Any] = {"maximum": np.max, "minimum": np.min}
 _STATISTICS |= {"mean": np.mean, "median": np.median}
@@ -48,7 +44,7 @@ def pad(
         if width == (0, 0):
             continue
         if mode in ("edge", "reflect", "symmetric", "wrap") and reflect_type == "even":
-            x = x.then(Gather(axis), _sources(x, mode, axis, *width))
+            x = extended(x, mode, axis, *width)
         elif mode in ("constant", "linear_ramp", *_STATISTICS):
             rows = moveaxis(recording, Tracer.of(recording, x), axis, 0)
             first = _border(recording, mode, rows, width[0], options[0])
@@ -70,18 +66,6 @@ def _pairs(option: Any, rank: int) -> list[list[Any]]:
     fits = len(rows) in (1, rank) and all(len(row) in (1, 2) for row in rows)
     require(fits, f"{option!r} is not a pair for each of {rank} axes")
     return [[row[0], row[-1]] for row in (rows * rank)[:rank]]
-
-
-def _sources(x: Tensor, mode: str, axis: int, before: Dim, after: Dim) -> Tensor:
-    """For each position along the padded axis, the position that it is a copy of."""
-    size = x.shape[axis]
-    x.builder.emit_many(Check(1, "<=", size, "an empty axis cannot be extended"))
-    positions = source(x.builder, Iota(before + size + after))
-    if mode == "edge":
-        return minimum(maximum(positions - before, 0), size - 1)
-    period = {"wrap": size, "symmetric": 2 * size, "reflect": dims.maximum(2 * size - 2, 1)}[mode]
-    phase = apply(Rem(), positions + -before % period, period)
-    return phase if mode == "wrap" else minimum(phase, -phase + (period - int(mode == "symmetric")))
 
 
 def _border(recording: Recording, mode: str, rows: Any, width: Dim, option: Any) -> Any:

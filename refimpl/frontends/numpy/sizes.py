@@ -63,6 +63,8 @@ class Size(Number):
         self.dim = dim
 
     def __repr__(self) -> str:
+        if self.recording.sizes:  # the text of a shape may decide something, so `jit` fixes it
+            self.recording.refusal = self._error("the text of a size is needed")
         return f"<size {self.dim}>"
 
     def __neg__(self) -> Any:

@@ -119,6 +119,8 @@ def _median(
     skips_nan: bool, recording: Recording, a: Any, axis: Any = None, *, keepdims: Any = False
 ) -> Any:
     x: Any = traced(recording, a)
+    if x.type.size == 0:
+        return x.mean(axis, keepdims=keepdims)
     rows, last = _sorted_rows(x, axis, skips_nan)
     middle = np.take_along_axis(rows, np.concatenate([last // 2, (last + 1) // 2], -1), -1)
     result = np.where(last[..., 0] % 2, middle.mean(-1), middle[..., :1].mean(-1))
