@@ -20,6 +20,8 @@ LISTS = {
 WRONG_VALUES = "the values differ"
 #: Why the values of some cases differ. These cases still count as failures.
 EXPLANATIONS = {
+    "averagepool_3d.*pad_is_1_ceil": "it counts the overhang of ceil mode; ONNX Runtime does not",
+    "dft_inverse": "it expects a rounding error of 2e-7 where the answer is 0",
     "bernoulli|training_dropout": "it expects the numbers of NumPy's own generator",
     "logsoftmax_small_log_probability.*expanded": (
         "the expanded graph rounds 1 + tiny to 1, in onnx.reference too"

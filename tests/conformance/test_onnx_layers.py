@@ -145,6 +145,11 @@ def model_and_inputs(opset, operands, body):
     }
 
 
+def through_text(model):
+    """The graph without its memory of ONNX's nodes, so that the writer must spell every op."""
+    return refimpl.parse(str(refimpl.from_onnx(model)))
+
+
 def in_onnx_runtime(model, inputs):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
@@ -159,8 +164,8 @@ def assert_close(found, expected):
 @each_case
 def test_reading_printing_and_writing_agree_with_onnx_runtime(case):
     model, inputs = model_and_inputs(*case)
-    graph, expected = refimpl.from_onnx(model), in_onnx_runtime(model, inputs)
-    assert_close(refimpl.run(refimpl.parse(str(graph)), **inputs), expected)
+    graph, expected = through_text(model), in_onnx_runtime(model, inputs)
+    assert_close(refimpl.run(graph, **inputs), expected)
     assert_close(in_onnx_runtime(refimpl.to_onnx(graph), inputs), expected)
 
 
@@ -187,7 +192,7 @@ def test_compiled_code_agrees_with_onnx_runtime(case):
 )
 def test_a_layer_is_written_as_the_one_node_that_it_was(opset, operands, op):
     model, _ = model_and_inputs(opset, operands, f"y = {op}")
-    written = refimpl.to_onnx(refimpl.from_onnx(model))
+    written = refimpl.to_onnx(through_text(model))
     assert [node.op_type for node in written.graph.node] == [model.graph.node[0].op_type]
 
 

@@ -8,6 +8,7 @@ from refimpl.errors import LoadError
 from refimpl.frontends.onnx import data_shapes
 from refimpl.frontends.onnx.converters import Context, converts, scalar
 from refimpl.frontends.shared import arithmetic, shapes
+from refimpl.frontends.shared.padding import extended
 from refimpl.frontends.shared.shapes import normal_axes, normal_axis, positions_along, take_slice
 from refimpl.ir import dims
 from refimpl.ir.dims import Dim
@@ -18,7 +19,7 @@ from refimpl.ops.along_axes import Argsort
 from refimpl.ops.indexed import Gather, Scatter
 from refimpl.ops.movement import Pad, Slice
 from refimpl.ops.sources import Iota
-from refimpl.tensor import Tensor, broadcast, maximum, minimum, source, where
+from refimpl.tensor import Tensor, broadcast, source, where
 
 
 def _as_indices(indices: Tensor) -> Tensor:
@@ -220,10 +221,9 @@ def pad(
         filler = x.scalar(value) if fill is None or fill.type.size == 0 else scalar(fill)
         return _crop(x.then(Pad(*added), filler), *cropped)
     x = _crop(x, *cropped)
-    for axis, (size, first, last) in enumerate(zip(x.shape, *added, strict=True)):
+    for axis, (first, last) in enumerate(zip(*added, strict=True)):
         if (first, last) != (0, 0):
-            positions = source(x.builder, Iota(first + size + last)) - first
-            x = x.then(Gather(axis), _folded_inside(positions, size, mode))
+            x = extended(x, mode, axis, first, last)
     return x
 
 
@@ -232,14 +232,3 @@ def _crop(x: Tensor, before: Shape, after: Shape) -> Tensor:
     for size in sizes:
         x.builder.emit_many(Check(0, "<=", size, "its pads leave a negative size"))
     return x if sizes == x.shape else x.then(Slice(before, (1,) * x.rank, sizes))
-
-
-def _folded_inside(positions: Tensor, size: Dim, mode: str) -> Tensor:
-    """The position on an axis that each position beyond its ends repeats."""
-    if mode == "edge":
-        return minimum(maximum(positions, 0), size - 1)
-    if mode == "wrap":
-        return _modulo(positions, size)
-    period = 2 * (size - 1)
-    phase = _modulo(positions, period)
-    return minimum(phase, -phase + period)

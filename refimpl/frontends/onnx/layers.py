@@ -30,10 +30,6 @@ def _hardmax(x: Tensor, axis: int) -> Tensor:
     return shapes.positions_along(x, axis).equals(x.then(ArgReduce("max", axis))).astype(x.dtype)
 
 
-def _hardmax(x: Tensor, axis: int) -> Tensor:
-    return shapes.positions_along(x, axis).equals(x.then(ArgReduce("max", axis))).astype(x.dtype)
-
-
 def _normalised(
     function: Callable[[Tensor, int], Tensor],
     context: Context,
@@ -49,7 +45,6 @@ def _normalised(
 
 
 CONVERTERS["Softmax"] = partial(_normalised, lambda x, axis: x.then(Softmax(axis)))
-CONVERTERS["Hardmax"] = partial(_normalised, _hardmax)
 CONVERTERS["Hardmax"] = partial(_normalised, _hardmax)
 CONVERTERS["LogSoftmax"] = partial(_normalised, _log_softmax)
 

@@ -76,7 +76,7 @@ def resize(
     nearest_mode: str = "round_prefer_floor",
 ) -> Tensor:
     if context.opset < 11 and roi is not None:  # then the scales came second
-        return upsample(context, x, roi, mode=mode)  # type: ignore[no-any-return]
+        return upsample(context, x, roi, mode=mode)
     chosen = normal_axes(axes, x.rank)
     old = [x.shape[axis] for axis in chosen]
     if sizes is not None and sizes.type.size != 0:

@@ -15,6 +15,7 @@ from refimpl.frontends.onnx.writing.draft import Term
 from refimpl.frontends.onnx.writing.rewording import Rules
 from refimpl.frontends.onnx.writing.views import View
 from refimpl.frontends.onnx.writing.writer import Writer, spells
+from refimpl.ir.dims import never_negative
 from refimpl.ir.graph import Node, Value
 from refimpl.ir.op import Op
 from refimpl.ir.types import FLOAT16, FLOAT32, TensorType
@@ -73,7 +74,7 @@ def _pool(op_type: str, dilated_since: int, op: Pool, x: Operand) -> Form | None
     pads = op.before + op.after
     if not all_fixed(pads + op.window) or x.type.rank > 5:
         return None
-    if any(pad >= size for pad, size in zip(pads, op.window * 2, strict=True)):
+    if any(never_negative(pad - size) for pad, size in zip(pads, op.window * 2, strict=True)):
         return None  # runtimes refuse it
     attributes = {"kernel_shape": op.window, "strides": op.strides, "pads": pads}
     if max(op.dilations) == 1:
