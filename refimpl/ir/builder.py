@@ -88,10 +88,12 @@ class Builder:
     def _append(
         self, op: Op, inputs: Sequence[Value], types: Sequence[TensorType]
     ) -> tuple[Value, ...]:
-        require(len(self.nodes) < MAX_NODES, f"the graph is past the limit of {MAX_NODES:,} nodes")
+        if len(self.nodes) >= MAX_NODES:
+            raise GraphError(f"the graph is past the limit of {MAX_NODES:,} nodes")
         node = Node(op, tuple(inputs), tuple(map(Value, types)), self.source, self.origin)
         self.nodes.append(node)
-        self.producers.update(dict.fromkeys(node.outputs, node))
+        for value in node.outputs:
+            self.producers[value] = node
         return node.outputs
 
     def finish(

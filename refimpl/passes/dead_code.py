@@ -11,7 +11,7 @@ def remove_dead_code(graph: Graph) -> Graph:
     needed = set(graph.results)
     kept: list[Node] = []
     for node in reversed(graph.nodes):
-        if node.has_effect or not needed.isdisjoint(node.outputs):
+        if not needed.isdisjoint(node.outputs) or node.has_effect:
             needed.update(node.inputs)
             op = map_regions(node, remove_dead_code)
             kept.append(node if op is node.op else dataclasses.replace(node, op=op))

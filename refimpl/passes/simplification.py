@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -57,7 +58,7 @@ class Simplifier(Rewriter):
     def emit_many(self, op: Op, inputs: Sequence[Value]) -> Sequence[Value]:
         key = (op, *inputs)
         if key not in self._emitted:
-            attempts = (rule(self, op, *inputs) for kind, rule in RULES if isinstance(op, kind))
+            attempts = (rule(self, op, *inputs) for rule in _rules_for(type(op)))
             replacement = next(filter(None, attempts), None)
             self._emitted[key] = (
                 [replacement] if replacement else self.builder.emit_many(op, inputs)
@@ -77,6 +78,11 @@ class Simplifier(Rewriter):
         if not node or value.type.size != 1:
             return False
         return node.op.value.tobytes() == np.array(number).astype(value.type.dtype).tobytes()
+
+
+@cache
+def _rules_for(record: type) -> list[Callable[..., Value | None]]:
+    return [rule for kind, rule in RULES if issubclass(record, kind)]
 
 
 def _changes_nothing(s: Simplifier, op: Any, x: Value, *others: Value) -> Value | None:

@@ -13,7 +13,7 @@ import onnx
 
 from refimpl.errors import LoadError, TruefoldError, UnsupportedError, locate
 from refimpl.frontends.onnx import schemas
-from refimpl.frontends.onnx.converters import CONVERTERS, Context, Item, array_from_onnx
+from refimpl.frontends.onnx.converters import CONVERTERS, Context, Converter, Item, array_from_onnx
 from refimpl.frontends.onnx.provenance import Setting, with_provenance
 from refimpl.frontends.shared.known import KnownValues
 from refimpl.ir.builder import Builder
@@ -23,7 +23,6 @@ from refimpl.ops.sources import Constant
 from refimpl.tensor import Tensor, source
 
 Functions = Mapping[tuple[str, str], onnx.FunctionProto]
-_signature = cache(inspect.signature)
 
 
 def local_functions(model: onnx.ModelProto) -> Functions:
@@ -107,7 +106,7 @@ class Scope:
         )
         attributes = {it.name: self._attribute(it) for it in node.attribute}
         try:
-            _signature(converter).bind(context, *inputs, **attributes)
+            _bind(converter, len(inputs), tuple(attributes))
         except TypeError as error:
             raise UnsupportedError(f"this form of the op is not supported: {error}") from None
         results = converter(context, *inputs, **attributes)
@@ -138,6 +137,12 @@ class Scope:
         if isinstance(value, onnx.TensorProto):
             return array_from_onnx(value)
         return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+@cache
+def _bind(converter: Converter, input_count: int, attributes: tuple[str, ...]) -> None:
+    """Raises TypeError unless the converter takes a context and these. Forms repeat."""
+    inspect.signature(converter).bind(None, *range(input_count), **dict.fromkeys(attributes))
 
 
 def _require_possible(node: onnx.NodeProto, results: Sequence[Item]) -> None:

@@ -21,13 +21,16 @@ Rules = Mapping[type[Op], Callable[..., Tensor | None]]
 
 def reword(graph: Graph, rules: Rules) -> Graph:
     """Few nodes change, so the others keep their values and skip their type rules."""
+    if not any(type(node.op) in rules for node in graph.walk()):
+        return graph
     builder, replaced = Builder(), dict[Value, Value]()
 
     def current(value: Value) -> Value:
         return replaced.get(value, value)
 
     for node in graph.nodes:
-        builder.source, inputs = node.source, tuple(map(current, node.inputs))
+        builder.source = node.source
+        inputs = tuple(map(current, node.inputs)) if replaced else node.inputs
         rule = rules.get(type(node.op))
         if rule and (result := rule(node.op, *(Tensor(builder, it) for it in inputs))):
             replaced[node.outputs[0]] = result.value
@@ -35,7 +38,8 @@ def reword(graph: Graph, rules: Rules) -> Graph:
         op = map_regions(node, lambda region: reword(region, rules))
         is_same = op is node.op and inputs == node.inputs
         builder.nodes.append(node if is_same else replace(node, op=op, inputs=inputs))
-        builder.producers.update(dict.fromkeys(node.outputs, builder.nodes[-1]))
+        for value in node.outputs:
+            builder.producers[value] = builder.nodes[-1]
     return replace(
         graph,
         nodes=tuple(builder.nodes),
