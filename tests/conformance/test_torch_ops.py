@@ -22,18 +22,19 @@ LAYERS = """
     pad.replicate pixel_shuffle prelu relu rms_norm scaled_dot_product_attention silu softplus
 """
 FUNCTIONS = """
-    abs acos acosh add addmm all amax amin any arange argmax argmin as_strided asin asinh atan
-    atan2 atanh baddbmm bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift
+    abs acos acosh add addmm all amax amin any arange argmax argmin as_strided asin asinh atan atan2
+    atanh baddbmm bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift
     bitwise_xor bmm cat ceil chunk clamp clone constant_pad_nd copysign cos cosh cumprod cumsum
     diagonal div.floor_rounding div.no_rounding_mode div.trunc_rounding einsum eq erf erfc exp exp2
     expand expm1 flip floor floor_divide fmod full_like gather ge gt index_add index_put
-    index_select isinf isnan le log log10 log1p log2 log_softmax logical_and logical_not logical_or
-    logical_xor logsumexp lt masked_fill masked_scatter matmul max.reduction_with_dim maximum mean
-    min.reduction_with_dim minimum mm mul native_layer_norm ne neg permute pow prod reciprocal
-    remainder repeat reshape roll round rsqrt scatter scatter_add scatter_reduce.amax
-    scatter_reduce.amin scatter_reduce.mean scatter_reduce.prod scatter_reduce.sum select
-    select_scatter sigmoid sign signbit sin sinh slice slice_scatter softmax sort split sqrt squeeze
-    stack std sub sum tan tanh topk transpose tril triu trunc unfold unsqueeze var var_mean where
+    index_select isinf isnan le linalg.vector_norm log log10 log1p log2 log_softmax logical_and
+    logical_not logical_or logical_xor logsumexp lt masked_fill masked_scatter masked_select matmul
+    max.reduction_with_dim maximum mean min.reduction_with_dim minimum mm mul native_layer_norm ne
+    neg nonzero permute pow prod reciprocal remainder repeat reshape roll round round.decimals_3
+    round.decimals_neg_3 rsqrt scatter scatter_add scatter_reduce.amax scatter_reduce.amin
+    scatter_reduce.mean scatter_reduce.prod scatter_reduce.sum select select_scatter sigmoid sign
+    signbit sin sinh slice slice_scatter softmax sort split sqrt squeeze stack std sub sum tan tanh
+    topk transpose tril triu trunc unfold unsqueeze var var_mean where
 """
 CLAIMED = FUNCTIONS.split() + [f"nn.functional.{name}" for name in LAYERS.split()]
 DTYPES = [torch.float32, torch.int64, torch.bool]
@@ -46,20 +47,29 @@ def op_infos():
     return {info.full_name: info for info in op_db}
 
 
+def is_claimed(name, sample):
+    is_integer_average = "avg_pool" in name and not sample.input.is_floating_point()
+    is_random_or_renormed = sample.kwargs.get("dropout_p") or sample.kwargs.get("max_norm")
+    return not is_integer_average and not is_random_or_renormed
+
+
 def samples_of(name):
     info = op_infos()[name]
     dtypes = [dtype for dtype in DTYPES if info.supports_dtype(dtype, "cpu")]
     samples = [it for dtype in dtypes for it in info.sample_inputs("cpu", dtype)]
-    return [it for it in samples if not it.kwargs.get("dropout_p")]
+    return [it for it in samples if is_claimed(name, it)]
 
 
-class Sample(torch.nn.Module):
-    """A sample's call, as a function of its tensors."""
+class Calls(torch.nn.Module):
+    """Many samples as one function of their tensors, since each export has a fixed cost."""
 
-    def __init__(self, name, sample):
+    def __init__(self, name, samples):
         super().__init__()
         self.op = op_infos()[name].op
-        self.leaves, self.tree = pytree.tree_flatten(((sample.input, *sample.args), sample.kwargs))
+        calls = [((it.input, *it.args), it.kwargs) for it in samples]
+        self.leaves, self.tree = pytree.tree_flatten(calls)
+        # PyTorch leaves the order of ties open, so only the values of these can be compared.
+        self.kept = 1 if name == "topk" else None
 
     def tensors(self):
         return tuple(it.detach().clone() for it in self.leaves if torch.is_tensor(it))
@@ -67,18 +77,16 @@ class Sample(torch.nn.Module):
     def forward(self, *tensors):
         given = iter(tensors)
         leaves = [next(given) if torch.is_tensor(it) else it for it in self.leaves]
-        arguments, named = pytree.tree_unflatten(leaves, self.tree)
-        return pytree.tree_leaves(self.op(*arguments, **named))
+        calls = pytree.tree_unflatten(leaves, self.tree)
+        results = [self.op(*arguments, **named) for arguments, named in calls]
+        return [leaf for it in results for leaf in pytree.tree_leaves(it)[: self.kept]]
 
 
-def check(name, sample):
-    call = Sample(name, sample)
-    graph = refimpl.from_torch(torch.export.export(call, call.tensors()))
-    actual = [*map(array_to_torch, refimpl.run(graph, *map(array_from_torch, call.tensors())))]
-    expected = call(*call.tensors())
-    if name in ("sort", "topk") and not sample.kwargs.get("stable"):
-        actual, expected = actual[:1], expected[:1]  # PyTorch leaves the order of ties open
-    for ours, theirs in zip(actual, expected, strict=True):
+def check(name, samples):
+    calls = Calls(name, samples)
+    graph = refimpl.from_torch(torch.export.export(calls, calls.tensors()))
+    actual = map(array_to_torch, refimpl.run(graph, *map(array_from_torch, calls.tensors())))
+    for ours, theirs in zip(actual, calls(*calls.tensors()), strict=True):
         # PyTorch sums in float32, so its own error grows with its largest terms.
         largest = float(theirs.double().nan_to_num(0, 0, 0).abs().max()) if theirs.numel() else 0
         close = {"rtol": 1e-5, "atol": 1e-5 * max(largest, 1)}
@@ -86,13 +94,14 @@ def check(name, sample):
         torch.testing.assert_close(ours, theirs, equal_nan=True, **tolerance)
 
 
-@pytest.mark.parametrize("name", random.Random(0).sample(CLAIMED, 25))
+@pytest.mark.parametrize("name", random.Random(0).sample(CLAIMED, 20))
 def test_a_seeded_sample(name):
-    check(name, random.Random(name).choice(samples_of(name)))
+    check(name, random.Random(name).choices(samples_of(name), k=4))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CLAIMED)
 def test_every_sample(name):
-    for sample in samples_of(name):
-        check(name, sample)
+    samples = samples_of(name)
+    for start in range(0, len(samples), 60):
+        check(name, samples[start : start + 60])

@@ -107,6 +107,23 @@ def test_branches_and_loops():
     torch.testing.assert_close(run(graph, -torch.ones(3))[0], torch.full((3,), 64.0))
 
 
+def test_a_scan_stacks_its_rows():
+    from torch._higher_order_ops import scan
+
+    x = torch.randn(4, 3)
+    graph = read(lambda x: scan(lambda total, row: (total + row, total + row), x[0] * 0, x), x)
+    torch.testing.assert_close(run(graph, x), (x.sum(0), x.cumsum(0)))
+
+
+def test_masks_and_items_follow_the_data():
+    def chosen(x):
+        return x[x > 0] * x.sum().item(), x[x[:, 0] > 0].sum(0)
+
+    graph = read(chosen, torch.randn(4, 3))
+    for x in torch.randn(4, 3), -torch.ones(4, 3):
+        torch.testing.assert_close(run(graph, x), chosen(x))
+
+
 def test_every_unsupported_op_is_named_at_once():
     with pytest.raises(
         refimpl.UnsupportedError, match=r"aten.digamma \(at test_torch.*aten.lgamma"

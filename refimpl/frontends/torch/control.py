@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from refimpl.errors import UnsupportedError
-from refimpl.frontends.shared.regions import OpenRegion, close_regions, record_region
 from refimpl.frontends.torch.converters import Call, converts
 from refimpl.ir.graph import Value
 from refimpl.ir.op import Op
 from refimpl.ir.types import BOOL, TensorType
 from refimpl.ops.control import If, Scan, While
+from refimpl.passes.regions import OpenRegion, close_regions, record_region
 from refimpl.tensor import Tensor
 
 Subgraph = Callable[..., list[Any]]

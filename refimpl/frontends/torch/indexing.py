@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from refimpl.errors import UnsupportedError
+from refimpl.frontends.shared import data_sizes
 from refimpl.frontends.shared.arithmetic import divide_and_remainder, full_like
-from refimpl.frontends.shared.shapes import positions_along
+from refimpl.frontends.shared.shapes import concatenate, positions_along, take_slice
 from refimpl.frontends.torch.converters import Call, along, converts
 from refimpl.ir.dims import Dim
+from refimpl.ir.op import require
 from refimpl.ir.types import BOOL, INT64, is_float
 from refimpl.ops.along_axes import Cumulate
 from refimpl.ops.combining import identity
@@ -78,21 +79,47 @@ def scatter_add(call: Call, x: Tensor, dim: int, index: Tensor, new: Tensor) -> 
     return scatter(call, x, dim, index, new, "add")
 
 
-def _advanced(rank: int, indices: list[Tensor | None]) -> tuple[list[int], int, list[Tensor]]:
+@converts("nonzero")
+def nonzero(call: Call, x: Tensor) -> Tensor:
+    columns = [it.reshape((*it.shape, 1)) for it in data_sizes.nonzero(along(x, 0)[0])]
+    positions = take_slice(concatenate(columns, 1), 1, 0, x.rank)
+    call.symbols.learn(call.node.meta["val"], positions.shape)
+    return positions
+
+
+def _without_masks(x: Tensor, indices: list[Tensor | None]) -> list[Tensor | None]:
+    """A mask stands for the positions of its true elements, along as many axes as it has."""
+    plain: list[Tensor | None] = []
+    for it in indices:
+        if it is None or it.dtype.kind == "i":
+            plain.append(it)
+        else:
+            require(it.rank, "a scalar mask is not supported")
+            plain += data_sizes.nonzero(it.broadcast_to(x.shape[len(plain) :][: it.rank]))
+    return plain
+
+
+def _advanced(x: Tensor, indices: list[Tensor | None]) -> tuple[list[int], int, list[Tensor]]:
     """An order of axes in which the indexed ones are together, the first of those, and indices."""
-    given = {axis: it for axis, it in enumerate(indices) if it is not None}
-    if any(it.dtype.kind != "i" for it in given.values()):
-        raise UnsupportedError("a mask chooses a number of elements that depends on data")
+    given = {axis: it for axis, it in enumerate(_without_masks(x, indices)) if it is not None}
     chosen = broadcast(*(it.astype(INT64) for it in given.values()))
     if max(given) - min(given) < len(given):
-        return list(range(rank)), min(given), chosen
-    return [*given, *(axis for axis in range(rank) if axis not in given)], 0, chosen
+        return list(range(x.rank)), min(given), chosen
+    return [*given, *(axis for axis in range(x.rank) if axis not in given)], 0, chosen
 
 
 @converts("index.Tensor _unsafe_index.Tensor")
 def index(call: Call, x: Tensor, indices: list[Tensor | None]) -> Tensor:
-    order, first, chosen = _advanced(x.rank, indices)
-    return x.transpose(order).then(Gather(first), *chosen)
+    order, first, chosen = _advanced(x, indices)
+    result = x.transpose(order).then(Gather(first), *chosen)
+    call.symbols.learn(call.node.meta["val"], result.shape)
+    return result
+
+
+@converts("masked_select")
+def masked_select(call: Call, x: Tensor, mask: Tensor) -> Tensor:
+    x, mask = (it.reshape([it.type.size]) for it in broadcast(x, mask))
+    return index(call, x, [mask])
 
 
 @converts("index_put _unsafe_index_put")
@@ -103,7 +130,7 @@ def index_put(call: Call, x: Tensor, indices: list[Any], new: Tensor, accumulate
     if mask is not None and mask.dtype == BOOL and not any(skipped) and not new.rank:
         mask = mask.reshape(mask.shape + (1,) * (x.rank - len(skipped) - mask.rank))
         return where(mask, (x | new if x.dtype == BOOL else x + new) if accumulate else new, x)
-    order, first, chosen = _advanced(x.rank, indices)
+    order, first, chosen = _advanced(x, indices)
     op = Scatter(first, ("max" if x.dtype == BOOL else "add") if accumulate else "set")
     x = x.transpose(order)
     shape = op.selection_type(x.type, [it.type for it in chosen]).shape

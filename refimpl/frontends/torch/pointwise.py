@@ -119,7 +119,7 @@ _ON_NUMBERS: Mapping[str, Function] = {
     "sym_sqrt _sym_sqrt": _op(pointwise.Sqrt),
 }
 _NUMBER_DTYPES = {torch.SymBool: BOOL, torch.SymInt: INT64, torch.SymFloat: FLOAT64}
-_NUMBER_DTYPES |= {bool: BOOL, int: INT64, float: FLOAT64}  # type: ignore[arg-type]
+_NUMBER_DTYPES |= {bool: BOOL, int: INT64, float: FLOAT64}
 
 
 def _arithmetic(function: Function) -> Function:
@@ -190,6 +190,14 @@ def divide(call: Call, x: Any, y: Any, rounding: str | None) -> Tensor:
 def power(call: Call, x: Any, exponent: Any) -> Tensor:
     is_number = isinstance(exponent, int | float)
     return raised(call.promoted(x), exponent if is_number else call.promoted(exponent))
+
+
+@converts("round.decimals")
+def round_to_decimals(call: Call, x: Tensor, decimals: int) -> Tensor:
+    x, unit = call.promoted(x), 10.0 ** abs(decimals)
+    if decimals < 0:
+        return (x / unit).then(pointwise.Rint()) * unit
+    return (x * unit).then(pointwise.Rint()) / unit
 
 
 @converts("clamp clamp.Tensor hardtanh")

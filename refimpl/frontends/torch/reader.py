@@ -40,7 +40,7 @@ _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 def decompositions() -> dict[Any, Any]:
     """PyTorch's own rules for reaching Core ATen, less those for ops that we convert whole."""
     others = [getattr(torch.ops.aten, name) for name in _ALSO_DECOMPOSED.split()]
-    table = get_decompositions(others) | dict(torch.export.default_decompositions().items())
+    table = get_decompositions(others) | torch.export.default_decompositions().materialize()
     return {op: rule for op, rule in table.items() if op_name(op) not in CONVERTERS}
 
 

@@ -11,7 +11,7 @@ from refimpl.errors import UnsupportedError
 from refimpl.frontends.torch.arrays import dtype_from_torch
 from refimpl.ir import dims
 from refimpl.ir.dims import Dim
-from refimpl.ir.types import TensorType
+from refimpl.ir.types import Shape, TensorType
 
 _FUNCTIONS: Mapping[str, Callable[[Any, Any], Dim]] = {
     "Add": operator.add,
@@ -30,9 +30,13 @@ class Symbols(dict[Any, Dim]):
 
     def declare(self, tensor: torch.Tensor) -> None:
         """Name the symbols that are whole axes of an input."""
-        for size in tensor.shape:
+        self.learn(tensor, tuple(dims.symbol(str(size)) for size in tensor.shape))
+
+    def learn(self, tensor: torch.Tensor, shape: Shape) -> None:
+        """Take `shape` for those axes of `tensor` that are new symbols."""
+        for size, ours in zip(tensor.shape, shape, strict=False):
             if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
-                self.setdefault(size.node.expr, dims.symbol(size.node.expr.name))
+                self.setdefault(size.node.expr, ours)
 
     def size_of(self, size: Any) -> Dim:
         """`size` is an integer, a `SymInt` or a SymPy expression."""

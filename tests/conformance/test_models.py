@@ -1,0 +1,147 @@
+"""Public models against eager PyTorch, by every route into truefold and on both executors."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from torch.export import Dim, export
+
+import fastpath
+import refimpl
+
+pytestmark = [pytest.mark.slow, pytest.mark.download]
+
+GPT = "distilbert/distilgpt2"
+EXECUTORS = {"reference": refimpl.Interpreter, "fastpath": fastpath.compile}
+
+
+def picture():
+    return {"pixel_values": torch.randn(1, 3, 224, 224)}
+
+
+def text():
+    padded = torch.arange(12) < torch.tensor([[12], [7]])
+    return {"input_ids": torch.randint(1000, (2, 12)), "attention_mask": padded.long()}
+
+
+def translation():
+    return text() | {"decoder_input_ids": torch.randint(1000, (2, 5))}
+
+
+#: For each model, its class in `transformers` and its inputs.
+MODELS = {
+    "microsoft/resnet-50": ("AutoModelForImageClassification", picture),
+    GPT: ("AutoModelForCausalLM", text),
+    "sentence-transformers/all-MiniLM-L6-v2": ("AutoModel", text),
+    "facebook/dinov2-small": ("AutoModel", picture),
+    "google-t5/t5-small": ("AutoModelForSeq2SeqLM", translation),
+}
+BY_EVERY_ROUTE = list(MODELS)[:2]
+
+
+def download(kind, name):
+    import transformers
+
+    try:
+        return getattr(transformers, kind).from_pretrained(name)
+    except OSError as error:
+        pytest.skip(f"{name} cannot be downloaded: {error}")
+
+
+class FirstOutput(torch.nn.Module):
+    def __init__(self, model, names):
+        super().__init__()
+        self.model, self.names = model, names
+        model.config.use_cache = False
+
+    def forward(self, *tensors):
+        return self.model(**dict(zip(self.names, tensors, strict=True)))[0]
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+@cache
+def case(name):
+    """The model, its inputs, and what PyTorch makes of them."""
+    torch.manual_seed(0)
+    kind, make_inputs = MODELS[name]
+    inputs = make_inputs()
+    model = FirstOutput(download(kind, name), list(inputs)).eval()
+    return model, tuple(inputs.values()), model(*inputs.values()).numpy()
+
+
+def assert_agrees(actual, expected):
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    error = np.abs(actual - expected).max() / np.abs(expected).max()
+    print(f"error {error:.1e}")
+    assert error <= 1e-4
+
+
+@pytest.mark.parametrize("executor", EXECUTORS)
+@pytest.mark.parametrize("name", MODELS)
+def test_from_torch(name, executor):
+    model, inputs, expected = case(name)
+    program = EXECUTORS[executor](refimpl.from_torch(export(model, inputs)))
+    assert_agrees(program(*(it.numpy() for it in inputs))[0], expected)
+
+
+@pytest.mark.parametrize("executor", EXECUTORS)
+@pytest.mark.parametrize("name", BY_EVERY_ROUTE)
+def test_torch_compile(name, executor):
+    model, inputs, expected = case(name)
+    torch.compiler.reset()
+    options = {"backend": executor}
+    compiled = torch.compile(model, backend="truefold", fullgraph=True, options=options)
+    assert_agrees(compiled(*inputs).numpy(), expected)
+
+
+@pytest.mark.parametrize("optimize", [False, True])
+@pytest.mark.parametrize("name", BY_EVERY_ROUTE)
+def test_onnx(name, optimize):
+    model, inputs, expected = case(name)
+    exported = torch.onnx.export(model, inputs, optimize=optimize, verbose=False)
+    graph = refimpl.from_onnx(exported.model_proto)
+    for executor in EXECUTORS.values():
+        assert_agrees(executor(graph)(*(it.numpy() for it in inputs))[0], expected)
+
+
+class Step(torch.nn.Module):
+    """The next logits, and the longer cache: [layer, key or value, 1, head, past, width]."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens, past):
+        from transformers import DynamicCache
+
+        cache = DynamicCache()
+        for layer, (keys, values) in enumerate(past):
+            cache.update(keys, values, layer)
+        logits = self.model(input_ids=tokens, past_key_values=cache, use_cache=True).logits
+        return logits[0, -1], torch.stack(
+            [torch.stack([it.keys, it.values]) for it in cache.layers]
+        )
+
+
+def test_greedy_text_with_a_cache_and_one_compile():
+    model, tokenizer = download("AutoModelForCausalLM", GPT).eval(), download("AutoTokenizer", GPT)
+    prompt = tokenizer("The best way to learn how a compiler works is", return_tensors="pt")
+    expected = model.generate(**prompt, max_new_tokens=24, do_sample=False)[0].tolist()
+
+    config = model.config
+    past = torch.zeros(config.n_layer, 2, 1, config.n_head, 3, config.n_embd // config.n_head)
+    sizes = {"tokens": {1: Dim.DYNAMIC}, "past": {4: Dim.DYNAMIC}}
+    exported = export(Step(model), (prompt.input_ids, past), dynamic_shapes=sizes)
+    step = fastpath.compile(refimpl.from_torch(exported))
+
+    tokens, past = prompt.input_ids[0].tolist(), past[..., :0, :].numpy()
+    while len(tokens) < len(expected):
+        logits, past = step(np.array([tokens[past.shape[4] :]]), past)
+        tokens.append(int(logits.argmax()))
+    assert tokenizer.decode(tokens) == tokenizer.decode(expected)
