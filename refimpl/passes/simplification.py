@@ -7,8 +7,7 @@ Most of school algebra is false for floats: `x * 0` is NaN for an infinite x, an
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
