@@ -168,7 +168,7 @@ def _requirements(pattern: Graph) -> tuple[Check, ...]:
 
 @cache
 def _means_the_same(op_type: str, read_at: int, written_at: int) -> bool:
-    if not onnx.defs.has(op_type, read_at):
+    if not onnx.defs.has(op_type, min(read_at, written_at)):
         return False
     return (
         len({onnx.defs.get_schema(op_type, it).since_version for it in (read_at, written_at)}) == 1
