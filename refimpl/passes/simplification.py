@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -55,9 +55,9 @@ class Simplifier(Rewriter):
         return self.emit_many(op, inputs)[0]
 
     def emit_many(self, op: Op, inputs: Sequence[Value]) -> Sequence[Value]:
-        key = (op, *inputs)
+        key, rules = (op, *inputs), _rules_for(cast(type, type(op)))
         if key not in self._emitted:
-            attempts = (rule(self, op, *inputs) for rule in _rules_for(type(op)))
+            attempts = (rule(self, op, *inputs) for rule in rules)
             replacement = next(filter(None, attempts), None)
             self._emitted[key] = (
                 [replacement] if replacement else self.builder.emit_many(op, inputs)
