@@ -1,6 +1,7 @@
 """Every op, written and then run by ONNX Runtime or by ONNX's own reference."""
 
 import dataclasses
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -91,22 +92,32 @@ def test_random_graphs(first_seed):
             assert_equal(run(written(variant), *case.arrays), expected, f"seed {seed}")
 
 
-class ThroughAFile:
-    """A backend that writes the graph, for another runtime to run."""
+@dataclasses.dataclass
+class WrittenFor:
+    """A backend that writes the graph, in the writer's own opset, for another runtime to run."""
+
+    run: Callable
 
     def compile(self, graph):
-        # ONNX's own reference stacks the rows of a Scan along the wrong axis.
-        run = in_onnx_reference
-        if any(node.op.name == "scan" for node in graph.walk()):
-            run, graph = in_onnx_runtime, dataclasses.replace(graph, metadata={})  # an older opset
-        model = written(graph)
-        return lambda *arrays: map_leaves(run(model, *arrays).__getitem__, graph.structure)
+        model = written(dataclasses.replace(graph, metadata={}))
+        return lambda *arrays: map_leaves(self.run(model, *arrays).__getitem__, graph.structure)
+
+
+def passes_in(run, case):
+    return reason_for(case, partial(PreparedModel, backend=WrittenFor(run))) is None
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("stride", [5, pytest.param(1, marks=pytest.mark.slow)])
 def test_node_tests_read_and_then_written(stride):
-    failing, prepare = listed("reference"), partial(PreparedModel, backend=ThroughAFile())
-    cases = [it for it in all_cases() if it.name not in failing and "_expanded" not in it.name]
-    found = {case.name: reason for case in cases[::stride] if (reason := reason_for(case, prepare))}
-    assert {name: it for name, it in found.items() if "random_bits: cannot be" not in it} == {}
+    """Each runtime has gaps of its own, so one that gives the expected values is enough."""
+    left_out = {
+        *listed("reference"),
+        "test_logcumsumexp_bfloat16",  # one runtime misplaces a Scan's rows, one lacks the dtype
+        "test_training_dropout_zero_ratio",  # a graph that draws random bits is not written
+        "test_training_dropout_zero_ratio_mask",
+    }
+    cases = [it for it in all_cases() if it.name not in left_out and "_expanded" not in it.name]
+    runtimes = in_onnx_reference, in_onnx_runtime
+    failing = [it.name for it in cases[::stride] if not any(passes_in(run, it) for run in runtimes)]
+    assert failing == []

@@ -56,6 +56,7 @@ def test_an_opset_before_7_is_read_where_the_op_has_not_changed():
         (13, "", 'y = Concat<axis = 0>(x, "")', "may not be empty"),
         (13, "", 'y = Max("")', "may not be empty"),
         (13, "int64[2] a = {0, 1}, int64 b = {1}", "y = Range(a, b, b)", "not a scalar"),
+        (13, "int64 a = {0}, float b = {1}", "y = Range(a, a, b)", "one dtype"),
         (13, "float a = {0}, float b = {1}", "y = Range(a, b, a)", "never ends"),
         (13, f"int64[2] s = {{{2**40}, {2**40}}}", "y = ConstantOfShape(s)", "no memory"),
         (13, "int64[1] k = {6}", "y, i = TopK(x, k)", "no top 6"),

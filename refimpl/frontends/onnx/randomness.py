@@ -118,6 +118,7 @@ def dropout(
     if training_mode is None or (known is not None and not known):
         everything = constant(context.builder, True).broadcast_to(x.shape)
         return [x, everything if context.opset >= 10 else everything.astype(x.dtype)]
+    require(is_float(x.dtype), f"it needs floats, not {x.type}")
     wide = x.astype(accumulator_dtype(x.dtype))
     ratio = 0.5 if ratio is None else scalar(ratio).astype(wide.dtype)
     ratio = where(scalar(training_mode), ratio, wide.scalar(0))

@@ -49,6 +49,7 @@ def constant_of_shape(context: Context, shape: Tensor, *, value: Array | None = 
 
 @converts("Range")
 def range_(context: Context, *bounds: Tensor, stash_type: int = 1) -> Tensor:
+    require(len({it.dtype for it in bounds}) == 1, "its bounds need one dtype")
     start, limit, delta = (scalar(it).astype(accumulator_dtype(it.dtype)) for it in bounds)
     length = _range_length(context, start, limit, delta)
     positions = source(context.builder, Iota(dims.maximum(length, 0)))
