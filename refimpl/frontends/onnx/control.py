@@ -19,7 +19,7 @@ from refimpl.frontends.onnx.converters import (
 )
 from refimpl.frontends.onnx.scopes import Subgraph
 from refimpl.frontends.shared import shapes
-from refimpl.frontends.shared.regions import OpenRegion, close_regions, record_region
+from refimpl.passes.regions import OpenRegion, close_regions, record_region
 from refimpl.frontends.shared.shapes import normal_axis
 from refimpl.ir import dims
 from refimpl.ir.builder import Builder
