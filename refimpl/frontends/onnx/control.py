@@ -19,7 +19,6 @@ from refimpl.frontends.onnx.converters import (
 )
 from refimpl.frontends.onnx.scopes import Subgraph
 from refimpl.frontends.shared import shapes
-from refimpl.passes.regions import OpenRegion, close_regions, record_region
 from refimpl.frontends.shared.shapes import normal_axis
 from refimpl.ir import dims
 from refimpl.ir.builder import Builder
@@ -28,6 +27,7 @@ from refimpl.ir.op import Check, Op, require
 from refimpl.ir.types import BOOL, INT64, TensorType
 from refimpl.ops.control import If, Scan, While
 from refimpl.ops.sources import Iota
+from refimpl.passes.regions import OpenRegion, close_regions, record_region
 from refimpl.tensor import Tensor, constant, source
 
 _MAX_UNROLLED_STEPS = 10_000

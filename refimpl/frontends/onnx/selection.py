@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from refimpl.frontends.onnx.converters import Context, converts
 from refimpl.frontends.shared.arithmetic import is_nan
 from refimpl.frontends.shared.data_sizes import flat_nonzero, nonzero
-from refimpl.frontends.shared.regions import close_regions, record_region
 from refimpl.frontends.shared.shapes import (
     concatenate,
     normal_axis,
@@ -21,6 +20,7 @@ from refimpl.ops.along_axes import Argsort, Cumulate
 from refimpl.ops.control import Scan, While
 from refimpl.ops.indexed import Gather, Scatter
 from refimpl.ops.movement import Pad
+from refimpl.passes.regions import close_regions, record_region
 from refimpl.tensor import Tensor, constant, maximum, minimum, where
 
 
