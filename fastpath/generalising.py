@@ -2,7 +2,7 @@
 
 A program with symbols is only an attempt to save compiles. Whenever it cannot be traced, or one of
 its checks fails for a call (as when a size of 1 should broadcast), the call gets a program of its
-own sizes, so the result is NumPy's either way.
+own sizes.
 """
 
 from collections.abc import Callable, Iterator, Mapping

@@ -4,7 +4,8 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from types import ModuleType
+from enum import Enum
+from types import FunctionType, ModuleType
 from typing import Any, overload
 
 import numpy as np
@@ -90,7 +91,7 @@ class _Specialisations:
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         key: list[Any] = [*settings.get().items()]
         inputs: dict[str, Any] = {}
-        shapes = []
+        shapes: list[Any] = []
         for name, argument in (*zip(self.names(len(args)), args, strict=True), *kwargs.items()):
             kind = type(argument)
             if kind is np.ndarray and name not in self.static:  # the usual cases, without a walk
@@ -102,11 +103,16 @@ class _Specialisations:
                 inputs[name] = argument
             elif not self._describe(name, argument, key, inputs, shapes):
                 return self.function(*args, **kwargs)  # called from a function that is being traced
+        # An array that is passed twice is one input, so that `is`, and writes, act as in NumPy.
+        twins = _twins(inputs) if len(set(map(id, inputs.values()))) < len(inputs) else {}
+        for name in twins:
+            key.append((name, twins[name]))
+            del inputs[name]
         program = self.programs.get(signature := (*key, *shapes))
         if program is None:
             with self.tracing:
                 try:
-                    program = self._program(tuple(key), inputs, args, kwargs)
+                    program = self._program(tuple(key), inputs, twins, args, kwargs)
                 except NeedsValueError as error:
                     needed = {it for it in error.unknowns if isinstance(it, str)}
                     if needed <= self.needed:
@@ -151,7 +157,12 @@ class _Specialisations:
         return True
 
     def _program(
-        self, key: tuple[Any, ...], inputs: Mapping[str, Any], args: Any, kwargs: Any
+        self,
+        key: tuple[Any, ...],
+        inputs: Mapping[str, Any],
+        twins: Mapping[str, str],
+        args: Any,
+        kwargs: Any,
     ) -> Executor:
         def trace(shapes: Any, sizes: Any) -> Graph:
             def input_type(name: str, leaf: Any) -> TensorType | None:
@@ -159,10 +170,17 @@ class _Specialisations:
                     return None
                 return TensorType(type_of_example(name, leaf).dtype, shapes[name])
 
-            return trace_call(Recording(sizes), self.function, args, kwargs, input_type)
+            return trace_call(Recording(sizes), self.function, args, kwargs, input_type, twins)
 
         shapes = {name: np.asarray(leaf).shape for name, leaf in inputs.items()}
         return self.families.setdefault(key, Family(shapes, self.compile)).program(shapes, trace)
+
+
+def _twins(inputs: Mapping[str, Any]) -> dict[str, str]:
+    """For each array that came earlier under another name, that name."""
+    first = {id(leaf): name for name, leaf in reversed(list(inputs.items()))}
+    arrays = (name for name, leaf in inputs.items() if type(leaf) is np.ndarray)
+    return {name: twin for name in arrays if (twin := first[id(inputs[name])]) != name}
 
 
 def _is_list_of_numbers(part: Any) -> bool:
@@ -172,6 +190,8 @@ def _is_list_of_numbers(part: Any) -> bool:
 
 def _exactly(value: Any) -> Any:
     """Equal only for values that nothing can tell apart, unlike 1 and 1.0, or 0.0 and -0.0."""
+    if isinstance(value, tuple | frozenset):
+        return type(value), *map(_exactly, value)
     return type(value), value.hex() if isinstance(value, float) else value
 
 
@@ -189,4 +209,10 @@ def _fixed_key(name: str, leaf: Any, is_static: bool) -> Any:
             f"argument {name!r} is a {kind.__name__}, whose changes cannot be seen. "
             "If it never changes, put the argument in static_argnames"
         )
-    return _exactly(leaf)
+    if is_static or isinstance(leaf, type | FunctionType | ModuleType | Enum):
+        return _exactly(leaf)
+    # Its hash need not change when its attributes do.
+    state = walk(name, dict(getattr(leaf, "__dict__", {})))
+    return _exactly(leaf), *(
+        keys or _fixed_key(at, it, True) for at, it, keys in state if keys != ()
+    )

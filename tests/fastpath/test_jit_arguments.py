@@ -183,3 +183,42 @@ def test_every_size_gives_what_numpy_does(function):
                 jitted(a, b)
         else:
             assert_same_bits(jitted(a, b), expected)
+
+
+class Scaler:
+    def __init__(self, rate):
+        self.rate = rate
+
+    def scale(self, x):
+        return x * self.rate
+
+
+class HashedScaler(Scaler):
+    def __hash__(self):
+        return 0
+
+
+@pytest.mark.parametrize("kind", [Scaler, HashedScaler])
+def test_changes_to_an_object_are_seen_through_its_methods_and_despite_its_hash(kind):
+    scaler, x = kind(1.0), np.ones(2)
+    by_method, by_object = fastpath.jit(lambda f, x: f(x)), fastpath.jit(kind.scale)
+    for scaler.rate in 1.0, 2.0:
+        assert by_method(scaler.scale, x)[0] == by_object(scaler, x)[0] == scaler.rate
+
+
+def test_an_array_that_is_passed_twice_is_one_array():
+    def function(a, b):
+        a += 1
+        return b * (a is b)
+
+    compiled, x = fastpath.jit(function), np.ones(2)
+    assert compiled(x, x).tolist() == [2, 2] and compiled(x, x.copy()).tolist() == [0, 0]
+
+
+def test_sets_that_compare_equal_are_told_apart_and_items_with_attributes_are_refused():
+    compiled = fastpath.jit(lambda x, numbers: x * max(numbers))
+    assert [compiled(np.int8([1]), frozenset([it])).dtype for it in (1, 1.0)] == ["int8", "float64"]
+    tagged = type("Tagged", (dict,), {})()
+    tagged.scale = 2
+    with pytest.raises(refimpl.InputError, match="items and attributes"):
+        compiled(np.ones(1), tagged)

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 from refimpl.errors import InputError
@@ -15,6 +15,10 @@ _MAX_DEPTH = 32
 def parts_of(argument: Any) -> Mapping[Any, Any] | None:
     """What `argument` holds, by key, position or attribute. None if it is a leaf."""
     kind: Any = type(argument)
+    if isinstance(argument, dict | tuple | list) and getattr(argument, "__dict__", None):
+        raise InputError(f"a {kind.__name__} has both items and attributes. Pass them apart")
+    if kind is MethodType:
+        return {"__func__": argument.__func__, "__self__": argument.__self__}
     if isinstance(argument, dict):
         return argument
     if isinstance(argument, tuple | list):
@@ -48,6 +52,8 @@ def replace_leaves(function: Callable[[str, Any], Any], name: str, argument: Any
     new = {key: replace_leaves(function, f"{name}.{key}", part) for key, part in parts.items()}
     if all(new[key] is part for key, part in parts.items()):
         return argument
+    if type(argument) is MethodType:
+        return MethodType(*new.values())
     if isinstance(argument, tuple | list):
         return getattr(argument, "_make", type(argument))(new.values())
     if isinstance(argument, dict):

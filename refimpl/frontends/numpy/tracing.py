@@ -43,11 +43,18 @@ def trace_call(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     input_type: Callable[[str, Any], TensorType | None],
+    twins: Mapping[str, str] = {},
 ) -> Graph:
-    """As `trace`. A leaf for which `input_type` gives None is passed as it is."""
+    """As `trace`. A leaf for which `input_type` gives None is passed as it is.
+
+    `twins` names the leaves that are the very same array as an earlier one.
+    """
     cells: dict[Value, Cell] = {}
+    tracers: dict[str, Tracer] = {}
 
     def stand_in(name: str, example: Any) -> Any:
+        if name in twins:
+            return tracers[twins[name]]
         if (tensor_type := input_type(name, example)) is None:
             return example
         tensor = Tensor(recording.builder, recording.builder.input(name, tensor_type))
@@ -55,7 +62,10 @@ def trace_call(
             return Number(recording, tensor, frozenset([name]))
         row_major = not isinstance(example, np.ndarray) or example.flags.c_contiguous
         cells[tensor.value] = Cell(tensor, row_major, is_argument=True)
-        return Tracer(recording, View(cells[tensor.value]), isinstance(example, np.generic))
+        tracers[name] = Tracer(
+            recording, View(cells[tensor.value]), isinstance(example, np.generic)
+        )
+        return tracers[name]
 
     def output(leaf: Any) -> Value:
         if not isinstance(leaf, Tracer | np.ndarray | np.generic | bool | int | float):

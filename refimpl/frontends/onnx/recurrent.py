@@ -140,6 +140,8 @@ def _run(
 
     times = source(inputs.builder, Iota(inputs.shape[0]))
     *last, every = scan(body, initial, [in_order(inputs), in_order(times)])
+    if lengths is not None:  # an empty sequence has no last state
+        last = [where(lengths.reshape((inputs.shape[1], 1)) > 0, it, 0) for it in last]
     return [*last, in_order(every)]
 
 
