@@ -50,7 +50,11 @@ def op_infos():
 def is_claimed(name, sample):
     is_integer_average = "avg_pool" in name and not sample.input.is_floating_point()
     is_random_or_renormed = sample.kwargs.get("dropout_p") or sample.kwargs.get("max_norm")
-    return not is_integer_average and not is_random_or_renormed
+    # Export asserts that no more is chosen than the input holds, even if it is broadcast.
+    is_misexported = name == "masked_select" and (
+        torch.broadcast_tensors(sample.input, *sample.args)[0].shape != sample.input.shape
+    )
+    return not (is_integer_average or is_random_or_renormed or is_misexported)
 
 
 def samples_of(name):
@@ -68,8 +72,7 @@ class Calls(torch.nn.Module):
         self.op = op_infos()[name].op
         calls = [((it.input, *it.args), it.kwargs) for it in samples]
         self.leaves, self.tree = pytree.tree_flatten(calls)
-        # PyTorch leaves the order of ties open, so only the values of these can be compared.
-        self.kept = 1 if name == "topk" else None
+        self.is_sort = name in ("sort", "topk")
 
     def tensors(self):
         return tuple(it.detach().clone() for it in self.leaves if torch.is_tensor(it))
@@ -78,8 +81,12 @@ class Calls(torch.nn.Module):
         given = iter(tensors)
         leaves = [next(given) if torch.is_tensor(it) else it for it in self.leaves]
         calls = pytree.tree_unflatten(leaves, self.tree)
-        results = [self.op(*arguments, **named) for arguments, named in calls]
-        return [leaf for it in results for leaf in pytree.tree_leaves(it)[: self.kept]]
+        outputs = []
+        for arguments, named in calls:
+            results = pytree.tree_leaves(self.op(*arguments, **named))
+            # Unless a sort is stable, PyTorch leaves the order of ties open.
+            outputs += results[:1] if self.is_sort and not named.get("stable") else results
+        return outputs
 
 
 def check(name, samples):

@@ -4,7 +4,8 @@ PyTorch hands over a pure function in which weights are inputs like any other. E
 them where they lie, so an update to one is never missed.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from refimpl.errors import InputError, UnsupportedError
 from refimpl.frontends.torch.arrays import array_from_torch, array_to_torch
@@ -21,7 +23,7 @@ from refimpl.interpreter.arguments import bind_sizes
 from refimpl.interpreter.backend import find_backend
 from refimpl.ir.builder import Builder
 from refimpl.ir.dims import Dim, substitute, symbol
-from refimpl.ir.types import BOOL, Array, Sizes, TensorType
+from refimpl.ir.types import BOOL, Array, TensorType
 from refimpl.passes.dead_code import remove_dead_code
 from refimpl.tensor import Tensor
 
@@ -63,12 +65,21 @@ def _compile_function(
     program = find_backend(backend).compile(graph, threads)
     returned: Any = module.graph.output_node().args[0]
     traced = [it.meta["val"] if isinstance(it, torch.fx.Node) else it for it in returned]
-    makers = [_output_maker(symbols, *pair) for pair in zip(results, traced, strict=True)]
+    storages = _layouts_by_storage(symbols, traced)
 
     def run(arguments: list[Any]) -> list[Any]:
         arrays = list(map(_as_array, arguments))
-        outputs, sizes = iter(program(*arrays)), bind_sizes(graph.inputs, arrays)
-        return [make(outputs, sizes) for make in makers]
+        remaining, sizes = iter(program(*arrays)), bind_sizes(graph.inputs, arrays)
+        outputs = [
+            _from_array(next(remaining), it)
+            if isinstance(ours, Tensor)
+            else substitute(ours, sizes)
+            for ours, it in zip(results, traced, strict=True)
+        ]
+        for layouts in storages:
+            known = {at: [substitute(it, sizes) for it in layouts[at]] for at in layouts}
+            _lay_out(outputs, known)
+        return outputs
 
     vars(run)["_boxed_call"] = True  # PyTorch's mark for a function that takes one list
     return run
@@ -89,28 +100,40 @@ def _read_input(builder: Builder, symbols: Symbols, name: str, example: Any) -> 
 def _as_array(argument: Any) -> Array:
     if isinstance(argument, torch.Tensor):
         return array_from_torch(argument)
+    if abs(argument) > sys.maxsize:
+        raise UnsupportedError(f"a dynamic integer must lie within ±{sys.maxsize}, not {argument}")
     return np.empty((max(argument, 0), max(-argument, 0), 0), BOOL)
 
 
-def _output_maker(
-    symbols: Symbols, result: Any, example: Any
-) -> Callable[[Iterator[Array], Sizes], Any]:
-    """How to get one output, given the arrays that the graph returns and its sizes."""
-    if not isinstance(result, Tensor):
-        return lambda arrays, sizes: substitute(result, sizes)
-    if not isinstance(example, torch.Tensor):
-        return lambda arrays, sizes: next(arrays).item()
-    layout = [symbols.size_of(it) for it in (example.storage_offset(), *example.stride())]
-    return lambda arrays, sizes: _laid_out(
-        array_to_torch(next(arrays)), *(substitute(it, sizes) for it in layout)
-    )
+def _from_array(array: Array, example: Any) -> Any:
+    return array_to_torch(array) if isinstance(example, torch.Tensor) else array.item()
 
 
-def _laid_out(tensor: torch.Tensor, offset: int, *strides: int) -> torch.Tensor:
-    """`tensor` with the layout that was traced. PyTorch rebuilds views of inputs from it."""
-    if (offset, strides) == (0, tensor.stride()):
-        return tensor
+def _layouts_by_storage(symbols: Symbols, traced: Sequence[Any]) -> list[dict[int, list[Dim]]]:
+    """For each storage, the offset and the strides of the outputs in it, by their positions."""
+    storages: dict[StorageWeakRef, dict[int, list[Dim]]] = {}
+    for position, example in enumerate(traced):
+        if isinstance(example, torch.Tensor):
+            layout = [symbols.size_of(it) for it in (example.storage_offset(), *example.stride())]
+            storages.setdefault(StorageWeakRef(example.untyped_storage()), {})[position] = layout
+    return list(storages.values())
+
+
+def _lay_out(outputs: list[Any], layouts: Mapping[int, list[int]]) -> None:
+    """Move some outputs into one storage as they were traced, so that each sees writes to another.
+
+    PyTorch also rebuilds views of inputs from these layouts.
+    """
+    first, *others = layouts
+    if not others and layouts[first] == [0, *outputs[first].stride()]:
+        return
+    storage = torch.UntypedStorage(max(_bytes_spanned(outputs[at], *layouts[at]) for at in layouts))
+    for position, (offset, *strides) in layouts.items():
+        tensor = outputs[position]
+        outputs[position] = tensor.new_empty(0).set_(storage, offset, tensor.shape, strides)
+        array_from_torch(outputs[position])[...] = array_from_torch(tensor)
+
+
+def _bytes_spanned(tensor: torch.Tensor, offset: int, *strides: int) -> int:
     last = sum(max(size - 1, 0) * step for size, step in zip(tensor.shape, strides, strict=True))
-    result = tensor.new_empty(offset + last + 1).as_strided(tensor.shape, strides, offset)
-    array_from_torch(result)[...] = array_from_torch(tensor)
-    return result
+    return (offset + last + 1) * tensor.element_size()

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, InputSpec, OutputKind
+from torch.export.graph_signature import InputKind, InputSpec, OutputKind, OutputSpec
 
 from refimpl.errors import InputError, UnsupportedError
 from refimpl.frontends.torch.arrays import array_from_torch
+from refimpl.frontends.torch.guards import check_guards
 from refimpl.frontends.torch.reader import (
     decompositions,
     labelled_constant,
@@ -28,39 +29,47 @@ from refimpl.tensor import Tensor
 _WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 
 
-def read_program(program: ExportedProgram) -> Graph:
-    if not isinstance(program, ExportedProgram):
+def read_program(original: ExportedProgram) -> Graph:
+    if not isinstance(original, ExportedProgram):
         raise InputError(
-            f"expected an exported program, not {type(program).__name__}. "
+            f"expected an exported program, not {type(original).__name__}. "
             "Make one with torch.export.export(model, example_inputs)"
         )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # PyTorch's, about its own internals
-        program = program.run_decompositions(decompositions())
+        program = original.run_decompositions(decompositions())
     require_supported(program.graph_module)
     signature, builder, symbols = program.graph_signature, Builder(), Symbols()
     examples = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
     for example in (it for it in examples if isinstance(it, torch.Tensor)):
         symbols.declare(example)
-    written = {it.target for it in signature.output_specs if it.kind != OutputKind.USER_OUTPUT}
-    names = [spec.target or spec.arg.name for spec in signature.input_specs]
+    written = {_target(it) for it in signature.output_specs if it.kind != OutputKind.USER_OUTPUT}
+    names = [_target(spec) for spec in signature.input_specs]
     inputs = [
         _read_input(builder, symbols, program, spec, example, name in written)
         for name, spec, example in zip(names, signature.input_specs, examples, strict=True)
     ]
     _check_ranges(builder, symbols, program)
+    arguments = [x for (is_user, _), x in zip(names, inputs, strict=True) if is_user]
+    check_guards(builder, original, arguments)
 
     outputs, updates = [], {}
     results = read_module(builder, symbols, program.graph_module, *inputs)
     for spec, result in zip(signature.output_specs, results, strict=True):
         if spec.kind == OutputKind.USER_OUTPUT:
             outputs += [] if result is None else [_as_value(builder, result)]
-        elif spec.target in names:
-            target = inputs[names.index(spec.target)]
+        elif _target(spec) in names:
+            target = inputs[names.index(_target(spec))]
             updates[target.value] = result.astype(target.dtype).value
         else:
             raise UnsupportedError(f"an output of kind {spec.kind.name} is not supported")
     return remove_dead_code(builder.finish(tuple(outputs), updates))
+
+
+def _target(spec: InputSpec | OutputSpec) -> tuple[bool, str]:
+    """Whether `spec` is about an argument, and its name, which a buffer may have too."""
+    is_user = spec.kind in (InputKind.USER_INPUT, OutputKind.USER_INPUT_MUTATION)
+    return is_user, spec.target or spec.arg.name
 
 
 def _read_input(
@@ -77,7 +86,8 @@ def _read_input(
         )
         if is_written:
             initial = array_from_torch(weights[spec.target])
-            return Tensor(builder, builder.state_input(spec.target, initial))
+            prefix = "self." if spec.target in program.graph_signature.user_inputs else ""
+            return Tensor(builder, builder.state_input(prefix + spec.target, initial))
         return labelled_constant(builder, weights[spec.target], spec.target)
     if spec.kind != InputKind.USER_INPUT or isinstance(example, torch.SymInt):
         raise UnsupportedError(f"input {spec.arg.name!r} must be a tensor or a constant")

@@ -142,4 +142,6 @@ def index_put(call: Call, x: Tensor, indices: list[Any], new: Tensor, accumulate
 def masked_scatter(call: Call, x: Tensor, mask: Tensor, new: Tensor) -> Tensor:
     x, mask = broadcast(x, mask)
     taken = mask.astype(INT64).reshape([x.type.size]).then(Cumulate("add", 0)).reshape(x.shape)
-    return where(mask, new.reshape([new.type.size]).then(Gather(0), maximum(taken - 1, 0)), x)
+    # Places outside the mask read a spare first element, since `new` may have none of its own.
+    choices = concatenate([new.scalar(0).reshape([1]), new.reshape([new.type.size])], 0)
+    return where(mask, choices.then(Gather(0), taken), x)

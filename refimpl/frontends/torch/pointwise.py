@@ -83,7 +83,7 @@ _ARITHMETIC: Mapping[str, Function] = {
         scale * where(x > 0, x, alpha * (x * inner).then(Expm1()))
     ),
     "mul.Tensor mul.Scalar": _multiply,
-    "div.Tensor div.Scalar": operator.truediv,
+    "div.Tensor div.Scalar true_divide.Tensor true_divide.Scalar": operator.truediv,
     "fmod.Tensor fmod.Scalar": _op(pointwise.Rem),
     "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": _remainder,
     "floor_divide": _floor_divide,

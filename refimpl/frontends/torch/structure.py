@@ -4,7 +4,7 @@ from functools import partial
 from itertools import accumulate
 from typing import Any
 
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from refimpl.errors import UnsupportedError
 from refimpl.frontends.shared import shapes
@@ -33,8 +33,18 @@ def item(call: Call, x: Tensor) -> Tensor:
     return x.reshape(()).astype(wide)
 
 
-@converts("view _unsafe_view unsqueeze squeeze.dim squeeze.dims")
+@converts("view _unsafe_view unsqueeze")
 def reshape(call: Call, x: Tensor, how: Any) -> Tensor:
+    return x.reshape(call.shape)
+
+
+@converts("squeeze.dim squeeze.dims")
+def squeeze(call: Call, x: Tensor, axes: int | list[int]) -> Tensor:
+    # PyTorch keeps an axis of dynamic size. Were that size 1, the result would have another rank.
+    for axis in normal_axes(axes, x.rank) if x.rank else ():
+        if not guard_or_false(call.example(0).shape[axis] == 1):
+            distance = dims.maximum(x.shape[axis] - 1, 1 - x.shape[axis])
+            call.builder.emit_many(Check(1, "<=", distance, "a dynamic axis to squeeze has size 1"))
     return x.reshape(call.shape)
 
 
