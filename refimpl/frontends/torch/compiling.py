@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from refimpl.errors import InputError, UnsupportedError
 from refimpl.frontends.torch.arrays import array_from_torch, array_to_torch
@@ -111,11 +110,11 @@ def _from_array(array: Array, example: Any) -> Any:
 
 def _layouts_by_storage(symbols: Symbols, traced: Sequence[Any]) -> list[dict[int, list[Dim]]]:
     """For each storage, the offset and the strides of the outputs in it, by their positions."""
-    storages: dict[StorageWeakRef, dict[int, list[Dim]]] = {}
+    storages: dict[torch.UntypedStorage, dict[int, list[Dim]]] = {}
     for position, example in enumerate(traced):
         if isinstance(example, torch.Tensor):
             layout = [symbols.size_of(it) for it in (example.storage_offset(), *example.stride())]
-            storages.setdefault(StorageWeakRef(example.untyped_storage()), {})[position] = layout
+            storages.setdefault(example.untyped_storage(), {})[position] = layout
     return list(storages.values())
 
 
@@ -127,7 +126,8 @@ def _lay_out(outputs: list[Any], layouts: Mapping[int, list[int]]) -> None:
     first, *others = layouts
     if not others and layouts[first] == [0, *outputs[first].stride()]:
         return
-    storage = torch.UntypedStorage(max(_bytes_spanned(outputs[at], *layouts[at]) for at in layouts))
+    length = max(_bytes_spanned(outputs[at], *layouts[at]) for at in layouts)
+    storage = torch.empty(length, dtype=torch.uint8).untyped_storage()
     for position, (offset, *strides) in layouts.items():
         tensor = outputs[position]
         outputs[position] = tensor.new_empty(0).set_(storage, offset, tensor.shape, strides)

@@ -1,5 +1,6 @@
 """The graph of a `torch.export` program: its weights, its state and the ranges of its sizes."""
 
+import copy
 import warnings
 from typing import Any
 
@@ -35,9 +36,11 @@ def read_program(original: ExportedProgram) -> Graph:
             f"expected an exported program, not {type(original).__name__}. "
             "Make one with torch.export.export(model, example_inputs)"
         )
+    program = copy.copy(original)
+    program._guards_code = []  # decomposing would run their text as Python
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # PyTorch's, about its own internals
-        program = original.run_decompositions(decompositions())
+        program = program.run_decompositions(decompositions())
     require_supported(program.graph_module)
     signature, builder, symbols = program.graph_signature, Builder(), Symbols()
     examples = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]

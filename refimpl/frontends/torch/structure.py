@@ -14,11 +14,11 @@ from refimpl.ir import dims
 from refimpl.ir.dims import Dim, product
 from refimpl.ir.op import Check
 from refimpl.ir.types import FLOAT64, INT64, is_float
-from refimpl.ops.indexed import Gather, UpdateSlice
+from refimpl.ops.indexed import Gather, Scatter, UpdateSlice
 from refimpl.ops.movement import Pad, Slice, Window
 from refimpl.ops.pointwise import Bitcast
 from refimpl.ops.sources import Iota
-from refimpl.tensor import Tensor, broadcast, source
+from refimpl.tensor import Tensor, source
 
 
 @converts("alias clone detach _to_copy lift_fresh_copy")
@@ -166,8 +166,7 @@ def pad(call: Call, x: Tensor, widths: list[Dim], value: Any) -> Tensor:
     return x.then(Slice(starts, (1,) * x.rank, call.shape))
 
 
-@converts("as_strided")
-def as_strided(call: Call, x: Tensor, sizes: Any, strides: list[Dim], offset: Any) -> Tensor:
+def _in_memory_order(call: Call, x: Tensor) -> Tensor:
     """A graph has no memory, so the operand must fill its own, in some order of its axes."""
     example = call.example(0)
     order = example.dim_order()
@@ -178,11 +177,29 @@ def as_strided(call: Call, x: Tensor, sizes: Any, strides: list[Dim], offset: An
     )
     if not is_dense or not statically_known_true(example.storage_offset() == 0):
         raise UnsupportedError("its operand must be a whole tensor, not a part of another")
-    result = filled(call, 0)
-    positions = call.tensor(offset or 0, INT64)
+    return x
+
+
+def _addresses(call: Call, sizes: list[Dim], strides: list[Dim], offset: Any) -> Tensor:
+    addresses = call.tensor(offset or 0, INT64).broadcast_to(sizes)
     for axis, stride in enumerate(strides):
-        positions = positions + shapes.positions_along(result, axis) * stride
-    return x.reshape([x.type.size]).then(Gather(0), broadcast(positions, result)[0])
+        addresses = addresses + shapes.positions_along(addresses, axis) * stride
+    return addresses
+
+
+@converts("as_strided")
+def as_strided(call: Call, x: Tensor, *layout: Any) -> Tensor:
+    memory = _in_memory_order(call, x).reshape([x.type.size])
+    return memory.then(Gather(0), _addresses(call, *layout))
+
+
+@converts("as_strided_scatter")
+def as_strided_scatter(call: Call, x: Tensor, new: Tensor, *layout: Any) -> Tensor:
+    """How PyTorch writes to an input that shares its memory with another."""
+    stored, order = _in_memory_order(call, x), call.example(0).dim_order()
+    memory = stored.reshape([x.type.size])
+    memory = memory.then(Scatter(0, "set"), new.astype(x.dtype), _addresses(call, *layout))
+    return memory.reshape(stored.shape).transpose(map(order.index, range(x.rank)))
 
 
 @converts("_assert_scalar")
