@@ -17,7 +17,7 @@ def folder(tmp_path, monkeypatch):
         <float[3, 2] table = {1, 2, 3, 4, 5, 6}>
         { [lookup] e = Gather(table, ids) y = Mul(e, scale) }"""
     onnx.save(onnx.parser.parse_model(text), "m.onnx")
-    onnx.save(onnx.parser.parse_model(text.replace("Mul", "PRelu")), "odd.onnx")
+    onnx.save(onnx.parser.parse_model(text.replace("Mul", "my.Scale")), "odd.onnx")
     (tmp_path / "cut.onnx").write_bytes((tmp_path / "m.onnx").read_bytes()[:60])
     np.save("ids.npy", [[0, 2]])
     np.save("far.npy", [[0, 3]])
@@ -42,7 +42,7 @@ def test_info(truefold):
     out = truefold("info m.onnx").out
     assert "ids    i64[batch, length]" in out and "y  f32[batch, length, 2]" in out
     assert "dimensions:\n  batch\n  length\nunsupported ops: none" in out
-    assert "unsupported ops:\n  PRelu  1 node(s)" in truefold("info odd.onnx").out
+    assert "unsupported ops:\n  my.Scale  1 node(s)" in truefold("info odd.onnx").out
 
 
 @pytest.mark.parametrize("backend", ["fastpath", "reference"])
@@ -76,7 +76,7 @@ def test_bench(truefold):
         ("info cut.onnx", "cut.onnx: this is not an ONNX model"),
         ("info ids.npy", "ids.npy: this is not an ONNX model"),
         ("info hf://owner", "hf://owner/repo/file"),
-        ("run odd.onnx", "unsupported ops: PRelu"),
+        ("run odd.onnx", "unsupported ops: my.Scale"),
         ("run m.onnx -i ids.npy", "input 'scale' is missing"),
         (
             "run m.onnx -i ids=far.npy -i rest.npz",

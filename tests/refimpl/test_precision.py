@@ -58,7 +58,9 @@ def test_subnormals_are_kept_or_flushed(executor):
 
 @pytest.mark.parametrize(
     "text",
-    map("/".join, itertools.product(["bf16", "tf32"], ["away", "truncate"], ["keep", "flush"])),
+    list(
+        map("/".join, itertools.product(["bf16", "tf32"], ["away", "truncate"], ["keep", "flush"]))
+    ),
 )
 def test_kernels_round_as_the_interpreter_does(text):
     bits = np.random.default_rng(0).integers(0, 2**32, 20_000).astype(np.uint32)
