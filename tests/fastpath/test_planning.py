@@ -70,3 +70,8 @@ def test_a_long_chain_is_cut_into_kernels():
         return x
 
     assert_same_bits(fastpath.jit(chain)(np.arange(5)), chain(np.arange(5)))
+
+
+def test_a_constant_of_one_element_is_a_literal_and_not_a_buffer():
+    (launch,) = Plan(refimpl.trace(lambda x: x * np.float32([2.5]), ROWS)).launches
+    assert len(launch.kernel.buffers) == 2 and "2.5" in str(launch.kernel)
