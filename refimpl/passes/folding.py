@@ -270,15 +270,6 @@ class _Replacer(Rewriter):
         found, wanted = list(map(type_of, arrays)), [value.type for value in node.outputs]
         if found != wanted:
             raise InputError(f"a constant for {node.op.name} must be {wanted}, not {found}")
-        weight = self.builder.producers.get(inputs[0]) if isinstance(node.op, Reshape) else None
-        if (
-            weight
-            and isinstance(weight.op, Constant)
-            and np.may_share_memory(weight.op.value, arrays[0])
-        ):
-            return [
-                self.builder.emit(Constant(arrays[0], weight.op.label))
-            ]  # it is the same weight
         return [self.store(node, array) for array in arrays]
 
     def store(self, node: Node, array: Array) -> Value:

@@ -6,6 +6,7 @@ Most of school algebra is false for floats: `x * 0` is NaN for an infinite x, an
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, cast
@@ -26,7 +27,7 @@ from refimpl.passes.rewriting import Rewriter, map_regions
 def simplify(graph: Graph, stays: Callable[[Node], object] = lambda node: False) -> Graph:
     """`graph` after the rules below, common subexpression elimination and dead code removal.
 
-    An `if` on a constant is replaced by its arm, unless it `stays`.
+    An `if` on a constant is replaced by its arm, and a reshape of one is done, unless it `stays`.
     """
     return remove_dead_code(Simplifier(stays).rewrite(graph))
 
@@ -37,7 +38,19 @@ class Simplifier(Rewriter):
         self._stays = stays
         self._emitted: dict[tuple[Any, ...], Sequence[Value]] = {}
 
+    def rewrite(self, graph: Graph) -> Graph:
+        reads = Counter([*graph.results, *(it for node in graph.nodes for it in node.inputs)])
+        weights = (node.outputs[0] for node in graph.nodes if isinstance(node.op, Constant))
+        self._read_once = {weight for weight in weights if reads[weight] == 1}
+        return super().rewrite(graph)
+
     def node(self, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+        # A weight that is read only under another shape is stored in that shape, by its own name.
+        weight = isinstance(node.op, Reshape) and self.made_by(inputs[0], Constant)
+        if weight and (node.inputs[0] in self._read_once or weight.op.value.size == 1):
+            shape = node.outputs[0].type.shape
+            if all(isinstance(size, int) for size in shape) and not self._stays(node):
+                return [self.emit(Constant(weight.op.value.reshape(shape), weight.op.label))]
         decided = isinstance(node.op, If) and self.made_by(inputs[0], Constant)
         if decided and isinstance(node.op, If) and not self._stays(node):
             return self.inline(node.op.then if decided.op.value else node.op.otherwise, inputs[1:])
