@@ -17,7 +17,7 @@ from refimpl.ir.builder import Builder
 from refimpl.ir.dims import Dim, Expr
 from refimpl.ir.graph import Value
 from refimpl.ir.op import Op
-from refimpl.ir.types import DType, Shape, TensorType, read_only_copy
+from refimpl.ir.types import DType, Shape, TensorType, accumulator_dtype, read_only_copy
 from refimpl.ops import along_axes, movement, pointwise
 from refimpl.ops.sources import Constant, Size
 
@@ -82,6 +82,10 @@ class Tensor:
 
     def astype(self, dtype: DType) -> Tensor:
         return self if dtype == self.dtype else self.then(pointwise.Cast(dtype))
+
+    def widened(self) -> Tensor:
+        """This tensor in the dtype that it is computed in: float32, if it is a 16-bit float."""
+        return self.astype(accumulator_dtype(self.dtype))
 
     def reshape(self, shape: Iterable[Dim]) -> Tensor:
         shape = tuple(shape)

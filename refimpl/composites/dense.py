@@ -53,7 +53,7 @@ class Gelu(Composite):
         return x
 
     def decompose(self, x: Tensor) -> Tensor:
-        wide = x.astype(accumulator_dtype(x.dtype))
+        wide = x.widened()
         if self.approximate:
             odd = ((wide + 0.044715 * wide * wide * wide) * math.sqrt(2 / math.pi)).then(Tanh())
         else:
@@ -117,7 +117,7 @@ class Attention(Composite):
         return self.mixed(attention_weights(scores), v).astype(q.dtype)
 
     def scores(self, q: Tensor, k: Tensor, scale: Tensor) -> Tensor:
-        wide = q.astype(accumulator_dtype(q.dtype))
+        wide = q.widened()
         columns = k.transpose([*range(k.rank - 2), k.rank - 1, k.rank - 2])
         return self.mixed(wide, columns) * scale.astype(wide.dtype)
 

@@ -9,7 +9,7 @@ from refimpl.composites.composite import Composite, broadcasts_to
 from refimpl.composites.statistics import Mean
 from refimpl.ir.dims import product
 from refimpl.ir.op import Check, require, require_axis, require_kind
-from refimpl.ir.types import FLOATS, TensorType, accumulator_dtype
+from refimpl.ir.types import FLOATS, TensorType
 from refimpl.ops.pointwise import Sqrt
 from refimpl.tensor import Tensor
 
@@ -19,10 +19,6 @@ def _require_operands(x: TensorType, epsilon: TensorType, *others: TensorType | 
         if operand is not None:
             require_kind(operand, FLOATS)
     require(epsilon.rank == 0, f"epsilon must be a scalar, not {epsilon}")
-
-
-def _widened(x: Tensor) -> Tensor:
-    return x.astype(accumulator_dtype(x.dtype))
 
 
 def inverse_root(mean_square: Tensor, epsilon: Tensor) -> Tensor:
@@ -69,14 +65,14 @@ class LayerNorm(RowNorm):
     """(x - mean) / sqrt(variance + epsilon) * scale + bias, over the axes from `axis` on."""
 
     def decompose(self, x: Tensor, epsilon: Tensor, *parameters: Tensor) -> Tensor:
-        return _affine(_standardised(_widened(x), self.axis, epsilon), parameters).astype(x.dtype)
+        return _affine(_standardised(x.widened(), self.axis, epsilon), parameters).astype(x.dtype)
 
 
 class RmsNorm(RowNorm):
     """x / sqrt(mean(x * x) + epsilon) * scale + bias, over the axes from `axis` on."""
 
     def decompose(self, x: Tensor, epsilon: Tensor, *parameters: Tensor) -> Tensor:
-        return _affine(_unit_power(_widened(x), self.axis, epsilon), parameters).astype(x.dtype)
+        return _affine(_unit_power(x.widened(), self.axis, epsilon), parameters).astype(x.dtype)
 
 
 def along_channels(vector: Tensor, x: Tensor) -> Tensor:
@@ -111,7 +107,7 @@ class BatchNorm(ChannelNorm):
         return x
 
     def decompose(self, x: Tensor, epsilon: Tensor, *vectors: Tensor) -> Tensor:
-        wide = _widened(x)
+        wide = x.widened()
         mean, variance, *parameters = (along_channels(it.astype(wide.dtype), x) for it in vectors)
         factor = _affine(inverse_root(variance, epsilon), parameters[:1])
         return _affine(wide - mean, [factor, *parameters[1:]]).astype(x.dtype)
@@ -143,6 +139,6 @@ class GroupNorm(ChannelNorm):
 
     def decompose(self, x: Tensor, epsilon: Tensor, *vectors: Tensor) -> Tensor:
         batch, channels, *space = x.shape
-        groups = _widened(x).reshape((batch, self.groups, channels // self.groups, product(space)))
+        groups = x.widened().reshape((batch, self.groups, channels // self.groups, product(space)))
         standard = _standardised(groups, 2, epsilon).reshape(x.shape)
         return _affine(standard, [along_channels(it, x) for it in vectors]).astype(x.dtype)

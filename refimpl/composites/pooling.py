@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from refimpl.composites.sliding import Sliding
 from refimpl.ir.dims import product
 from refimpl.ir.op import Check, require_kind
-from refimpl.ir.types import FLOATS, NUMBERS, Shape, TensorType, accumulator_dtype
+from refimpl.ir.types import FLOATS, NUMBERS, Shape, TensorType
 from refimpl.ops.combining import identity
 from refimpl.tensor import Tensor
 
@@ -44,7 +44,7 @@ class AveragePool(Pool):
         return self.pooled_type(x)
 
     def decompose(self, x: Tensor) -> Tensor:
-        total = self.combined("add", x.astype(accumulator_dtype(x.dtype)))
+        total = self.combined("add", x.widened())
         if all(it == 0 for it in self.before + self.after):
             return (total / product(self.window)).astype(x.dtype)
         count = self.combined("add", total.scalar(1).broadcast_to((1, 1, *x.shape[2:])))

@@ -3,7 +3,7 @@
 from refimpl.composites.composite import Composite
 from refimpl.ir.dims import product
 from refimpl.ir.op import require_axis, require_kind
-from refimpl.ir.types import FLOATS, TensorType, accumulator_dtype
+from refimpl.ir.types import FLOATS, TensorType
 from refimpl.ops.along_axes import reduced_type
 from refimpl.ops.transcendental import Exp
 from refimpl.tensor import Tensor
@@ -19,7 +19,7 @@ class Mean(Composite):
         return reduced_type(x, self.axes)
 
     def decompose(self, x: Tensor) -> Tensor:
-        total = x.astype(accumulator_dtype(x.dtype)).reduce("add", self.axes)
+        total = x.widened().reduce("add", self.axes)
         return (total / product(x.shape[axis] for axis in self.axes)).astype(x.dtype)
 
 
@@ -34,6 +34,6 @@ class Softmax(Composite):
         return x
 
     def decompose(self, x: Tensor) -> Tensor:
-        wide = x.astype(accumulator_dtype(x.dtype))
+        wide = x.widened()
         weights = (wide - wide.reduce("max", [self.axis])).then(Exp())
         return (weights / weights.reduce("add", [self.axis])).astype(x.dtype)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -101,6 +102,11 @@ class Graph:
     def bound_symbols(self) -> tuple[Symbol, ...]:
         """The sizes that depend on data, and so get their values during a run."""
         return tuple(node.op.symbol for node in self.nodes if isinstance(node.op, BindSize))
+
+    @cached_property
+    def reads(self) -> Counter[Value]:
+        """How often each value is an operand or a result."""
+        return Counter([*self.results, *(it for node in self.nodes for it in node.inputs)])
 
     @cached_property
     def last_uses(self) -> tuple[tuple[Value, ...], ...]:

@@ -3,7 +3,6 @@
 (x @ w + b) * s is x @ (w * s) + b * s, but not to the last bit, so folding does this only if asked.
 """
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -12,7 +11,7 @@ import numpy as np
 from refimpl.composites.composite import Composite
 from refimpl.composites.convolution import Conv
 from refimpl.ir.graph import Graph, Node, Value
-from refimpl.ir.types import Array, accumulator_dtype, is_float
+from refimpl.ir.types import Array, is_float
 from refimpl.ops.along_axes import Matmul
 from refimpl.ops.movement import Broadcast, Reshape
 from refimpl.ops.pointwise import Add, Div, Mul, Sub
@@ -53,7 +52,7 @@ class _Absorber(Rewriter):
     def __init__(self, graph: Graph) -> None:
         super().__init__()
         self.producers = {value: node for node in graph.nodes for value in node.outputs}
-        self.reads = Counter([*graph.results, *(it for node in graph.nodes for it in node.inputs)])
+        self.reads = graph.reads
         self.affine: dict[Value, _Affine] = {}
 
     def node(self, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
@@ -64,22 +63,19 @@ class _Absorber(Rewriter):
             return super().node(node, inputs)
         # Each step of a chain is written afresh from the product. All but the last are dead code.
         x, w = (Tensor(self.builder, self.values[it]) for it in affine.product.inputs)
-        wide = w.astype(accumulator_dtype(w.dtype))
+        wide = w.widened()
         w = (wide * _along(wide, affine.weight_axis, affine.scale)).astype(w.dtype)
         result = x.then(affine.product.op, w).reshape(node.outputs[0].type.shape)
-        return [
-            (
-                result + _along(result, affine.axis, affine.shift) if affine.shift.any() else result
-            ).value
-        ]
+        if affine.shift.any():
+            result = result + _along(result, affine.axis, affine.shift)
+        return [result.value]
 
     def start(self, node: Node) -> _Affine | None:
         if not isinstance(node.op, Conv | Matmul) or not is_float(node.outputs[0].type.dtype):
             return None
         weight = node.inputs[1]
-        if (array := self.array(weight)) is None or self.reads[
-            weight
-        ] > 1:  # or the weight would be copied
+        array = self.array(weight)
+        if array is None or self.reads[weight] > 1:  # a shared weight would be copied
             return None
         axes = (1, 0) if isinstance(node.op, Conv) else (-1, -1)
         return _Affine(node, *axes, np.ones(1), np.zeros(1), float(np.abs(array).max(initial=0)))

@@ -76,7 +76,8 @@ class ConstantFolder:
         self.node_replacements: dict[Node, Any] = {}
         #: Once the hooks have been asked: why each op stays, by its id, which the op keeps in use.
         self._vetoes: dict[int, tuple[str, Op]] | None = None
-        self.report = FoldReport(Footprint.of(graph), Footprint.of(graph))
+        footprint = Footprint.of(graph)
+        self.report = FoldReport(footprint, footprint)
 
     def is_impure(self, node: Node) -> bool:
         """Whether `node` must run at every call, even on constants."""
@@ -92,7 +93,7 @@ class ConstantFolder:
 
     def run(self) -> Graph:
         self.node_replacements.clear()
-        self.report = FoldReport(Footprint.of(self.graph), Footprint.of(self.graph))
+        self.report = FoldReport(self.report.before, self.report.before)
         self._names = _free_names(self.graph)
         self._vetoes, vetoes = None, dict[int, tuple[str, Op]]()
         graph = self._mark_vetoes(self.graph, vetoes)

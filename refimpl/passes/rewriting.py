@@ -20,15 +20,19 @@ class Rewriter:
         self.builder.metadata.update(graph.metadata)
         for value in graph.inputs:
             self.values[value] = self.input(graph, value)
-        for node in graph.nodes:
-            self.builder.source, self.builder.origin = node.source, node.origin
-            outputs = self.node(node, [self.values[value] for value in node.inputs])
-            self.values.update(zip(node.outputs, outputs, strict=True))
+        self.rewrite_nodes(graph.nodes, self.values)
         return self.builder.finish(
             map_leaves(lambda position: self.values[graph.outputs[position]], graph.structure),
             {self.values[target]: self.values[value] for target, value in graph.updates.items()},
             graph.output_names,
         )
+
+    def rewrite_nodes(self, nodes: Sequence[Node], values: dict[Value, Value]) -> None:
+        """`values` says what stands for the values that `nodes` read, and is extended."""
+        for node in nodes:
+            self.builder.source, self.builder.origin = node.source, node.origin
+            outputs = self.node(node, [values[value] for value in node.inputs])
+            values.update(zip(node.outputs, outputs, strict=True))
 
     def input(self, graph: Graph, value: Value) -> Value:
         if value in graph.state:

@@ -6,7 +6,6 @@ Most of school algebra is false for floats: `x * 0` is NaN for an infinite x, an
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, cast
@@ -39,9 +38,8 @@ class Simplifier(Rewriter):
         self._emitted: dict[tuple[Any, ...], Sequence[Value]] = {}
 
     def rewrite(self, graph: Graph) -> Graph:
-        reads = Counter([*graph.results, *(it for node in graph.nodes for it in node.inputs)])
         weights = (node.outputs[0] for node in graph.nodes if isinstance(node.op, Constant))
-        self._read_once = {weight for weight in weights if reads[weight] == 1}
+        self._read_once = {weight for weight in weights if graph.reads[weight] == 1}
         return super().rewrite(graph)
 
     def node(self, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
@@ -58,10 +56,7 @@ class Simplifier(Rewriter):
 
     def inline(self, region: Graph, arguments: Sequence[Value]) -> list[Value]:
         values = dict(zip(region.inputs, arguments, strict=True))
-        for node in region.nodes:
-            self.builder.source, self.builder.origin = node.source, node.origin
-            outputs = self.node(node, [values[value] for value in node.inputs])
-            values.update(zip(node.outputs, outputs, strict=True))
+        self.rewrite_nodes(region.nodes, values)
         return [values[value] for value in region.outputs]
 
     def emit(self, op: Op, *inputs: Value) -> Value:

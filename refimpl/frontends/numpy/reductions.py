@@ -141,7 +141,7 @@ def mean(
 def _mean(recording: Recording, x: Tensor, axes: tuple[int, ...], mask: Any) -> Tensor:
     if mask is True and is_float(x.dtype):
         return x.then(Mean(axes))
-    wide = x.astype(accumulator_dtype(x.dtype))
+    wide = x.widened()
     total = _masked(recording, wide, mask, 0).reduce("add", axes)
     total = total if is_float(x.dtype) else total.astype(FLOAT64)
     return (total / _count(recording, x, axes, mask).astype(total.dtype)).astype(x.dtype)

@@ -14,7 +14,7 @@ from refimpl.frontends.shared.windows import transposed_conv
 from refimpl.ir import dims
 from refimpl.ir.dims import Dim, product
 from refimpl.ir.op import require
-from refimpl.ir.types import Shape, accumulator_dtype
+from refimpl.ir.types import Shape
 from refimpl.ops.indexed import Scatter
 from refimpl.ops.sources import Iota
 from refimpl.tensor import Tensor, source
@@ -137,7 +137,7 @@ def deformable_conv(
     require(offset_group > 0, "offset_group must be positive")
     batch, filters, *places = shape = op.infer(x.type, w.type).shape
     rows, taps, points = batch * offset_group, product(w.shape[2:]), product(places)
-    offset = offset.astype(accumulator_dtype(offset.dtype))
+    offset = offset.widened()
     offset = offset.reshape((rows, taps, len(places), points))
     positions = [
         take_slice(offset, 2, axis, axis + 1).reshape((rows, taps, points))

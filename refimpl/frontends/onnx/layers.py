@@ -11,14 +11,14 @@ from refimpl.frontends.shared.einsum import einsum
 from refimpl.frontends.shared.shapes import normal_axis
 from refimpl.ir.dims import product
 from refimpl.ir.op import require
-from refimpl.ir.types import FLOAT64, accumulator_dtype, is_float
+from refimpl.ir.types import FLOAT64, is_float
 from refimpl.ops.along_axes import ArgReduce
 from refimpl.ops.transcendental import Exp, Log1p
 from refimpl.tensor import Tensor, where
 
 
 def _log_softmax(x: Tensor, axis: int) -> Tensor:
-    wide = x.astype(accumulator_dtype(x.dtype))
+    wide = x.widened()
     shifted = wide - wide.reduce("max", [axis])
     # The largest term is 1. Summing the others alone keeps what adding them to it would lose.
     others = where(shifted.equals(0), 0, shifted.then(Exp())).reduce("add", [axis])

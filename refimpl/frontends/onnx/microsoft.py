@@ -5,7 +5,7 @@ from functools import partial, reduce
 from refimpl.composites.dense import Gelu
 from refimpl.composites.normalisation import LayerNorm, RmsNorm
 from refimpl.frontends.onnx.converters import CONVERTERS, Context, converts
-from refimpl.frontends.onnx.norms import wide_scalar, widened
+from refimpl.frontends.onnx.norms import wide_scalar
 from refimpl.frontends.shared.arithmetic import sigmoid
 from refimpl.frontends.shared.shapes import matmul, positions_along
 from refimpl.ir.op import require
@@ -24,7 +24,7 @@ CONVERTERS["com.microsoft.FastGelu"] = partial(_gelu, True)
 
 @converts("com.microsoft.QuickGelu")
 def quick_gelu(_: Context, x: Tensor, *, alpha: float = 1.702) -> Tensor:
-    return (widened(x) * sigmoid(widened(x) * alpha)).astype(x.dtype)
+    return (x.widened() * sigmoid(x.widened() * alpha)).astype(x.dtype)
 
 
 def _normalised_sum(
@@ -35,7 +35,7 @@ def _normalised_sum(
 ) -> tuple[Tensor, Tensor]:
     """The norm of the last axis of a sum, and the sum."""
     given = list(filter(None, terms))
-    total = reduce(Tensor.__add__, map(widened, given))
+    total = reduce(Tensor.__add__, map(Tensor.widened, given))
     result = total.then(
         kind(total.rank - 1), wide_scalar(total, epsilon), *filter(None, parameters)
     )

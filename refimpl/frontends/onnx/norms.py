@@ -7,20 +7,16 @@ from refimpl.frontends.onnx.converters import Context, converts, dtype_from_onnx
 from refimpl.frontends.shared.shapes import normal_axis
 from refimpl.ir.dims import product
 from refimpl.ir.op import require, require_axis
-from refimpl.ir.types import FLOAT64, accumulator_dtype
+from refimpl.ir.types import FLOAT64
 from refimpl.ops.movement import Pad, Window
 from refimpl.ops.pointwise import Sqrt
 from refimpl.ops.transcendental import Pow
 from refimpl.tensor import Tensor, apply, where
 
 
-def widened(x: Tensor) -> Tensor:
-    return x.astype(accumulator_dtype(x.dtype))
-
-
 def wide_scalar(x: Tensor, number: float) -> Tensor:
     """A number in the dtype that `x` is computed in. An epsilon would vanish in float16."""
-    return widened(x).scalar(number)
+    return x.widened().scalar(number)
 
 
 def _stashed(x: Tensor, stash_type: int) -> Tensor:
@@ -29,8 +25,8 @@ def _stashed(x: Tensor, stash_type: int) -> Tensor:
 
 
 def _moments(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-    mean = widened(x).then(Mean(axes))
-    deviation = widened(x) - mean
+    mean = x.widened().then(Mean(axes))
+    deviation = x.widened() - mean
     return mean, (deviation * deviation).then(Mean(axes))
 
 
@@ -64,7 +60,7 @@ def rms_normalization(
     stash_type: int = 1,
 ) -> list[Tensor]:
     wide, axis = _stashed(x, stash_type), normal_axis(axis, x.rank)
-    small, square = wide_scalar(wide, epsilon), widened(wide) * widened(wide)
+    small, square = wide_scalar(wide, epsilon), wide.widened() * wide.widened()
     inverse = inverse_root(square.then(Mean(tuple(range(axis, x.rank)))), small)
     result = wide.then(RmsNorm(axis), small, scale).astype(scale.dtype)
     return [result, inverse.astype(dtype_from_onnx(stash_type))]
@@ -136,7 +132,7 @@ def group_normalization(
 @converts("LpNormalization")
 def lp_normalization(_: Context, x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
     require(p in (1, 2), f"p is 1 or 2, not {p}")
-    wide, axes = widened(x), [normal_axis(axis, x.rank)]
+    wide, axes = x.widened(), [normal_axis(axis, x.rank)]
     norm = (
         abs(wide).reduce("add", axes) if p == 1 else (wide * wide).reduce("add", axes).then(Sqrt())
     )
@@ -148,7 +144,7 @@ def local_response_normalization(
     _: Context, x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1
 ) -> Tensor:
     require(x.rank > 1 and size > 0, f"{x.type} has no windows of {size} channels")
-    wide, space = widened(x), (0,) * (x.rank - 2)
+    wide, space = x.widened(), (0,) * (x.rank - 2)
     margins = Pad((0, (size - 1) // 2, *space), (0, size // 2, *space))
     squares = (wide * wide).then(margins, wide.scalar(0)).then(Window(1, size))
     total = squares.reduce("add", [x.rank]).reshape(x.shape)

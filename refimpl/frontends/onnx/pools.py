@@ -7,7 +7,6 @@ from refimpl.composites.pooling import AveragePool, MaxPool
 from refimpl.composites.statistics import Mean
 from refimpl.frontends.onnx.converters import Context, converts
 from refimpl.frontends.onnx.convolution import sliding
-from refimpl.frontends.onnx.norms import widened
 from refimpl.frontends.shared import windows
 from refimpl.ir.dims import product
 from refimpl.ir.op import require
@@ -68,7 +67,7 @@ def average_pool(
 
 def _norm(x: Tensor, p: int, total: Callable[[Tensor], Tensor]) -> Tensor:
     require(p > 0, f"p must be positive, not {p}")
-    wide = widened(x)
+    wide = x.widened()
     if p == 2:
         return total(wide * wide).then(Sqrt()).astype(x.dtype)
     return apply(Pow(), total(apply(Pow(), abs(wide), p)), 1 / p).astype(x.dtype)

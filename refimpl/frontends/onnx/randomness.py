@@ -119,7 +119,7 @@ def dropout(
         everything = constant(context.builder, True).broadcast_to(x.shape)
         return [x, everything if context.opset >= 10 else everything.astype(x.dtype)]
     require(is_float(x.dtype), f"it needs floats, not {x.type}")
-    wide = x.astype(accumulator_dtype(x.dtype))
+    wide = x.widened()
     ratio = 0.5 if ratio is None else scalar(ratio).astype(wide.dtype)
     ratio = where(scalar(training_mode), ratio, wide.scalar(0))
     kept = _unit(_new_key(context, seed), x.shape, wide.dtype) >= ratio

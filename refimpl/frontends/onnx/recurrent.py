@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 from refimpl.frontends.onnx.converters import Context, converts
-from refimpl.frontends.onnx.norms import widened
 from refimpl.frontends.shared import arithmetic
 from refimpl.frontends.shared.shapes import concatenate, matmul, take_slice
 from refimpl.ir.op import Check, require
@@ -98,15 +97,15 @@ def _layer(
     names = activations or default_activations * len(senses)
     functions = list(_activations(names, activation_alpha, activation_beta))
     require(len(functions) >= count * len(senses), f"each direction needs {count} activation(s)")
-    wide = widened(x).transpose(swap)
+    wide = x.widened().transpose(swap)
     zero, shape = wide.scalar(0), (len(senses), wide.shape[1], size)
-    biases = (widened(bias) if bias else zero).broadcast_to((len(senses), 2 * gates * size))
+    biases = (bias.widened() if bias else zero).broadcast_to((len(senses), 2 * gates * size))
     require(all(it.rank == 3 for it in filter(None, initial)), "an initial state needs rank 3")
-    states = [(widened(it).transpose(swap) if it else zero).broadcast_to(shape) for it in initial]
+    states = [(it.widened().transpose(swap) if it else zero).broadcast_to(shape) for it in initial]
     runs = []
     for at, sense in enumerate(senses):
         input_bias, hidden_bias = _parts(_row(biases, at), 2, 0)
-        forward, recurrent = (_row(widened(it), at).transpose([1, 0]) for it in (w, r))
+        forward, recurrent = (_row(it.widened(), at).transpose([1, 0]) for it in (w, r))
         cell = _Cell(at, recurrent, hidden_bias, functions[at * count :], clip)
         inputs, first = matmul(wide, forward) + input_bias, [_row(it, at) for it in states]
         runs.append(_run(partial(step, cell), inputs, first, lengths, sense))
@@ -212,7 +211,7 @@ def lstm(
         def gate(which: int, seen: Tensor) -> Tensor:
             if peepholes is None:
                 return cell.activate(0, sums[which])
-            weight = _parts(_row(widened(peepholes), cell.direction), 3, 0)[which]
+            weight = _parts(_row(peepholes.widened(), cell.direction), 3, 0)[which]
             return cell.activate(0, sums[which] + weight * seen)
 
         admit = gate(0, memory)

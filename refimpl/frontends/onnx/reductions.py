@@ -9,7 +9,7 @@ from refimpl.frontends.onnx.converters import CONVERTERS, Context
 from refimpl.frontends.shared import arithmetic, shapes
 from refimpl.frontends.shared.shapes import normal_axes, normal_axis
 from refimpl.ir.dims import product
-from refimpl.ir.types import FLOAT64, accumulator_dtype, is_float
+from refimpl.ir.types import FLOAT64, is_float
 from refimpl.ops.along_axes import ArgReduce, Cumulate
 from refimpl.ops.combining import identity
 from refimpl.ops.movement import Pad
@@ -63,7 +63,7 @@ def _reduce(
     chosen = tuple(
         sorted(normal_axes(listed if listed or noop_with_empty_axes else None, data.rank))
     )
-    result = function(data.astype(accumulator_dtype(data.dtype)), chosen).astype(data.dtype)
+    result = function(data.widened(), chosen).astype(data.dtype)
     return result if keepdims else result.without_axes(chosen)
 
 

@@ -5,7 +5,6 @@ from fractions import Fraction
 from functools import reduce
 
 from refimpl.frontends.onnx.converters import Context, converts
-from refimpl.frontends.onnx.norms import widened
 from refimpl.frontends.shared import sampling
 from refimpl.frontends.shared.data_sizes import bind_sizes
 from refimpl.frontends.shared.sampling import Resampling, as_ratio
@@ -54,7 +53,7 @@ def upsample(
 
 def _as_float(x: Tensor) -> Tensor:
     require(is_float(x.dtype), f"only floats can be interpolated, not {x.dtype}")
-    return widened(x)
+    return x.widened()
 
 
 @converts("Resize")
@@ -144,7 +143,7 @@ def roi_align(
     require(mode in ("avg", "max"), f"unknown mode {mode!r}")
     is_centred = context.opset >= 16 and coordinate_transformation_mode == "half_pixel"
     column = (rois.shape[0], 1, 1, 1, 1)
-    corners = widened(rois) * spatial_scale - 0.5 * is_centred
+    corners = rois.widened() * spatial_scale - 0.5 * is_centred
     left, top, right, bottom = (
         take_slice(corners, 1, at, at + 1).reshape(column) for at in range(4)
     )

@@ -115,7 +115,7 @@ class Resampling:
         require(self.mode in _RADII, f"unknown mode {self.mode!r}")
         require_kind(x.type, FLOATS)
         taps, weights = self._taps(positions, x.shape[axis], scale)
-        read = x.astype(accumulator_dtype(x.dtype)).then(Gather(axis), _index(taps, x.shape[axis]))
+        read = x.widened().then(Gather(axis), _index(taps, x.shape[axis]))
         weights = weights.astype(read.dtype).reshape(weights.shape + (1,) * (x.rank - axis - 1))
         return (read * weights).reduce("add", [axis]).without_axes([axis]).astype(x.dtype)
 
@@ -159,7 +159,7 @@ def grid_sample(x: Tensor, grid: Tensor, mode: str, padding: str, align_corners:
         grid.rank == x.rank > 2 and grid.shape[-1] == x.rank - 2,
         f"{grid.type} is not a grid for {x.type}",
     )
-    grid = grid.astype(accumulator_dtype(grid.dtype)).broadcast_to((x.shape[0], *grid.shape[1:]))
+    grid = grid.widened().broadcast_to((x.shape[0], *grid.shape[1:]))
     positions = []
     for axis, size in enumerate(reversed(x.shape[2:])):
         unit = take_slice(grid, x.rank - 1, axis, axis + 1).reshape(grid.shape[:-1]) + 1

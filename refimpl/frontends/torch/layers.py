@@ -72,7 +72,7 @@ def _affine(scale: Tensor | None, bias: Tensor | None) -> list[Tensor]:
 
 
 def _statistics(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-    x = x.astype(accumulator_dtype(x.dtype))
+    x = x.widened()
     centred = x - (mean := x.then(Mean(axes)))
     return mean, (centred * centred).then(Mean(axes))
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from refimpl.frontends.onnx.writing.rewording import Rules, constant_elements
 from refimpl.frontends.shared.arithmetic import is_nan
-from refimpl.ir.types import BOOL, FLOAT32, FLOAT64, INT64, accumulator_dtype, is_float
+from refimpl.ir.types import BOOL, FLOAT32, FLOAT64, INT64, is_float
 from refimpl.ops import pointwise, transcendental
 from refimpl.ops.pointwise import Bitcast, Cast, Ceil, Floor, Quot, Rem, Shl, Shr
 from refimpl.ops.rounding import FORMATS, Format, RoundTo
@@ -86,7 +86,7 @@ def _truncate(_: pointwise.Trunc, x: Tensor) -> Tensor:
 
 def _log1p(_: transcendental.Log1p, narrow: Tensor) -> Tensor:
     """log(1 + x), scaled by how much of x the rounding of 1 + x lost."""
-    x = narrow.astype(accumulator_dtype(narrow.dtype))
+    x = narrow.widened()
     total = 1 + x
     is_itself = total.equals(1) | total.equals(math.inf)
     return where(~is_itself, total.then(Log()) * (x / (total - 1)), x).astype(narrow.dtype)
@@ -94,14 +94,14 @@ def _log1p(_: transcendental.Log1p, narrow: Tensor) -> Tensor:
 
 def _expm1(_: transcendental.Expm1, narrow: Tensor) -> Tensor:
     """Near zero, exp(x) - 1 = 2 tanh(x / 2) / (1 - tanh(x / 2)), in which nothing cancels."""
-    x = narrow.astype(accumulator_dtype(narrow.dtype))
+    x = narrow.widened()
     half = (x * 0.5).then(Tanh())
     near_zero = where(abs(x) > 1e-18, (half + half) / (1 - half), x)
     return where(abs(x) > 1, x.then(Exp()) - 1, near_zero).astype(narrow.dtype)
 
 
 def _atan2(_: transcendental.Atan2, ordinate: Tensor, abscissa: Tensor) -> Tensor:
-    y, x = (it.astype(accumulator_dtype(it.dtype)) for it in (ordinate, abscissa))
+    y, x = (it.widened() for it in (ordinate, abscissa))
     # 0 / 0 and inf / inf have angles too.
     slope = where(abs(y).equals(abs(x)), y.astype(BOOL).astype(y.dtype), abs(y / x))
     acute = slope.then(Atan())
