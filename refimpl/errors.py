@@ -24,6 +24,23 @@ class BadIndexError(InputError, IndexError):
         return cls(f"index {index} is out of range for an axis of size {size}")
 
 
+class DataError(InputError, RuntimeError):
+    """The data broke a rule of the program that was read, such as that no divisor is zero."""
+
+
+class DataAssertionError(DataError, AssertionError):
+    """An `assert` of the program that was read does not hold for the data."""
+
+
+#: What a check on data raises, by the built-in error that callers of the original program catch.
+DATA_ERRORS: dict[str, type[InputError]] = {
+    "AssertionError": DataAssertionError,
+    "IndexError": BadIndexError,
+    "RuntimeError": DataError,
+    "ValueError": InputError,
+}
+
+
 class TraceError(TruefoldError, TypeError):
     """A traced function did something that a graph cannot record."""
 

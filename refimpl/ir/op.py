@@ -13,7 +13,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Self, dataclass_transform
 
-from refimpl.errors import GraphError, InputError
+from refimpl.errors import DATA_ERRORS, GraphError, InputError
 from refimpl.ir.dims import (
     Dim,
     Expr,
@@ -131,20 +131,30 @@ class Control(Op, abstract=True):
 
 
 class Check(Op):
-    """Stops the run unless `left relation right` holds between two sizes."""
+    """Stops the run unless `left relation right` holds between two sizes.
+
+    One that names an `error`, such as "IndexError", is `1 <= 0` and raises it whenever it is
+    reached. In an arm of an `if`, that is a check on data.
+    """
 
     left: Dim
     relation: str
     right: Dim
     message: str
+    error: str = ""
     has_effect = True
 
     def infer(self) -> tuple[TensorType, ...]:
         require(self.relation in ("==", "<="), f"unknown relation {self.relation!r}")
+        if self.error:
+            require(self.error in DATA_ERRORS, f"unknown error {self.error!r}")
+            require((self.left, self.relation, self.right) == (1, "<=", 0), "it must be 1 <= 0")
         return ()
 
     def verdict(self) -> bool | None:
         """True or False if that is so for all sizes, and otherwise None."""
+        if self.error:  # only a run shows whether it is reached
+            return None
         slack = self.right - self.left
         slacks = [slack, -slack] if self.relation == "==" else [slack]
         if all(map(never_negative, slacks)):
@@ -152,6 +162,8 @@ class Check(Op):
         return False if any(never_negative(-1 - slack) for slack in slacks) else None
 
     def enforce(self, sizes: Mapping[Symbol, int]) -> None:
+        if self.error:
+            raise DATA_ERRORS[self.error](self.message)
         if not self.with_sizes(sizes).verdict():
             given = ", ".join(f"{name} = {sizes[name]}" for name in sorted(set(self.symbols())))
             needed = f"{self.left} {self.relation} {self.right}"
