@@ -12,20 +12,29 @@ from typing import Any
 from refimpl.errors import LoadError, TruefoldError
 
 PICTURE_SUFFIXES = (".svg", ".png", ".pdf", ".dot")
+#: What starts the name of a folder that holds files while they are written.
+DRAFT_PREFIX = ".truefold-"
 
 
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """A place to write to, which becomes `path` if the block ends well."""
-    target = Path(path).resolve()
+    """A place to write to, which becomes `path` if the block ends well.
+
+    A link is written through. The draft has the link's suffix, since that chooses the format.
+    """
+    target = Path(os.path.realpath(path))
     try:
         if target.exists() and not target.is_file():
-            raise OSError(errno.EEXIST, "this is not a regular file")
-        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".truefold-") as folder:
-            yield Path(folder, target.name)
+            raise OSError(errno.EEXIST, "this is not a regular file", os.fspath(path))
+        if target.exists() and not os.access(target, os.W_OK):  # which renaming would ignore
+            raise OSError(errno.EACCES, "this file is read-only")
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=DRAFT_PREFIX) as folder:
+            yield (draft := Path(folder, target.stem + Path(path).suffix))
             with suppress(FileNotFoundError):
-                shutil.copymode(target, Path(folder, target.name))
-            Path(folder, target.name).replace(target)
+                shutil.copymode(target, draft)
+            draft.replace(target)
+    except FileExistsError:
+        raise  # a refusal, which names its own file
     except OSError as error:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
 

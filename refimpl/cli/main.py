@@ -7,6 +7,7 @@ runs. The reference's are in the files of their names, and the others come throu
 import argparse
 import os
 import sys
+import warnings
 from collections.abc import Container, Sequence
 from functools import partial
 from importlib.metadata import EntryPoint, entry_points, version
@@ -35,6 +36,7 @@ _SUMMARIES = {
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     arguments = build_parser(argv[:1]).parse_args(argv or ["--help"])
+    warnings.formatwarning = _format_warning
     status = 0
     try:
         status = arguments.command(arguments) or 0
@@ -49,6 +51,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return status
+
+
+def _format_warning(message: Warning | str, *_: Any, **__: Any) -> str:
+    """One line, as errors are."""
+    return f"truefold: warning: {message}\n"
 
 
 def _fail(cause: str, status: int = 1) -> int:
