@@ -3,10 +3,10 @@
 import argparse
 from functools import partial
 
-from fastpath.cpu.cache import cache_folder, entries, limit_bytes, shrink_to
+from fastpath.cpu.cache import cache_folder, distrust, entries, limit_bytes, shrink_to
 from fastpath.cpu.target import BASELINES
 from fastpath.export.folder import export as export_model
-from refimpl.cli.options import add_model_options, import_ops
+from refimpl.cli.options import add_force_option, add_model_options, import_ops
 from refimpl.cli.terminal import print_table, progress, status
 
 
@@ -23,13 +23,15 @@ def _cache(arguments: argparse.Namespace) -> None:
     for kind in "kernel", "program":
         rows.append((f"{kind}s", str(sum(path.suffix == f".{kind}" for path in sizes))))
     rows.append(("size", f"{sum(sizes.values()) / 1e6:.1f} MB of {limit_bytes() // 10**6} MB"))
+    if cause := distrust():
+        rows.append(("not used", f"it holds code, and {cause}"))
     print_table(rows)
 
 
 def export(parser: argparse.ArgumentParser) -> None:
     add_model_options(parser)
     parser.add_argument(
-        "-o", "--output", required=True, metavar="DIR", help="a new folder, or an earlier export"
+        "-o", "--output", required=True, metavar="DIR", help="a new folder, or this model's export"
     )
     parser.add_argument(
         "--cpu", default="native", help=f"native (the default), {', '.join(BASELINES)}"
@@ -39,12 +41,13 @@ def export(parser: argparse.ArgumentParser) -> None:
         "--name", default="model", help="of the files and the C functions (default model)"
     )
     parser.add_argument("--cc", help="the C compiler (default: $CC, cc, or a cross compiler)")
+    add_force_option(parser)
     parser.set_defaults(command=_export)
 
 
 def _export(arguments: argparse.Namespace) -> None:
     import_ops(arguments.ops)
-    options = {name: getattr(arguments, name) for name in ("cpu", "threads", "name", "cc")}
+    options = {key: getattr(arguments, key) for key in ("cpu", "threads", "name", "cc", "force")}
     shown = partial(progress, "compiling kernel")
     with status("exporting"):
         folder = export_model(arguments.model, arguments.output, progress=shown, **options)

@@ -31,13 +31,15 @@ def write_files(
     with tempfile.TemporaryDirectory() as scratch:
         build = Path(scratch)
         for path in _HERE.glob("c/*.[ch]"):
-            (build / path.name).write_text(_filled_in(path.read_text(), graph, name))
+            source = _filled_in(path.read_text("utf-8"), graph, name)
+            (build / path.name).write_text(source, "utf-8")
         (build / "layout.h").write_text(layout_header())
         description.write(build / "program.c", folder / f"{name}.weights", copies)
         link_library(compiler, build, description.objects, folder / f"lib{name}.so", name)
         shutil.copyfile(build / "model.h", folder / f"{name}.h")
-    package = (_HERE / "package.py").read_text()
-    (folder / "__init__.py").write_text(package.replace('_NAME = "model"', f'_NAME = "{name}"'))
+    package = (_HERE / "package.py").read_text("utf-8")
+    package = package.replace('_NAME = "model"', f'_NAME = "{name}"')
+    (folder / "__init__.py").write_text(package, "utf-8")
 
 
 def _filled_in(source: str, graph: Graph, name: str) -> str:

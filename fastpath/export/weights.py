@@ -34,6 +34,11 @@ class WeightsFile:
         return path.stat().st_size, _checksum(np.memmap(path, "<u4", "r"))
 
 
+def is_weights_file(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(_TITLE)) == _TITLE
+
+
 def _checksum(words: Array) -> int:
     """As in `c/weights.c`: the sum of each word times its position from the end."""
     total = 0

@@ -13,7 +13,7 @@ from typing import IO
 import numpy as np
 
 from refimpl.errors import InputError, LoadError
-from refimpl.files import blaming, replacing
+from refimpl.files import blaming
 from refimpl.ir.graph import Graph
 from refimpl.ir.types import Array, TensorType, is_float
 
@@ -34,9 +34,7 @@ def read_inputs(graph: Graph, files: Iterable[str]) -> dict[str, Array]:
     """Each is [NAME=]FILE. An .npy with no name is for the only input, or the one of its stem."""
     names, arrays = [value.name for value in graph.parameters], {}
     for given in files:
-        name, _, path = given.partition("=")
-        if Path(given).is_file() or not path:
-            name, path = "", given
+        name, path = _name_and_path(given)
         name = name or (names[0] if len(names) == 1 else Path(given).stem)
         for key, array in read_arrays(path).items():
             key = key or name
@@ -44,6 +42,17 @@ def read_inputs(graph: Graph, files: Iterable[str]) -> dict[str, Array]:
                 raise InputError(f"input {key!r} is given twice")
             arrays[key] = array
     return arrays
+
+
+def _name_and_path(given: str) -> tuple[str, str]:
+    name, _, path = given.partition("=")
+    return ("", given) if Path(given).is_file() or not path else (name, path)
+
+
+def files_read(arguments: argparse.Namespace) -> list[str]:
+    """Those that a command's model and input options name."""
+    arrays = (path for _, path in map(_name_and_path, arguments.input))
+    return [arguments.model, *arguments.ops, *arrays]
 
 
 def generate_inputs(graph: Graph, given: Mapping[str, int], seed: int) -> dict[str, Array]:
@@ -100,9 +109,9 @@ def _read_array(file: IO[bytes]) -> Array:
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
-def write_arrays(path: str, arrays: Mapping[str, Array]) -> None:
+def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     """An .npz. `np.savez` would take some names for its own options."""
-    with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+    with zipfile.ZipFile(path, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
                 np.lib.format.write_array(file, array)

@@ -4,10 +4,10 @@ import argparse
 import json
 from typing import Any
 
-from refimpl.cli.arrays import inputs_for, read_arrays
+from refimpl.cli.arrays import files_read, inputs_for, read_arrays
 from refimpl.cli.exits import Exit
 from refimpl.cli.models import load_model
-from refimpl.cli.options import add_input_options, add_model_options
+from refimpl.cli.options import add_force_option, add_input_options, add_model_options
 from refimpl.cli.terminal import status
 from refimpl.debugging.names import printable
 from refimpl.errors import InputError, TruefoldError
@@ -16,6 +16,7 @@ from refimpl.ir.graph import Graph
 from refimpl.oracle import checking
 from refimpl.oracle.report import Report
 from refimpl.oracle.reproducing import shrink
+from refimpl.outputs import Outputs
 
 
 def check(parser: argparse.ArgumentParser) -> None:
@@ -36,6 +37,7 @@ def check(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--shrink", metavar="FILE.py", help="if it fails, write a small standalone test"
     )
+    add_force_option(parser)
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     add_input_options(parser)
     parser.set_defaults(command=_check, unable=Exit.UNABLE)
@@ -45,6 +47,9 @@ def _check(arguments: argparse.Namespace) -> int:
     if arguments.outputs and (arguments.shrink or arguments.by_kernel):
         raise InputError("--shrink and --by-kernel run a backend, so they need --against")
     contract = _contract(arguments.allow) if arguments.allow else None
+    outputs = Outputs("check", files_read(arguments), arguments.force)
+    if arguments.shrink:
+        outputs.require_replaceable(arguments.shrink)
     graph = load_model(arguments)
     inputs = inputs_for(graph, arguments)
     candidate = arguments.against or _outputs(graph, arguments.outputs)
@@ -61,7 +66,9 @@ def _check(arguments: argparse.Namespace) -> int:
     print(report.to_json() if arguments.json else report, flush=True)
     if report.failed and arguments.shrink:
         with status("shrinking"):
-            shrink(graph, candidate, contract=contract, inputs=inputs).save(arguments.shrink)
+            reproducer = shrink(graph, candidate, contract=contract, inputs=inputs)
+        with outputs.writing(arguments.shrink) as draft:
+            reproducer.save(draft)
     return Exit.FOUND if report.failed else Exit.NOTHING_FOUND if report else Exit.UNDECIDED
 
 

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Iterable
 from importlib.util import find_spec
 
-from refimpl.cli.options import add_ops_option, import_ops
+from refimpl.cli.options import add_force_option, add_ops_option, import_ops
 from refimpl.custom.codegen.table import Entry, default_entry, merge, select
 from refimpl.custom.codegen.writing import write_files
 from refimpl.errors import InputError
@@ -12,6 +12,7 @@ from refimpl.files import naming
 from refimpl.ir.graph import Graph
 from refimpl.loading import read_file
 from refimpl.ops.custom import CustomCall
+from refimpl.outputs import Outputs
 from refimpl.schemas.registry import DEFINITIONS
 
 
@@ -25,6 +26,7 @@ def codegen(parser: argparse.ArgumentParser) -> None:
         "--select", action="append", metavar="OP,...", help="only these ops, as ns::name[.overload]"
     )
     parser.add_argument("--model", action="append", help="only the ops that this model uses")
+    add_force_option(parser)
     parser.set_defaults(command=_codegen)
 
 
@@ -33,10 +35,12 @@ def _codegen(arguments: argparse.Namespace) -> None:
     if not arguments.table and not arguments.ops:
         raise InputError("give a YAML file, or --ops and a module that registers custom ops")
     registered = [default_entry(it.schema) for it in DEFINITIONS.values() if arguments.ops]
-    entries = _with_tables(registered, filter(None, [arguments.fallback, arguments.table]))
+    tables = [path for path in (arguments.fallback, arguments.table) if path]
+    entries = _with_tables(registered, tables)
     if arguments.select or arguments.model:
         entries = _chosen(entries, arguments.select or (), arguments.model or ())
-    paths = write_files(entries, arguments.output, arguments.stubs)
+    outputs = Outputs("codegen", [*tables, *(arguments.model or ())], arguments.force)
+    paths = write_files(entries, arguments.output, arguments.stubs, outputs)
     print(f"{len(entries)} op(s): {', '.join(map(str, paths))}")
     if not find_spec("torch"):
         print("PyTorch is not installed, so it was not asked whether it accepts these schemas")

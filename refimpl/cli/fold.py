@@ -7,18 +7,18 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from refimpl.cli.arrays import generate_inputs, read_inputs
+from refimpl.cli.arrays import files_read, generate_inputs, read_inputs
 from refimpl.cli.models import load_model
-from refimpl.cli.options import add_input_options, add_model_options, natural
+from refimpl.cli.options import add_force_option, add_input_options, add_model_options, natural
 from refimpl.cli.terminal import status
 from refimpl.cli.timing import relative_difference
 from refimpl.errors import InputError, TruefoldError, UnsupportedError
-from refimpl.files import replacing
 from refimpl.interpreter.arguments import as_array, bind_sizes, by_position
 from refimpl.interpreter.evaluation import evaluate_graph
 from refimpl.ir.graph import Graph
 from refimpl.ir.types import Array, float_info, is_float
-from refimpl.loading import load, local_file
+from refimpl.loading import beside, data_locations, load, local_file
+from refimpl.outputs import Outputs
 from refimpl.passes.folding import ConstantFolder
 from refimpl.passes.freezing import fix_sizes
 from refimpl.saving import save
@@ -51,11 +51,15 @@ def fold(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="move batch norms and scales into weights, which changes rounding",
     )
+    add_force_option(parser)
     parser.set_defaults(command=_fold)
 
 
 def _fold(arguments: argparse.Namespace) -> None:
     original = load_model(arguments)
+    data = [beside(arguments.model, location) for location in data_locations(arguments.model)]
+    outputs = Outputs("fold", [*files_read(arguments), *data], arguments.force)
+    outputs.require_replaceable(arguments.output)
     graph = fix_sizes(original, dict(arguments.dim)) if arguments.dim else original
     if arguments.input:
         inputs = read_inputs(graph, arguments.input)
@@ -75,18 +79,29 @@ def _fold(arguments: argparse.Namespace) -> None:
         found = _results(folded, inputs)
     print(f"checked: {_compare('the folded graph', found, expected, arguments.absorb_scales)}")
 
-    with status("writing"), replacing(arguments.output) as draft:
+    with status("writing"), outputs.writing(arguments.output) as draft:
         save(folded, draft)
         verdict = _check_file(draft, folded, inputs, found)
-        before, after = _Summary.of(local_file(arguments.model)), _Summary.of(draft)
+        before = _Summary.of(source := local_file(arguments.model), source.parent)
         for weights in set(draft.parent.iterdir()) - {draft}:
-            weights.replace(Path(arguments.output).resolve().with_name(weights.name))
+            _move_weights(weights, Path(arguments.output).resolve(), outputs)
+    after = _Summary.of(written := Path(arguments.output), written.resolve().parent)
     print(
         f"checked: {verdict}", f"file before: {before.size}", f"file after:  {after.size}", sep="\n"
     )
     for assumption in after.assumptions:
         print(f"{assumption} (or it fails when run)")
     print(f"wrote {arguments.output}")
+
+
+def _move_weights(draft: Path, model: Path, outputs: Outputs) -> None:
+    from refimpl.frontends.onnx.writing.model import data_conflict
+
+    outputs.require_replaceable(model)
+    outputs.require_no_input(data := model.with_name(draft.name))
+    if cause := data_conflict(data, model):
+        outputs.refuse(data, cause)
+    draft.replace(data)
 
 
 class _Summary(NamedTuple):
@@ -96,7 +111,8 @@ class _Summary(NamedTuple):
     assumptions: list[str]
 
     @classmethod
-    def of(cls, path: Path) -> Self:
+    def of(cls, path: Path, folder: Path) -> Self:
+        """`folder` holds its external data."""
         if not _is_onnx(path):
             return cls(f"{path.stat().st_size:,} bytes", [])
         from refimpl.frontends.onnx.files import external_tensors, parse_model
@@ -104,7 +120,7 @@ class _Summary(NamedTuple):
         from refimpl.frontends.onnx.writing.guards import ASSUMES
 
         model = parse_model(path.read_bytes())
-        files = [path, *(path.parent / name for name in external_tensors(model))]
+        files = [path, *(folder / name for name in external_tensors(model))]
         names = [node.name for node in all_nodes(model.graph.node)]
         size = f"{len(names):,} ONNX nodes, {sum(it.stat().st_size for it in files):,} bytes"
         return cls(size, [name for name in names if name.startswith(ASSUMES)])

@@ -37,6 +37,14 @@ def import_ops(modules: Iterable[str]) -> None:
             (runpy.run_path if is_file else importlib.import_module)(module)
 
 
+def add_force_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--force",
+        action="store_true",
+        help="write over an input, or a file that this command did not write",
+    )
+
+
 def add_input_options(
     parser: argparse.ArgumentParser, dim_help: str = "a size of the generated inputs"
 ) -> None:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from refimpl.cli.arrays import inputs_for, write_arrays
+from refimpl.cli.arrays import files_read, inputs_for, write_arrays
 from refimpl.cli.models import compile_graph, load_model, recall_model
-from refimpl.cli.options import add_input_options, add_model_options, positive
+from refimpl.cli.options import add_force_option, add_input_options, add_model_options, positive
 from refimpl.cli.terminal import print_table, status
 from refimpl.debugging.printer import DEFAULT_FOLDER, debug
 from refimpl.errors import InputError
@@ -16,6 +16,7 @@ from refimpl.interpreter.executor import signature_of
 from refimpl.ir.graph import Graph
 from refimpl.ir.trees import flatten
 from refimpl.ir.types import Array, type_of
+from refimpl.outputs import Outputs
 
 
 def run(parser: argparse.ArgumentParser) -> None:
@@ -29,19 +30,24 @@ def run(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--threads", type=positive, help="default: every CPU")
     parser.add_argument("-o", "--output", metavar="FILE.npz", help="save the outputs, by name")
+    add_force_option(parser)
     parser.set_defaults(command=_run)
 
 
 def _run(arguments: argparse.Namespace) -> None:
     if arguments.output and not arguments.output.endswith(".npz"):
         raise InputError(f"--output {arguments.output}: the file's name must end in .npz")
+    files = Outputs("run", files_read(arguments), arguments.force)
+    if arguments.output:
+        files.require_replaceable(arguments.output)
     scope = _debug_scope(arguments)
     graph, inputs, program = _prepare(arguments)
     with scope:
         outputs = dict(zip(graph.output_names, flatten(program(inputs=inputs))[0], strict=True))
     print_table([(name, type_of(array), _summary(array)) for name, array in outputs.items()])
     if arguments.output:
-        write_arrays(arguments.output, outputs)
+        with files.writing(arguments.output) as draft:
+            write_arrays(draft, outputs)
 
 
 def _prepare(arguments: argparse.Namespace) -> tuple[Graph, dict[str, Array], Any]:

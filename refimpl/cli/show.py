@@ -4,13 +4,14 @@ import argparse
 from typing import Any
 
 from refimpl.cli.models import load_model
-from refimpl.cli.options import add_model_options, natural
+from refimpl.cli.options import add_force_option, add_model_options, natural
 from refimpl.cli.terminal import status
 from refimpl.errors import InputError, MissingExtraError
 from refimpl.interpreter.backend import find_backend
 from refimpl.ir.printer import format_graph
+from refimpl.outputs import Outputs
 from refimpl.passes.folding import constant_fold
-from refimpl.pictures.picture import draw
+from refimpl.pictures.picture import draw, picture_format
 
 
 def show(parser: argparse.ArgumentParser) -> None:
@@ -41,6 +42,7 @@ def show(parser: argparse.ArgumentParser) -> None:
         "--around", metavar="NAME", help="draw what is near this input, constant, source or kernel"
     )
     parser.add_argument("--radius", type=natural, help="how many arrows away still counts as near")
+    add_force_option(parser)
     parser.set_defaults(command=_show)
 
 
@@ -68,6 +70,9 @@ def _print(arguments: argparse.Namespace) -> None:
 def _draw(arguments: argparse.Namespace) -> None:
     if arguments.level == "code":
         raise InputError("code has no picture: draw the graph or the kernels")
+    picture_format(arguments.output)
+    outputs = Outputs("show", [arguments.model], arguments.force)
+    outputs.require_replaceable(arguments.output)
     subject = load_model(arguments)
     with status("drawing"):
         if arguments.level == "kernels":
@@ -77,7 +82,8 @@ def _draw(arguments: argparse.Namespace) -> None:
             subject = constant_fold(subject)
         picture = draw(subject, around=arguments.around, radius=arguments.radius)
     try:
-        picture.save(arguments.output)
+        with outputs.writing(arguments.output) as draft:
+            picture.save(draft)
     except MissingExtraError:
         print(picture, end="", flush=True)
         raise

@@ -83,6 +83,12 @@ def _require_whole(name: str, value: object, least: int) -> None:
         raise InputError(f"{name} must be a whole number from {least}, not {value!r}")
 
 
+def _free_name(folder: Path, stem: str) -> str:
+    """A test from an earlier campaign may be there, and its owner may have edited it."""
+    names = (f"{stem}_{number}.py" if number else f"{stem}.py" for number in itertools.count())
+    return next(name for name in names if not os.path.lexists(folder / name))
+
+
 class _Campaign:
     def __init__(self, target: Target, journal: Journal, executor: Executor, shrink: bool) -> None:
         self._target, self._journal = target, journal
@@ -145,7 +151,7 @@ class _Campaign:
         if known := self._finding_for(found.outcome):
             self._journal.add_repeat(seed, known)
             return
-        name = f"test_{found.title}_{seed}.py"
+        name = _free_name(self._journal.folder, f"test_{found.title}_{seed}")
         with replacing(self._journal.folder / name) as draft:
             draft.write_text(found.test, encoding="utf-8")
         self._journal.add_finding(seed, found.outcome, found.nodes, name)

@@ -17,6 +17,7 @@ from refimpl.fuzzing.findings import FAILURES, Finding, Outcome
 
 JOURNAL_VERSION = 1
 _NAME, _VERSION = "journal.jsonl", "truefold_fuzz_version"
+_OPENING = f'{{"{_VERSION}"'.encode()
 
 
 class Journal:
@@ -64,7 +65,11 @@ class Journal:
 
     def _replay(self, settings: dict[str, Any]) -> None:
         self._file.seek(0)
-        lines = [it for it in self._file if it.endswith(b"\n")]  # the last may have been cut short
+        lines = self._file.readlines()
+        if lines and not lines[-1].endswith(b"\n"):  # it was cut short
+            cut = lines.pop()
+            if not lines and not _OPENING.startswith(cut[: len(_OPENING)]):
+                raise LoadError(f"{self.folder / _NAME}: this is not a campaign's journal")
         for number, line in enumerate(lines, 1):
             try:
                 entry = json.loads(line)

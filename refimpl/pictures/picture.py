@@ -65,10 +65,7 @@ class Picture:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an .svg, .png or .pdf file, or the .dot file that needs no Graphviz."""
-        suffix = Path(path).suffix.lower()
-        if suffix not in PICTURE_SUFFIXES:
-            raise InputError(f"{path}: a picture's name must end in {', '.join(PICTURE_SUFFIXES)}")
-        contents = self._render(suffix[1:])
+        contents = self._render(picture_format(path))
         with replacing(path) as draft:
             draft.write_bytes(contents)
 
@@ -81,6 +78,13 @@ class Picture:
     def _render(self, file_format: str) -> bytes:
         text = to_dot(self._diagram).encode()
         return text if file_format == "dot" else _run_dot(text, file_format)
+
+
+def picture_format(path: str | os.PathLike[str]) -> str:
+    suffix = Path(path).suffix.lower()
+    if suffix not in PICTURE_SUFFIXES:
+        raise InputError(f"{path}: a picture's name must end in {', '.join(PICTURE_SUFFIXES)}")
+    return suffix[1:]
 
 
 def _run_dot(text: bytes, file_format: str) -> bytes:

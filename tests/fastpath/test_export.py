@@ -395,7 +395,10 @@ def test_an_earlier_export_is_replaced_whole_or_not_at_all(folder, tmp_path):
     with pytest.raises(refimpl.UnsupportedError, match="cannot build the library"):
         fastpath.export(graph, target, cc="cc --no-such-option")
     assert os.listdir(tmp_path) == ["m"] and sorted(os.listdir(target)) == before
-    assert_same_bits(imported(fastpath.export(graph, target, name="other")).run(), (np.arange(3),))
+    with pytest.raises(FileExistsError, match="the export of another model"):
+        fastpath.export(graph, target, name="other")
+    fastpath.export(graph, target, name="other", force=True)
+    assert_same_bits(imported(target).run(), (np.arange(3),))
     assert not (target / "model.h").exists()
     (target / "notes.txt").touch()
     with pytest.raises(OSError, match=r"notes\.txt"):

@@ -78,7 +78,7 @@ def test_a_wrong_result_leaves_the_old_file_alone(culprit, monkeypatch, tmp_path
     else:
         monkeypatch.setattr(refimpl.ConstantFolder, "run", lambda _: wrong)
     (tmp_path / "out.onnx").write_text("old")
-    assert main(["fold", "m.onnx", "-o", "out.onnx"]) == 1
+    assert main(["fold", "m.onnx", "-o", "out.onnx", "--force"]) == 1
     assert f"truefold: {culprit}" in capsys.readouterr().err
     assert {it.name for it in tmp_path.iterdir()} == {"m.onnx", "x.npy", "out.onnx"}
     assert (tmp_path / "out.onnx").read_text() == "old"

@@ -4,19 +4,19 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from refimpl.custom.codegen.signatures import argument_types, declarator, forwarding
 from refimpl.custom.codegen.stubs import stub_body
 from refimpl.custom.codegen.table import Entry, Requirement
 from refimpl.errors import InputError
-from refimpl.files import replacing
+from refimpl.outputs import Outputs
 from refimpl.schemas.c_interface import identifier
 from refimpl.schemas.schema import Schema
 
 HEADER, REGISTRATION, STUBS = "CustomOps.h", "RegisterCustomOps.cpp", "CustomOpsStubs.cpp"
-_NOTICE = "// Written by `truefold codegen`, which replaces this file when it runs again.\n"
+_NOTICE = "// Written by `truefold codegen`, which replaces this file unless it has been edited.\n"
 _FITS = """\
 // Whether a tensor has this dtype, and is dense with its axes in this order, outermost first.
 [[maybe_unused]] bool fits(const at::Tensor& tensor, at::ScalarType dtype, at::IntArrayRef order) {
@@ -52,18 +52,19 @@ void boxed(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::
 
 
 def write_files(
-    entries: Sequence[Entry], folder: str | os.PathLike[str], stubs: bool
+    entries: Sequence[Entry], folder: str | os.PathLike[str], stubs: bool, outputs: Outputs
 ) -> list[Path]:
-    """Nothing is written unless all can be, and stubs from an earlier run do not stay behind."""
+    """Nothing is written unless all can be. Earlier stubs stay only if they were edited."""
     _require_readable_by_torch(entries)
     texts = {HEADER: header(entries), REGISTRATION: _registration_file(entries)}
     texts |= {STUBS: stub_file(entries)} if stubs else {}
     Path(folder).mkdir(parents=True, exist_ok=True)
-    for name, text in texts.items():
-        with replacing(Path(folder, name)) as draft:
+    with ExitStack() as drafts:
+        for name, text in texts.items():
+            draft = drafts.enter_context(outputs.writing(Path(folder, name)))
             draft.write_text(_NOTICE + text, encoding="utf-8")
     stale = Path(folder, STUBS)
-    if not stubs and stale.is_file() and stale.read_bytes().startswith(_NOTICE.strip().encode()):
+    if not stubs and stale.is_file() and outputs.wrote(stale):
         stale.unlink()
     return [Path(folder, name) for name in texts]
 

@@ -1,15 +1,18 @@
 """From a graph to an ONNX model, or to its files."""
 
+import errno
 import os
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import reduce
 from pathlib import Path
 
 import onnx
 
-from refimpl.errors import UnsupportedError
+from refimpl.errors import LoadError, UnsupportedError
 from refimpl.files import replacing
+from refimpl.frontends.onnx.files import external_tensors, parse_model
 from refimpl.frontends.onnx.metadata import OPSET, domain_version, integer_entry, write_metadata
 from refimpl.frontends.onnx.reader import OLDEST_OPSET
 from refimpl.frontends.onnx.writing import (
@@ -36,7 +39,7 @@ from refimpl.ops.along_axes import Matmul
 from refimpl.passes.decomposition import decompose
 
 # Importing `control`, `custom` and `spelling` fills the table of spellings.
-__all__ = ["control", "custom", "spelling", "write_file", "write_model"]
+__all__ = ["control", "custom", "data_conflict", "spelling", "write_file", "write_model"]
 
 #: For a graph that did not come from ONNX.
 DEFAULT_OPSET = 18
@@ -78,10 +81,32 @@ def write_file(
             _embed(weights)
             draft.write_bytes(model.SerializeToString())
             return
-        with replacing(f"{Path(path).resolve()}.data") as data:
+        target = Path(path).resolve()
+        if cause := data_conflict(beside := Path(f"{target}.data"), target):
+            raise FileExistsError(errno.EEXIST, f"{cause}. Choose another name", str(beside))
+        with replacing(beside) as data:
             _embed([it for it in weights if it[1].nbytes < _MIN_EXTERNAL_BYTES])
             _store([it for it in weights if it[1].nbytes >= _MIN_EXTERNAL_BYTES], data)
             draft.write_bytes(model.SerializeToString())
+
+
+def data_conflict(data: Path, model: Path) -> str | None:
+    """Why the weights of `model` may not replace `data`, a file that the user never named."""
+    if not data.exists():
+        return None
+    for other in sorted(data.parent.glob("*.onnx")):
+        if other.resolve() != model and _keeps_weights_in(other, data):
+            return f"{other.name} keeps its weights in this file"
+    if not _keeps_weights_in(model, data):
+        return f"the weights of {model.name} would replace this file, which is no part of it"
+    return None
+
+
+def _keeps_weights_in(model: Path, data: Path) -> bool:
+    with suppress(OSError, LoadError):  # then it is no model that could lose anything
+        files = [model.parent / name for name in external_tensors(parse_model(model.read_bytes()))]
+        return any(file.exists() and file.samefile(data) for file in files)
+    return False
 
 
 def _model_without_data(graph: Graph) -> tuple[onnx.ModelProto, Weights]:
