@@ -1,7 +1,8 @@
 """The command that writes C++ for custom ops, from their schemas or from a YAML table."""
 
 import argparse
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
 
 from refimpl.cli.options import add_force_option, add_ops_option, import_ops
@@ -41,6 +42,9 @@ def _codegen(arguments: argparse.Namespace) -> None:
         entries = _chosen(entries, arguments.select or (), arguments.model or ())
     outputs = Outputs("codegen", [*tables, *(arguments.model or ())], arguments.force)
     paths = write_files(entries, arguments.output, arguments.stubs, outputs)
+    for entry in entries:
+        for omission in (*entry.omissions, *(() if entry.kernels else ["it gets no kernel"])):
+            print(f"truefold: warning: {entry.schema.name}: {omission}", file=sys.stderr)
     print(f"{len(entries)} op(s): {', '.join(map(str, paths))}")
     if not find_spec("torch"):
         print("PyTorch is not installed, so it was not asked whether it accepts these schemas")
@@ -58,14 +62,17 @@ def _with_tables(registered: list[Entry], paths: Iterable[str]) -> list[Entry]:
     return tables + [entry for entry in registered if entry.schema.name not in listed]
 
 
-def _chosen(entries: list[Entry], selections: Iterable[str], models: Iterable[str]) -> list[Entry]:
-    names = [it.strip() for given in selections for it in given.split(",")]
-    kept = {entry.schema.name for entry in select(entries, list(filter(None, names)))}
+def _chosen(entries: list[Entry], selections: Iterable[str], models: Sequence[str]) -> list[Entry]:
+    names = [name.strip() for given in selections for name in given.split(",") if name.strip()]
+    if not names and not models:
+        raise InputError("--select names no op")
+    kept = {entry.schema.name for entry in select(entries, names)}
     for model in models:
         used = _ops_used(model)
+        # An op that the tables have only as overloads, such as `.out`, keeps them all.
+        inexact = used - {entry.schema.name for entry in entries}
         with naming(model):
-            select(entries, used)  # which raises for any that no table has
-        kept |= used
+            kept |= used | {entry.schema.name for entry in select(entries, inexact)}
     return [entry for entry in entries if entry.schema.name in kept]
 
 

@@ -10,6 +10,7 @@ import pytest
 
 import refimpl
 from refimpl.cli.main import main
+from refimpl.custom.codegen.dispatch_keys import DISPATCH_KEYS
 from refimpl.custom.codegen.reading import read_table
 from refimpl.custom.codegen.stubs import stub_body
 from refimpl.custom.codegen.table import merge
@@ -174,7 +175,21 @@ KERNEL = "  kernels: [{arg_meta: {%s: [T, D]}, kernel_name: k}]"
         (F + "- func: a::g(Tensor x) Tensor", "line 2: column 16 .* expected '->'"),
         (F + F, "line 2: a::f is given twice"),
         (F + "  func: a::g() -> ()", "line 2: 'func' is given twice"),
-        (F + "  kernel: x", "unknown key 'kernel'"),
+        (F + "  kernel: x", "unknown key 'kernel'. Did you mean 'kernels'"),
+        (F + "  CPU: x", "unknown key 'CPU'. Use one such as func, op"),
+        (F + "  dispatch: {cpu: k}", "unknown dispatch key 'cpu'. Did you mean 'CPU'"),
+        (F + "  dispatch: {CPU:k}", "unknown dispatch key 'CPU:k'"),
+        (F + "  dispatch: {CPU CUDA: k}", "unknown dispatch key 'CPU CUDA'"),
+        (F + "  dispatch: {CPU: k, CompositeExplicitAutoGrad: j}", "mean 'CompositeExplicitAutog"),
+        (F + "  dispatch: {CPU: k, 'CUDA, CPU': j}", "the dispatch key CPU is given twice"),
+        (F + "  dispatch: {CPU: k, CUDA: }", "None is not the name"),
+        (F + "  dispatch:", "'dispatch' must be a mapping, not missing"),
+        (F + "  variants: Function", "unknown variant 'Function'. Did you mean 'function'"),
+        (F + "  variants: function method", "unknown variant"),
+        (F + "  variants: function, mehtod", "Did you mean 'method'"),
+        (F + "  variants: method\n  dispatch: {cpu: k}", "unknown dispatch key"),
+        (F + "  kernels: [{argmeta: null, kernel_name: k}]", "Did you mean 'arg_meta'"),
+        (F + "  dispatch: {CPU: a}\n  kernels: [{kernel_name: b}]", "are for the same tensors"),
         (F + "  dispatch: {CPU: 'f(); //'}", "not the name of a C.. function"),
         (F + "  dispatch: {CPU: mine::delete}", "not the name of a C.. function"),
         (F + "  kernels: [{kernel_name: a}, {kernel_name: b}]", "are for the same tensors"),
@@ -189,3 +204,52 @@ KERNEL = "  kernels: [{arg_meta: {%s: [T, D]}, kernel_name: k}]"
 def test_a_bad_table_names_the_file_the_line_and_the_cause(table, text, problem):
     with pytest.raises(refimpl.TruefoldError, match=rf"ops\.yaml: .*{problem}"):
         table(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        (F + "  dispatch: {CompositeExplicitAutogradNonFunctional: k}", ["k"]),
+        (F + "  variants: method,function\n  dispatch: {CUDA: j, CPU: k}", ["k"]),
+        (ALIASES % ("Float", 0) + KERNEL % "x" + "\n  dispatch: {CPU: rest}", ["k", "rest"]),
+    ],
+)
+def test_every_kernel_for_the_cpu_is_registered(table, text, names):
+    wrappers, _ = registration(table(text))
+    assert re.findall(r"::at::native::(\w+)", wrappers) == names
+
+
+@pytest.mark.parametrize(
+    ("text", "fallback", "warning"),
+    [
+        ("  dispatch: {CPU: k}", "[]", ""),
+        ("  dispatch: {'CPU, CUDA': k}", "[]", "at::native::k is not registered for CUDA"),
+        ("  dispatch: {CPU: k, CompositeImplicitAutograd: j}", "[]", "j is not registered for"),
+        ("  dispatch: {}", "[]", "it gets no kernel"),
+        ("  kernels: []", "[]", "it gets no kernel"),
+        ("  kernels: []", F, ""),
+        ("  kernels: []", F.replace("x", "y"), "the fallback is not used: it is a::f(Tensor y)"),
+        ("  variants: method", "[]", "it is only a method"),
+        ("  autogen: f.out", "[]", "'autogen' derives no kernel"),
+    ],
+)
+def test_a_kernel_that_is_left_out_is_named(tmp_path, capsys, text, fallback, warning):
+    (tmp_path / "ops.yaml").write_text(F + text)
+    (tmp_path / "other.yaml").write_text(fallback)
+    assert generated(tmp_path, tmp_path / "ops.yaml", "--fallback", tmp_path / "other.yaml")
+    printed = capsys.readouterr().err
+    assert warning in printed and printed.startswith("truefold: warning: a::f: ") == bool(warning)
+
+
+def test_a_model_keeps_the_overloads_that_stand_for_its_op(tmp_path):
+    model = """<ir_version: 8, opset_import: ["alpha" : 1]>
+        g (float[2] x) => (float[2] y) { y = alpha.narrow(x) }"""
+    onnx.save(onnx.parser.parse_model(model), tmp_path / "model.onnx")
+    assert generated(tmp_path, TABLE, "--model", tmp_path / "model.onnx") == ["narrow.out"]
+    assert main(["codegen", str(TABLE), "--select", ",", "-o", str(tmp_path)]) == 1
+
+
+def test_every_dispatch_key_of_pytorchs_own_generator_is_known():
+    from torchgen.model import dispatch_keys
+
+    assert {key.name for key in dispatch_keys} <= DISPATCH_KEYS

@@ -2,14 +2,16 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
+from difflib import get_close_matches
 from functools import cache
 from importlib.resources import files
 from itertools import product
 from pathlib import Path
 from typing import Any
 
+from refimpl.custom.codegen.dispatch_keys import CPU_KEYS, DISPATCH_KEYS
 from refimpl.custom.codegen.table import Entry, Kernel, Requirement, default_entry
 from refimpl.errors import LoadError, needs_extra
 from refimpl.files import blaming, naming
@@ -23,12 +25,12 @@ with needs_extra("codegen", "reading YAML"):
 
 _CPP_NAME = re.compile(r"[A-Za-z_]\w*(::[A-Za-z_]\w*)*", re.ASCII)
 _DTYPES = [word for word, _ in SCALAR_TYPES.values()]
-#: The keys of `dispatch` whose kernel would run on a CPU, the most specific first.
-_CPU_KEYS = ("CPU", "CompositeExplicitAutograd", "CompositeImplicitAutograd")
 _KEYS = ("func", "op", "variants", "dispatch", "kernels", "type_alias", "dim_order_alias")
-#: What PyTorch's own file says of an op that has no bearing on these files.
-_IGNORED_KEYS = {"tags", "device_check", "device_guard", "python_module", "autogen"}
-_IGNORED_KEYS |= {"structured", "structured_delegate", "structured_inherits", "precomputed"}
+#: What PyTorch's own file says of an op that has no bearing on its kernels here.
+_IGNORED_KEYS = {"tags", "device_check", "device_guard", "python_module"}
+_IGNORED_KEYS |= {"structured", "structured_inherits", "precomputed"}
+#: These ask PyTorch's own generator to derive a kernel.
+_DERIVING_KEYS = ("autogen", "structured_delegate")
 
 
 class _Mapping(dict[Any, Any]):
@@ -78,41 +80,70 @@ def _items(data: bytes) -> list[_Mapping]:
 
 
 def _entry(item: _Mapping, known: Mapping[str, Schema]) -> Entry:
-    for key in item.keys() - {*_KEYS, *_IGNORED_KEYS}:
-        raise LoadError(f"unknown key {key!r} (the keys are {', '.join(_KEYS)})")
+    for key in item:
+        _require_one_of(key, {*_KEYS, *_IGNORED_KEYS, *_DERIVING_KEYS}, "key", listed=_KEYS)
+    entry, dispatch = _declared(item, known), _dispatch(item)
+    cpu_kernel = next((dispatch[key] for key in CPU_KEYS if key in dispatch), None)
+    kernels = entry.kernels
+    if "kernels" in item or "dispatch" in item:
+        kernels = _kernels(item, entry.schema, cpu_kernel)
+    omissions = [
+        f"{name} is not registered for {key}, since only one CPU kernel is"
+        for key, name in dispatch.items()
+        if key not in CPU_KEYS or name != cpu_kernel
+    ]
+    omissions += [f"'{key}' derives no kernel here" for key in _DERIVING_KEYS if key in item]
+    if "function" not in _variants(item):
+        kernels = ()
+        omissions = ["it is only a method, and only PyTorch itself can add one to its tensors"]
+    return replace(entry, kernels=kernels, omissions=tuple(omissions))
+
+
+def _declared(item: _Mapping, known: Mapping[str, Schema]) -> Entry:
     if ("func" in item) == ("op" in item):
         raise LoadError("an entry needs either 'func' or 'op'")
     if "func" in item:
         schema = parse_schema(_field(item, "func", str))
-        entry = default_entry(replace(schema, namespace=schema.namespace or "aten"))
-    else:
-        name = _field(item, "op", str).strip()
-        name = name if "::" in name else f"aten::{name}"
-        entry = default_entry(known.get(name) or _aten_schema(name))
-        entry = replace(entry, is_predefined=name not in known)
-    if "function" not in _field(item, "variants", str, "function"):
-        return replace(entry, kernels=())  # only PyTorch itself can add a method to its tensors
-    if "kernels" in item:
-        return replace(entry, kernels=_kernels(item, entry.schema))
-    if "dispatch" in item:
-        pairs = _field(item, "dispatch", dict).items()
-        names = {key.strip(): name for keys, name in pairs for key in str(keys).split(",")}
-        for_cpu = [Kernel(_kernel_name(names[key])) for key in _CPU_KEYS if key in names]
-        return replace(entry, kernels=tuple(for_cpu[:1]))
-    return entry
+        return default_entry(replace(schema, namespace=schema.namespace or "aten"))
+    name = _field(item, "op", str).strip()
+    name = name if "::" in name else f"aten::{name}"
+    entry = default_entry(known.get(name) or _aten_schema(name))
+    return replace(entry, is_predefined=name not in known)
 
 
-def _kernels(item: _Mapping, schema: Schema) -> tuple[Kernel, ...]:
-    kernels: dict[frozenset[Requirement], Kernel] = {}
-    for given in _field(item, "kernels", list):
-        if not isinstance(given, dict) or not given.keys() <= {"arg_meta", "kernel_name"}:
-            raise LoadError("each of 'kernels' has an 'arg_meta' and a 'kernel_name', and no more")
+def _variants(item: _Mapping) -> list[str]:
+    variants = [word.strip() for word in _field(item, "variants", str, "function").split(",")]
+    for variant in variants:
+        _require_one_of(variant, ("function", "method"), "variant")
+    return variants
+
+
+def _dispatch(item: _Mapping) -> dict[str, str]:
+    """The kernel of each dispatch key."""
+    kernels = {}
+    for keys, name in (_field(item, "dispatch", dict) if "dispatch" in item else {}).items():
+        for key in map(str.strip, str(keys).split(",")):
+            _require_one_of(key, DISPATCH_KEYS, "dispatch key", listed=("CPU", "CUDA", "Meta"))
+            if key in kernels:
+                raise LoadError(f"the dispatch key {key} is given twice")
+            kernels[key] = _kernel_name(name)
+    return kernels
+
+
+def _kernels(item: _Mapping, schema: Schema, cpu_kernel: str | None) -> tuple[Kernel, ...]:
+    """The most demanding first. That of `dispatch` takes the calls that the others do not."""
+    names = {frozenset[Requirement](): cpu_kernel} if cpu_kernel else {}
+    for given in _field(item, "kernels", list) if "kernels" in item else ():
+        if not isinstance(given, dict):
+            raise LoadError("each of 'kernels' has an 'arg_meta' and a 'kernel_name'")
+        for key in given:
+            _require_one_of(key, ("arg_meta", "kernel_name"), "key of a kernel")
         name = _kernel_name(_field(given, "kernel_name", str))
         for requirements in _requirements(_field(given, "arg_meta", dict, {}), item, schema):
-            if requirements in kernels:
-                raise LoadError(f"{kernels[requirements].name} and {name} are for the same tensors")
-            kernels[requirements] = Kernel(name, requirements)
-    return tuple(sorted(kernels.values(), key=lambda it: -len(it.requirements)))
+            if names.setdefault(requirements, name) != name:
+                raise LoadError(f"{names[requirements]} and {name} are for the same tensors")
+    kernels = (Kernel(name, requirements) for requirements, name in names.items())
+    return tuple(sorted(kernels, key=lambda kernel: -len(kernel.requirements)))
 
 
 def _requirements(
@@ -157,6 +188,18 @@ def _kernel_name(name: Any) -> str:
         raise LoadError(f"{name!r} is not the name of a C++ function")
     namespace, _, function = name.rpartition("::")
     return f"{namespace or 'at'}::native::{function}"
+
+
+def _require_one_of(
+    word: Any, choices: Collection[str], what: str, listed: Collection[str] = ()
+) -> None:
+    """`listed` are the choices to mention, if there are many."""
+    if word in choices:
+        return
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    if close := get_close_matches(str(word).lower(), by_lower_case, 1):
+        raise LoadError(f"unknown {what} {word!r}. Did you mean {by_lower_case[close[0]]!r}?")
+    raise LoadError(f"unknown {what} {word!r}. Use one such as {', '.join(listed or choices)}")
 
 
 def _field(mapping: Mapping[str, Any], key: str, kind: type, default: Any = None) -> Any:

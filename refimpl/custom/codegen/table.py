@@ -33,6 +33,8 @@ class Entry:
     kernels: tuple[Kernel, ...]
     #: Whether PyTorch has this schema already, so that only its kernels are registered.
     is_predefined: bool = False
+    #: What its table asks for and will not get, for the user to be told.
+    omissions: tuple[str, ...] = ()
 
 
 def default_entry(schema: Schema) -> Entry:
@@ -46,10 +48,14 @@ def merge(primary: Iterable[Entry], fallback: Iterable[Entry]) -> list[Entry]:
     merged = {entry.schema.name: entry for entry in primary}
     for entry in fallback:
         first = merged.setdefault(entry.schema.name, entry)
+        if first is entry:
+            continue
         if first.schema == entry.schema:
-            merged[entry.schema.name] = replace(
-                first, kernels=_reachable(first.kernels + entry.kernels)
-            )
+            kernels, omissions = _reachable(first.kernels + entry.kernels), entry.omissions
+        else:
+            kernels, omissions = first.kernels, (f"the fallback is not used: it is {entry.schema}",)
+        omissions = tuple(dict.fromkeys(first.omissions + omissions))
+        merged[entry.schema.name] = replace(first, kernels=kernels, omissions=omissions)
     return list(merged.values())
 
 
