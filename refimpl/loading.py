@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import posixpath
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -102,6 +103,33 @@ def data_locations(path: str | os.PathLike[str]) -> list[str]:
 
 
 def beside(model: str, location: str) -> Path:
+    """The file of a model's external data. A link must not make the model read any other file."""
     if model.startswith(HUB):
         return local_file(posixpath.join(posixpath.dirname(model), location))
-    return Path(model).parent / location
+    path = Path(model).parent / location
+    real = _real(path)
+    is_inside = any(map(real.is_relative_to, _own_folders(_real(Path(model).parent))))
+    if not is_inside and real.parent != _real(Path(model)).parent:  # the model may be a link too
+        raise LoadError(
+            f"its data file {location!r} is a link to {real}, which is outside the model's "
+            "folder. If that is the file you mean, copy it there"
+        )
+    if real.exists() and not real.is_file():
+        raise LoadError(f"its data file {location!r} is not a regular file")
+    return path
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))  # `resolve` raises RuntimeError at a loop of links
+
+
+def _own_folders(folder: Path) -> Iterator[Path]:
+    """`folder`, and the stores that its files link to if it is in a Hugging Face cache.
+
+    There `CACHE/REPO/snapshots/REVISION/...` links into `REPO/blobs`, and that into `CACHE/blobs`.
+    """
+    yield folder
+    for parent in folder.parents:
+        if parent.name == "snapshots":
+            yield parent.parent / "blobs"
+            yield parent.parent.parent / "blobs"

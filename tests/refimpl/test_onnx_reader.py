@@ -1,10 +1,13 @@
 """What ONNX's node tests leave out: old opsets, dynamic shapes, files, and bad input."""
 
+import os
+
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
 
+import fastpath
 import refimpl
 from tests.contract import assert_same_bits
 
@@ -104,6 +107,78 @@ def test_external_data(saved):
 def test_external_data_stays_inside_the_models_folder(saved):
     saved.write_bytes(saved.read_bytes().replace(b"m.data", b"../m.d"))
     with pytest.raises(refimpl.LoadError, match="outside the model's folder"):
+        refimpl.load(saved)
+
+
+def moved_and_linked(path, target):
+    target.parent.mkdir(parents=True, exist_ok=True)
+    path.rename(target)
+    path.symlink_to(os.path.relpath(target, path.parent))
+
+
+def moved(model_file, folder):
+    folder.mkdir(parents=True)
+    for file in model_file, model_file.with_suffix(".data"):
+        file.rename(folder / file.name)
+    return folder / model_file.name
+
+
+@pytest.mark.parametrize("open_model", [refimpl.load, fastpath.compile])
+@pytest.mark.parametrize("folder", ["model", "hub/repo/snapshots/1"])
+def test_external_data_does_not_leave_through_a_link(saved, tmp_path, folder, open_model):
+    path = moved(saved, tmp_path / folder)
+    open_model(path)  # which puts a program in the cache
+    moved_and_linked(path.with_suffix(".data"), tmp_path / "model-secrets" / "key")
+    with pytest.raises(refimpl.LoadError, match=r"m\.onnx.*'m\.data' is a link to .*key"):
+        open_model(path)
+
+
+def test_external_data_does_not_leave_through_a_linked_folder(saved, tmp_path):
+    path = moved(saved, tmp_path / "model")
+    path.write_bytes(path.read_bytes().replace(b"m.data", b"w/data"))
+    path.with_suffix(".data").rename(tmp_path / "data")
+    path.with_name("w").symlink_to(tmp_path)
+    with pytest.raises(refimpl.LoadError, match="outside the model's folder"):
+        refimpl.load(path)
+
+
+def test_a_store_of_blobs_that_is_itself_a_link_is_outside(saved, tmp_path):
+    path = moved(saved, tmp_path / "hub/repo/snapshots/1")
+    (tmp_path / "secrets").mkdir()
+    (tmp_path / "hub/repo/blobs").symlink_to(tmp_path / "secrets")
+    moved_and_linked(path.with_suffix(".data"), tmp_path / "hub/repo/blobs/key")
+    with pytest.raises(refimpl.LoadError, match="outside the model's folder"):
+        refimpl.load(path)
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_the_links_of_a_hugging_face_cache_are_followed(saved, tmp_path, is_shared):
+    repo = tmp_path / "hub" / "models--owner--name"
+    path = moved(saved, repo / "snapshots" / "0123" / "onnx")
+    moved_and_linked(path, repo / "blobs" / "aa")
+    moved_and_linked(path.with_suffix(".data"), repo / "blobs" / "bb")
+    if is_shared:
+        moved_and_linked(repo / "blobs" / "bb", tmp_path / "hub" / "blobs" / "cc" / "ccdd")
+    assert_same_bits(refimpl.run(refimpl.load(path), X), (X + X,))
+
+
+def test_links_that_stay_with_the_model_are_followed(saved, tmp_path):
+    path = moved(saved, tmp_path / "model")
+    moved_and_linked(path.with_suffix(".data"), tmp_path / "model" / "weights" / "v2")
+    (tmp_path / "latest").symlink_to("model")
+    assert_same_bits(refimpl.run(refimpl.load(tmp_path / "latest" / "m.onnx"), X), (X + X,))
+    moved_and_linked(tmp_path / "model" / "weights" / "v2", tmp_path / "store" / "b")
+    moved_and_linked(path, tmp_path / "store" / "a")
+    assert_same_bits(refimpl.run(refimpl.load(path), X), (X + X,))
+
+
+@pytest.mark.parametrize(
+    ("location", "message"),
+    [(b"m\0data", "damaged"), (b"m\xffdata", "damaged"), (b"./././", "not a regular file")],
+)
+def test_a_location_that_names_no_file(saved, location, message):
+    saved.write_bytes(saved.read_bytes().replace(b"m.data", location))
+    with pytest.raises(refimpl.LoadError, match=message):
         refimpl.load(saved)
 
 

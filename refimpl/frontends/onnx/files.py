@@ -34,6 +34,8 @@ def external_tensors(model: onnx.ModelProto) -> dict[str, list[onnx.TensorProto]
             location = {entry.key: entry.value for entry in tensor.external_data}.get(
                 "location", ""
             )
+            if not isinstance(location, str) or "\0" in location:  # bytes, if it is not UTF-8
+                raise LoadError(f"the data of {tensor.name!r} has a damaged location: {location!r}")
             if not location or Path(location).is_absolute() or ".." in Path(location).parts:
                 raise LoadError(
                     f"the data of {tensor.name!r} is outside the model's folder: {location!r}"
