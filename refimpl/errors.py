@@ -32,12 +32,17 @@ class DataAssertionError(DataError, AssertionError):
     """An `assert` of the program that was read does not hold for the data."""
 
 
+class DataZeroDivisionError(DataError, ZeroDivisionError):
+    """The program that was read raises where a divisor is zero, and one is."""
+
+
 #: What a check on data raises, by the built-in error that callers of the original program catch.
 DATA_ERRORS: dict[str, type[InputError]] = {
     "AssertionError": DataAssertionError,
     "IndexError": BadIndexError,
     "RuntimeError": DataError,
     "ValueError": InputError,
+    "ZeroDivisionError": DataZeroDivisionError,
 }
 
 

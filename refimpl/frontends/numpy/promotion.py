@@ -12,12 +12,35 @@ from refimpl.frontends.numpy.sizes import Size
 from refimpl.frontends.numpy.tracer import Tracer
 from refimpl.frontends.shared.shapes import concatenate
 from refimpl.ir.op import Check
-from refimpl.ir.trees import flatten
 from refimpl.ir.types import FLOAT64, INT64, DType, as_dtype, is_float
 from refimpl.tensor import Tensor
 
-#: Subclasses whose operators mean something else.
-UNLIKE_ARRAYS = (np.ma.MaskedArray, np.matrix)
+#: What Python puts in a class that overrides nothing.
+_CLASS_BOOKKEEPING = {
+    *vars(type("Empty", (), {})),
+    *("__annotations__", "__firstlineno__", "__slots__", "__slotnames__", "__static_attributes__"),
+}
+
+
+def has_own_meaning(array: Any) -> bool:
+    """Whether NumPy's functions, or its own methods, may do to `array` what they do not do to
+    `np.asarray(array)`: a masked array, a matrix, a DataFrame, a quantity with units."""
+    kind = type(array)
+    if issubclass(kind, np.ndarray):
+        subclasses = (base for base in kind.__mro__ if base not in np.memmap.__mro__)
+        names = {name for base in subclasses for name in vars(base)} - _CLASS_BOOKKEEPING
+        return any(name.startswith("__") or hasattr(np.ndarray, name) for name in names)
+    if issubclass(kind, Tracer | np.generic) or kind.__module__.split(".")[0] == "cupy":
+        return False
+    return hasattr(kind, "__array_ufunc__") or hasattr(kind, "__array_function__")
+
+
+def require_plain(operand: Any) -> None:
+    if has_own_meaning(operand):
+        raise TraceError(
+            f"a {type(operand).__name__} cannot be traced, as it gives operations its own "
+            "meaning. Use np.asarray(...) for its elements alone"
+        )
 
 
 def is_weak(operand: Any) -> bool:
@@ -31,6 +54,7 @@ def dtype_of(operand: Any) -> DType:
         return operand.type.dtype
     if _holds_tracers(operand):
         return np.result_type(*map(dtype_of, operand))
+    require_plain(operand)
     return as_dtype(np.asarray(operand).dtype)
 
 
@@ -54,8 +78,7 @@ def to_tensor(recording: Recording, operand: Any, dtype: DType | None = None) ->
     if _holds_tracers(operand):
         items = [to_tensor(recording, item, dtype) for item in operand]
         return concatenate([item.reshape((1, *item.shape)) for item in items], 0)
-    if isinstance(operand, UNLIKE_ARRAYS):
-        raise TraceError(f"a {type(operand).__name__} cannot be traced. Use a plain array")
+    require_plain(operand)
     if is_weak(operand):
         with np.errstate(over="ignore"):
             return recording.constant(np.array(operand, dtype))
@@ -105,5 +128,5 @@ def deliver(recording: Recording, result: Tensor, out: Any, *made_from: Any) -> 
 
 
 def _holds_tracers(operand: Any) -> bool:
-    is_list = type(operand) in (list, tuple)
-    return is_list and any(isinstance(leaf, Tracer) for leaf in flatten(operand)[0])
+    is_list = isinstance(operand, list | tuple)
+    return is_list and any(isinstance(item, Tracer) or _holds_tracers(item) for item in operand)

@@ -10,7 +10,7 @@ from refimpl.errors import InputError, TraceError, TruefoldError, locate
 from refimpl.frontends.numpy.arguments import replace_leaves, walk
 from refimpl.frontends.numpy.memory import Cell, View
 from refimpl.frontends.numpy.numbers import Number
-from refimpl.frontends.numpy.promotion import UNLIKE_ARRAYS, to_tensor
+from refimpl.frontends.numpy.promotion import has_own_meaning, to_tensor
 from refimpl.frontends.numpy.recording import Recording
 from refimpl.frontends.numpy.tracer import Tracer
 from refimpl.ir.graph import Graph, Value
@@ -131,7 +131,7 @@ def type_of_example(name: str, example: Any) -> TensorType:
     if isinstance(example, TensorType):
         return example
     try:
-        if not is_array(example) or isinstance(example, UNLIKE_ARRAYS):
+        if not is_array(example) or has_own_meaning(example):
             raise InputError(
                 f"expected an array, a number or a TensorType, not {type(example).__name__}"
             )
