@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import sys
 import uuid
 from collections.abc import Iterator
 from types import CodeType, EllipsisType, FunctionType, ModuleType, NoneType
@@ -15,13 +16,39 @@ _PLAIN = (int, float, complex, str, bytes, NoneType, EllipsisType, np.generic, n
 
 
 def fingerprint(*objects: Any) -> str:
-    parts = _parts(objects, frozenset(), set())
+    parts = _parts([objects, _extensions()], frozenset(), set())
     return hashlib.sha256(ascii(list(parts)).encode()).hexdigest()
+
+
+def _extensions() -> list[Any]:
+    """What users have taught Numba. Any call, method or operator may lead to one of these."""
+    if "numba" not in sys.modules:  # then there are none, and a warm start need not import it
+        return []
+    from numba.core import imputils
+    from numba.core.typing import templates
+
+    typing, lowering = templates.builtin_registry, imputils.builtin_registry
+    found = [
+        getattr(template, "_overload_func", None)
+        for template in typing.functions + typing.attributes
+    ]
+    found += [entry[0] for entry in lowering.functions + lowering.getattrs + lowering.casts]
+    return [
+        function
+        for function in found
+        if function and _package_of(inspect.unwrap(function)) not in (*_LIBRARIES, "fastpath")
+    ]
+
+
+def _package_of(thing: Any) -> str:
+    return str(getattr(thing, "__module__", None)).partition(".")[0]
 
 
 def _parts(thing: Any, names: frozenset[str], seen: set[Any]) -> Iterator[Any]:
     """`names` are those that the function at hand mentions, and so may read from a module."""
     yield getattr(thing, "targetoptions", None)
+    if hasattr(thing, "py_func") and getattr(thing, "signatures", None):
+        yield uuid.uuid4()  # Numba reuses its code, which holds what the globals once were
     thing = inspect.unwrap(thing)  # from under Numba's decorators
     home = thing.__name__ if isinstance(thing, ModuleType) else getattr(thing, "__module__", None)
     inner: Any = ()

@@ -228,6 +228,41 @@ def kernel(result):
         assert compiled(lambda op=op: op())() == table + inner + outer
 
 
+@pytest.mark.parametrize(
+    ("decorator", "call"),
+    [
+        ("overload(helper)", "helper(result)"),
+        ("overload_method(types.Array, 'one')", "result.one()"),
+    ],
+)
+def test_the_cache_notices_a_change_in_an_overload(decorator, call, monkeypatch):
+    template = f"""
+def helper(x): ...
+@numba.extending.{decorator}
+def typed(x):
+    return lambda x: %d
+def kernel(result):
+    result[()] = {call}"""
+
+    def of(number):
+        with monkeypatch.context() as patch:  # as in a new process
+            for part in "functions", "attributes", "globals":
+                patch.setattr(numba.core.typing.templates.builtin_registry, part, [])
+            exec(template % number, module := {"numba": numba, "types": numba.types})
+            return fingerprint(module["kernel"])
+
+    assert of(1) == of(1) != of(2)
+
+
+def test_code_that_numba_made_before_a_global_changed_is_not_cached_for_its_new_value():
+    text = "@numba.njit\ndef helper(): return STEP\ndef kernel(x): x[...] = helper()"
+    exec(text, stale := {"numba": numba, "STEP": 1})
+    stale["helper"]()
+    stale["STEP"] = 2
+    exec(text, fresh := {"numba": numba, "STEP": 2})
+    assert fingerprint(stale["kernel"]) != fingerprint(fresh["kernel"])
+
+
 def test_a_fingerprint_repeats_only_if_all_that_a_function_uses_is_the_same():
     def of(helper):
         exec(f"{helper}\ndef kernel(x): x[...] = np.exp(helper(x))", module := dict(globals()))
