@@ -78,6 +78,12 @@ def _reference_problems(one: OneCall) -> Iterator[str]:
         for name, other in zip(others, [*arrays, *fresh], strict=False):
             if np.shares_memory(result, other):
                 yield f"result {number} shares memory with {name}, but no alias says so"
+    again = [np.array(array) for array in one.arrays]
+    first = [array.tobytes() for array in (*fresh, *arrays)]
+    if first != [
+        array.tobytes() for array in (*call.fresh_arrays(call.run_reference(again)), *again)
+    ]:
+        yield "a second call gives other results, so calls cannot be folded or merged"
 
 
 def _kernel_problems(one: OneCall, kernel: Registration, backend: str) -> Iterator[str]:

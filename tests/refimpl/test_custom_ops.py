@@ -232,6 +232,17 @@ def test_check_holds_the_reference_to_the_schema(reference, problem):
     assert_array_equal(x, X)
 
 
+def test_check_finds_a_reference_that_depends_on_more_than_its_arguments():
+    random = np.random.default_rng(0)
+    noisy = refimpl.custom_op(
+        "demo::noisy(Tensor x) -> Tensor",
+        type_rule=lambda x: x,
+        reference=lambda x: x + random.random(x.shape, np.float32),
+    )
+    report = noisy.check(X)
+    assert report.verdict == "wrong" and "a second call gives other results" in str(report)
+
+
 def test_check_passes_good_references_and_leaves_the_arguments_alone():
     x = X.copy()
     assert bump_op().check(x) and shift_op().check(X, out=x) and extremes_op().check(x)
