@@ -15,7 +15,7 @@ import numpy as np
 from refimpl.errors import InputError, LoadError
 from refimpl.files import blaming
 from refimpl.ir.graph import Graph
-from refimpl.ir.types import Array, TensorType, is_float
+from refimpl.ir.types import Array, DType, TensorType, is_bfloat16, is_float, is_narrow
 
 #: What an unset size gets, unless it is only ever the first axis, which is taken for a batch of 1.
 _DEFAULT_SIZE = 16
@@ -32,15 +32,19 @@ def inputs_for(graph: Graph, arguments: argparse.Namespace) -> dict[str, Array]:
 
 def read_inputs(graph: Graph, files: Iterable[str]) -> dict[str, Array]:
     """Each is [NAME=]FILE. An .npy with no name is for the only input, or the one of its stem."""
-    names, arrays = [value.name for value in graph.parameters], {}
+    dtypes = {value.name: value.type.dtype for value in graph.parameters}
+    arrays = {}
     for given in files:
         name, path = _name_and_path(given)
-        name = name or (names[0] if len(names) == 1 else Path(given).stem)
-        for key, array in read_arrays(path).items():
-            key = key or name
+        found = read_arrays(path)
+        if name and len(found) != 1:
+            raise InputError(f"-i {given}: NAME= needs a file of one array, not {len(found)}")
+        unnamed = next(iter(dtypes)) if len(dtypes) == 1 else Path(path).stem
+        for key, array in found.items():
+            key = name or key or unnamed
             if key in arrays:
                 raise InputError(f"input {key!r} is given twice")
-            arrays[key] = array
+            arrays[key] = typed(array, dtypes.get(key, array.dtype))
     return arrays
 
 
@@ -109,9 +113,20 @@ def _read_array(file: IO[bytes]) -> Array:
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
+def typed(array: Array, dtype: DType) -> Array:
+    """A file holds bfloat16 and the narrower dtypes as raw bytes. The model says which."""
+    is_raw = array.dtype == np.dtype(f"V{dtype.itemsize}")
+    return array.view(dtype) if is_raw and _numpy_lacks(dtype) else array
+
+
+def _numpy_lacks(dtype: DType) -> bool:
+    return is_bfloat16(dtype) or is_narrow(dtype)
+
+
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     """An .npz. `np.savez` would take some names for its own options."""
     with zipfile.ZipFile(path, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
-                np.lib.format.write_array(file, array)
+                raw = array.view(f"V{array.itemsize}") if _numpy_lacks(array.dtype) else array
+                np.lib.format.write_array(file, raw)

@@ -4,7 +4,7 @@ import argparse
 import json
 from typing import Any
 
-from refimpl.cli.arrays import files_read, inputs_for, read_arrays
+from refimpl.cli.arrays import files_read, inputs_for, read_arrays, typed
 from refimpl.cli.exits import Exit
 from refimpl.cli.models import load_model
 from refimpl.cli.options import add_force_option, add_input_options, add_model_options
@@ -90,7 +90,8 @@ def _contract(terms: list[str]) -> Contract:
 def _outputs(graph: Graph, path: str) -> Any:
     arrays, names = read_arrays(path), graph.output_names
     if len(arrays) == len(names) == 1:
-        return list(arrays.values())
+        arrays = dict(zip(names, arrays.values(), strict=True))
     if not arrays.keys() >= set(names):
         raise InputError(f"{path} holds {list(arrays)}, but the outputs are {list(names)}")
-    return {name: arrays[name] for name in names}
+    pairs = zip(names, graph.outputs, strict=True)
+    return {name: typed(arrays[name], value.type.dtype) for name, value in pairs}

@@ -124,3 +124,25 @@ def test_bench(truefold):
 def test_bad_input_gets_one_line(truefold, line, message):
     (error,) = truefold(line, status=1).err.splitlines()
     assert message in error
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e5m2", "float8_e4m3fn", "int4"])
+def test_a_dtype_that_numpy_lacks_goes_from_one_run_to_the_next(truefold, dtype):
+    np.save("x.npy", TABLE)
+    refimpl.save(refimpl.trace(lambda x: x.astype(dtype), TABLE), "narrow.npz")
+    refimpl.save(refimpl.trace(lambda x: x.astype("f4"), TABLE.astype(dtype)), "widen.npz")
+    truefold("run narrow.npz --backend reference -i x.npy -o a.npz")
+    assert_same_bits(np.load("a.npz")["output0"].view(dtype), TABLE.astype(dtype))
+    truefold("run widen.npz --backend reference -i x=a.npz -o b.npz")
+    assert_same_bits(np.load("b.npz")["output0"], TABLE)
+    truefold("check narrow.npz -i x.npy --outputs a.npz")
+
+
+def test_the_name_before_a_file_wins_over_the_name_inside_it(truefold):
+    refimpl.save(refimpl.trace(lambda a, b: a - b, TABLE, TABLE), "sub.npz")
+    np.savez("a.npz", a=TABLE)
+    np.savez("b.npz", b=TABLE * 3)
+    np.savez("both.npz", a=TABLE, b=TABLE)
+    truefold("run sub.npz --backend reference -i a=b.npz -i b=a.npz -o out.npz")
+    assert_same_bits(np.load("out.npz")["output0"], TABLE * 2)
+    assert "a file of one array" in truefold("run sub.npz -i a=both.npz", status=1).err
