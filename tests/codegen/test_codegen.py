@@ -173,6 +173,7 @@ KERNEL = "  kernels: [{arg_meta: {%s: [T, D]}, kernel_name: k}]"
         ("func: a::f() -> ()", "expected a list of ops"),
         (F + "- func: [", "line 2: expected"),
         (F + "- func: a::g(Tensor x) Tensor", "line 2: column 16 .* expected '->'"),
+        (F.replace(": ", ":\xa0") + "  variants: method", "holds a no-break space"),
         (F + F, "line 2: a::f is given twice"),
         (F + "  func: a::g() -> ()", "line 2: 'func' is given twice"),
         (F + "  kernel: x", "unknown key 'kernel'. Did you mean 'kernels'"),

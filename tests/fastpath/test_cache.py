@@ -232,3 +232,56 @@ def test_a_worker_compiles_into_the_cache(tmp_path, monkeypatch):
         assert [worker.wait(120) for worker in started] == [0]
     assert is_compiled(source, host())
     assert (fastpath.compile(graph, threads=2)(np.ones(7907, np.int16)) == 7919).all()
+
+
+ENTRY = f"{key_of('an entry')}.kernel"
+
+
+@pytest.mark.skipif(os.name != "posix", reason="it sets a mode")
+@pytest.mark.parametrize("mode", [0o777, 0o1777, 0o770, 0o702])
+def test_a_folder_that_others_can_write_to_is_not_used(folder, mode, capsys):
+    write_entry(ENTRY, [b"code"])
+    folder.chmod(mode)
+    with pytest.warns(UserWarning, match="can be written by other users"):
+        assert read_entry(ENTRY) is None
+    assert_same_bits(fastpath.compile(refimpl.trace(np.negative, X))(X), -X)
+    assert os.listdir(folder) == [ENTRY]
+    assert main(["cache"]) == 0 and "not used" in capsys.readouterr().out
+    folder.chmod(0o755)
+    assert read_entry(ENTRY) == b"code"
+
+
+@pytest.mark.skipif(os.name != "posix", reason="it sets an owner")
+def test_another_users_folder_is_not_used(folder, monkeypatch):
+    write_entry(ENTRY, [b"code"])
+    if os.geteuid() == 0:
+        os.chown(folder, 12345, -1)
+    else:
+        monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    with pytest.warns(UserWarning, match="belongs to another user"):
+        assert read_entry(ENTRY) is None
+
+
+@pytest.mark.skipif(os.name != "posix", reason="it sets a mode")
+def test_an_entry_that_others_can_write_to_is_replaced_whatever_the_umask(folder):
+    umask = os.umask(0)
+    try:
+        write_entry(ENTRY, [b"code"])
+        (folder / ENTRY).chmod(0o666)
+        with pytest.warns(UserWarning, match="an entry .* can be written by other users"):
+            assert read_entry(ENTRY) is None
+        write_entry(ENTRY, [b"new"])
+    finally:
+        os.umask(umask)
+    assert read_entry(ENTRY) == b"new"
+
+
+def test_clearing_removes_nothing_of_the_users(folder):
+    write_entry(ENTRY, [b"code"])
+    (folder / ".truefold-notes").mkdir()
+    mine = [folder / name for name in ("truefold_notes.txt", "notes", ".truefold-notes/old")]
+    for path in mine:
+        path.write_text("mine")
+        os.utime(path.parent, (0, 0))
+    assert main(["cache", "clear"]) == 0
+    assert not entries() and all(path.exists() for path in mine)

@@ -418,3 +418,39 @@ def test_refusals_are_one_line(tmp_path, capsys, function, options, message):
     refimpl.save(refimpl.trace(lambda x: function(x), X), tmp_path / "m.npz")
     assert main(["export", str(tmp_path / "m.npz"), "-o", str(tmp_path / "m"), *options]) == 1
     assert message in capsys.readouterr().err and os.listdir(tmp_path) == ["m.npz"]
+
+
+def test_the_command_replaces_only_the_export_of_its_own_model(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    lib = tmp_path / "lib"
+
+    def export(model, *options):
+        return main(["export", model, "-o", "lib", *options])
+
+    def assert_refused(model, cause):
+        before = {path: path.read_bytes() for path in lib.iterdir()}
+        assert export(model) == 1 and cause in capsys.readouterr().err
+        assert {path: path.read_bytes() for path in lib.iterdir()} == before
+
+    for name, count in ("b.npz", 1), ("a.npz", 2), ("a.npz", 3):
+        refimpl.save(refimpl.trace(lambda count=count: np.arange(count)), name)
+        assert name == "b.npz" or export(name) == 0
+    assert_refused("b.npz", "the export of another file")
+    for name in "__init__.py", "model.h":
+        written = (lib / name).read_bytes()
+        (lib / name).write_bytes(b"\n" + written)
+        assert_refused("a.npz", "it has changed since")
+        (lib / name).write_bytes(written)
+    assert_same_bits(imported(lib).run(), (np.arange(3),))
+    (lib / "notes.txt").write_text("mine")
+    assert export("b.npz", "--force") == 0
+    assert_same_bits(imported(lib).run(), (np.arange(1),))
+    assert (lib / "notes.txt").read_text() == "mine"
+
+
+def test_files_that_are_only_named_like_an_export_are_kept(tmp_path):
+    for name in "libmodel.so", "model.weights", "model.h", "__init__.py":
+        (tmp_path / name).write_text("mine")
+    with pytest.raises(FileExistsError, match="no part of an export"):
+        fastpath.export(NETWORK, tmp_path)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"] * 4

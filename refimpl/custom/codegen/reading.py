@@ -73,6 +73,8 @@ def _items(data: bytes) -> list[_Mapping]:
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         cause = getattr(error, "problem", None) or str(error).splitlines()[0]
+        if "\N{NO-BREAK SPACE}".encode() in data:  # as in text that is pasted from a web page
+            cause += ". The file holds a no-break space, which YAML does not take for a space"
         raise LoadError(f"line {mark.line + 1}: {cause}" if mark else cause) from None
     if not isinstance(items, list | None) or not all(type(it) is _Mapping for it in items or ()):
         raise LoadError("expected a list of ops, each starting with '- func:' or '- op:'")
