@@ -11,11 +11,11 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 
 from refimpl.debugging.names import kernel_name
 from refimpl.ir.graph import Graph, Node, Value
 from refimpl.ir.types import Array, Sizes, read_only_view
+from refimpl.locks import cached_property
 from refimpl.loops.kernel import Kernel
 from refimpl.ops.sources import Constant
 

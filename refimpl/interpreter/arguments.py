@@ -1,5 +1,6 @@
 """Matching the arguments of a call to the inputs of a graph."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from itertools import combinations
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from refimpl.errors import InputError, TruefoldError
+from refimpl.float_mode import default_float_mode
 from refimpl.ir.dims import Symbol, as_atom, substitute
 from refimpl.ir.graph import Graph, Value
 from refimpl.ir.types import Array, kind_of, type_of
@@ -39,12 +41,13 @@ def as_array(value: Value, argument: Any) -> Array:
             f"input {value.name!r} must be an array, not a dict. To give names, use inputs={{...}}"
         )
     try:
-        if isinstance(argument, np.ma.MaskedArray):
+        # `np.ma` is imported on first use, and a child forked during an import would hang on it.
+        if "numpy.ma" in sys.modules and isinstance(argument, np.ma.MaskedArray):
             raise ValueError("a graph has no masks")
         array = np.asarray(argument)
         is_python = type(argument) in (bool, int, float, list, tuple)
         if is_python and (kind_of(dtype) in _HOLDS.get(array.dtype.kind, "") or not array.size):
-            with np.errstate(over="ignore"):
+            with np.errstate(over="ignore"), default_float_mode():
                 return np.array(argument, dtype)
     except (ValueError, OverflowError) as error:
         raise InputError(f"input {value.name!r} cannot be read as {value.type}: {error}") from None

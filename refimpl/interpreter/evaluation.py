@@ -9,6 +9,7 @@ import numpy as np
 from refimpl.composites.composite import Composite
 from refimpl.debugging.stepping import Stepper
 from refimpl.errors import TruefoldError, locate
+from refimpl.float_mode import default_float_mode
 from refimpl.ir.graph import Graph, Node
 from refimpl.ir.op import BindSize, Check, Control, Op, Primitive
 from refimpl.ir.types import Array, Sizes, TensorType, type_of
@@ -46,7 +47,8 @@ def walk(
 
 def evaluate_node(node: Node, operands: Sequence[Array], sizes: Sizes) -> list[Array]:
     try:
-        with np.errstate(all="ignore"):  # overflow and NaN are results, not errors
+        # Overflow and NaN are results, not errors.
+        with np.errstate(all="ignore"), default_float_mode():
             return _evaluate(node.op, operands, sizes)
     except TruefoldError as error:
         locate(error, node.op.name, node.source)

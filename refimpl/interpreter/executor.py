@@ -1,8 +1,9 @@
 """What all ways of running a graph share: arguments, state, updates and the returned structure."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from threading import RLock
+from functools import partial
+from operator import setitem
 from typing import Any
 
 import numpy as np
@@ -16,9 +17,13 @@ from refimpl.interpreter.evaluation import evaluate_graph
 from refimpl.ir.graph import Graph
 from refimpl.ir.trees import map_leaves
 from refimpl.ir.types import Array, Sizes
+from refimpl.locks import fork_safe_lock, run_atomically
 from refimpl.loops.handlers import V
 from refimpl.ops.custom import reference_of, require_for_each_call
 from refimpl.ops.precision import settings, stamp
+
+#: From the results of a run to the steps that commit its updates, for `run_atomically`.
+Commit = Callable[[Sequence[Array]], list[Callable[[], None]]]
 
 
 def require_graph(graph: Any) -> Graph:
@@ -43,7 +48,7 @@ class Executor:
         #: What a call takes, keeps and returns. Its nodes are not read.
         self._interface = require_graph(graph)
         self._state = dict(graph.state)
-        self._turn = RLock()
+        self._turn = fork_safe_lock()
 
     @property
     def graph(self) -> Graph:
@@ -60,15 +65,25 @@ class Executor:
             return map_leaves(self._run(bound, sizes).__getitem__, graph.structure)
 
         require_writable(graph, arguments)
+        commit = partial(self._commit_steps, arguments)
         with self._turn:
             current = dict(zip(graph.parameters, bound, strict=True)) | self._state
-            results = self._run([current[value] for value in graph.inputs], sizes)
-            for target, result in zip(graph.updates, results[len(graph.outputs) :], strict=True):
-                if target in graph.state:
-                    self._state[target] = result
-                else:
-                    arguments[graph.parameters.index(target)][...] = result
+            given = [current[value] for value in graph.inputs]
+            if _watcher() is None:
+                results = self._execute_and_commit(given, sizes, commit)
+            else:
+                run_atomically(commit(results := self._run(given, sizes)))
         return map_leaves(results.__getitem__, graph.structure)
+
+    def __getstate__(self) -> tuple[dict[str, Any], dict[str, Array]]:
+        """A copy or a pickle goes on from the state as it is now."""
+        return {name: value for name, value in vars(self).items() if name != "_state"}, self.state
+
+    def __setstate__(self, saved: tuple[dict[str, Any], dict[str, Array]]) -> None:
+        attributes, state = saved
+        vars(self).update(attributes)
+        # An unpickled array may be read-only, or share its memory with the original.
+        self._state = {value: np.array(state[value.name]) for value in self._interface.state}
 
     @property
     def state(self) -> dict[str, Array]:
@@ -82,11 +97,23 @@ class Executor:
         return None
 
     def _run(self, arrays: Sequence[Array], sizes: Sizes) -> list[Array]:
-        watcher = active_watcher()
-        if watcher is None or V.interpreter:  # the graphs that a watcher runs are not watched
+        if (watcher := _watcher()) is None:
             return self._execute(arrays, sizes)
         with V.set_interpreter_handler(self), watcher.watching(arrays, sizes) as watcher:
             return self._execute_stepwise(arrays, sizes, Stepper(self.graph, watcher))
+
+    def _commit_steps(
+        self, arguments: Sequence[Any], results: Sequence[Array]
+    ) -> list[Callable[[], None]]:
+        graph = self._interface
+        steps: list[Callable[[], None]] = []
+        for target, result in zip(graph.updates, results[len(graph.outputs) :], strict=True):
+            if target in graph.state:
+                steps.append(partial(setitem, self._state, target, result))
+            else:
+                written: Any = np.asarray(arguments[graph.parameters.index(target)])
+                steps.append(partial(setitem, written, ..., result))
+        return steps
 
     def _bind(self, arguments: Sequence[Any]) -> tuple[list[Array], Sizes]:
         arrays = list(map(as_array, self._interface.parameters, arguments))
@@ -96,11 +123,23 @@ class Executor:
         """The outputs and then the updates, as new arrays that share no memory with anything."""
         raise NotImplementedError
 
+    def _execute_and_commit(
+        self, arrays: Sequence[Array], sizes: Sizes, commit: Commit
+    ) -> list[Array]:
+        """`_execute`, with all of its updates made or, if it fails or is interrupted, none."""
+        run_atomically(commit(results := self._execute(arrays, sizes)))
+        return results
+
     def _execute_stepwise(
         self, arrays: Sequence[Array], sizes: Sizes, stepper: Stepper
     ) -> list[Array]:
         """`_execute`, with every launch made through `stepper`."""
         raise UnsupportedError(f"{type(self).__name__} cannot show its launches to a watcher")
+
+
+def _watcher() -> Watcher | None:
+    watcher = active_watcher()
+    return None if watcher is None or V.interpreter else watcher  # a watcher's own runs are unseen
 
 
 def signature_of(executor: Executor) -> Graph:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from refimpl.float_mode import default_float_mode
 from refimpl.interpreter.evaluation import evaluate_node
 from refimpl.interpreter.executor import Executor
 from refimpl.ir.graph import Value
@@ -32,7 +33,8 @@ class KernelInterpreter(Executor):
             if isinstance(step, Guard):
                 evaluate_node(step.node, (), sizes)
             elif not isinstance(step, Jump):
-                evaluate_kernel(step.kernel, list(map(buffer, step.values)), sizes)
+                with default_float_mode():
+                    evaluate_kernel(step.kernel, list(map(buffer, step.values)), sizes)
             elif step.unless is None or not buffer(step.unless)[0]:
                 position = step.target
         pairs = zip(self.program.holders, self.graph.results, strict=True)

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from types import MappingProxyType
 from typing import Any
 
 from refimpl.ir.dims import Symbol, as_atom
 from refimpl.ir.op import BindSize, Control, Op
-from refimpl.ir.types import Array, TensorType
+from refimpl.ir.types import Array, TensorType, read_only_copy
+from refimpl.locks import cached_property
 
 MAX_NODES = 1_000_000
 MAX_REGION_DEPTH = 64
@@ -77,6 +78,11 @@ class Graph:
         outputs = ", ".join(str(value.type) for value in self.outputs)
         return f"<Graph ({inputs}) -> ({outputs}), {len(self.nodes)} nodes>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Read-only mappings do not pickle, and what is cached need not."""
+        plain = self.inputs, self.nodes, self.outputs, self.structure, self.output_names
+        return _restore_graph, (plain, dict(self.updates), dict(self.state), dict(self.metadata))
+
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
         from refimpl.pictures.picture import draw
 
@@ -139,3 +145,15 @@ class Graph:
             yield node
             for region in node.regions.values():
                 yield from region.walk()
+
+
+def _restore_graph(
+    plain: tuple[Any, Any, Any, Any, Any],
+    updates: dict[Value, Value],
+    state: dict[Value, Array],
+    metadata: dict[str, str],
+) -> Graph:
+    state = {value: read_only_copy(array) for value, array in state.items()}
+    return Graph(
+        *plain, MappingProxyType(updates), MappingProxyType(state), MappingProxyType(metadata)
+    )

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from refimpl.errors import GraphError
+from refimpl.float_mode import default_float_mode
 from refimpl.ir.op import require
 from refimpl.ir.types import Array, DType, TensorType, is_bfloat16, is_narrow
 
@@ -19,16 +20,17 @@ def to_words(array: Array) -> list[str] | None:
     """
     if array.size > _MAX_LISTED_ELEMENTS:
         return None
-    words = [str(element).lower() for element in array.flat]
-    if array.dtype.kind in "biu":
-        return words
-    read_back = from_numbers(list(map(float, words)), array.dtype)
+    with default_float_mode():
+        words = [str(element).lower() for element in array.flat]
+        if array.dtype.kind in "biu":
+            return words
+        read_back = from_numbers(list(map(float, words)), array.dtype)
     return words if read_back.tobytes() == array.tobytes() else None
 
 
 def from_numbers(numbers: Sequence[float], dtype: DType) -> Array:
     try:
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), default_float_mode():
             return np.array(numbers).astype(dtype) if is_narrow(dtype) else np.array(numbers, dtype)
     except OverflowError as error:
         raise GraphError(f"bad array: {error}") from None

@@ -13,6 +13,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Self, dataclass_transform
 
+import numpy as np
+
 from refimpl.errors import DATA_ERRORS, GraphError, InputError
 from refimpl.ir.dims import (
     Dim,
@@ -23,7 +25,7 @@ from refimpl.ir.dims import (
     substitute,
     symbols_in,
 )
-from refimpl.ir.types import INT64, Array, TensorType, kind_of
+from refimpl.ir.types import INT64, Array, TensorType, kind_of, read_only_copy
 
 OPS: dict[str, type[Op]] = {}
 
@@ -71,6 +73,13 @@ class Op:
         cls.name = re.sub(r"(?<!^)(?=[A-Z])", "_", cls.__name__).lower()
         OPS[cls.name] = cls
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore_op, (type(self), self.attributes)
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        """An op never changes, so copies of a graph share its weights and regions."""
+        return self
+
     def conditions(self, *operands: Any, **_: Any) -> Iterable[Check]:
         """What must hold of the sizes. Whatever is not proved is checked when the graph runs."""
         return ()
@@ -102,6 +111,12 @@ class Op:
         if not any(self.symbols()):
             return self
         return type(self)(**{name: resolve(value) for name, value in self.attributes.items()})
+
+
+def _restore_op(record: type[Op], attributes: dict[str, Any]) -> Op:
+    """An unpickled array may be writable, misaligned, or in memory that its sender reuses."""
+    arrays = (name for name, value in attributes.items() if isinstance(value, np.ndarray))
+    return record(**attributes | {name: read_only_copy(attributes[name]) for name in arrays})
 
 
 class Primitive(Op, abstract=True):

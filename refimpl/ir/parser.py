@@ -13,6 +13,7 @@ import numpy as np
 
 from refimpl.errors import GraphError, InputError, MissingExtraError, TruefoldError
 from refimpl.ir import literals
+from refimpl.float_mode import default_float_mode
 from refimpl.ir.builder import Builder
 from refimpl.ir.dims import Dim
 from refimpl.ir.graph import MAX_REGION_DEPTH, Graph, Value
@@ -45,7 +46,8 @@ def parse_with_arrays(text: str, stored: Mapping[str, Array]) -> Graph:
     """As `parse`, where `@name` in the text stands for the elements of a stored array."""
     parser = _Parser(Tokens(text), stored)
     try:
-        graph = parser.file()
+        with default_float_mode():
+            graph = parser.file()
     except MissingExtraError:
         raise
     except TruefoldError as error:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,6 +12,8 @@ from numpy.typing import DTypeLike
 
 from refimpl.errors import GraphError, UnsupportedError, needs_extra
 from refimpl.ir.dims import Dim, Expr, Symbol, product, substitute, symbol
+from refimpl.ir.interning import intern, is_interned
+from refimpl.locks import cached_property
 
 # Not `NDArray`, which from NumPy 2.5 on hides its class from the parser of ops' attributes.
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
@@ -165,6 +166,9 @@ class TensorType:
     def __repr__(self) -> str:
         return f"{name_of(self.dtype)}[{', '.join(map(str, self.shape))}]"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TensorType, (self.dtype, self.shape)  # an unpickled dtype is not NumPy's own object
+
     @property
     def rank(self) -> int:
         return len(self.shape)
@@ -183,11 +187,11 @@ def type_of(array: Array) -> TensorType:
 
 
 def read_only_copy(array: Any) -> Array:
-    """A private, contiguous copy of `array` that nobody can change."""
+    """A contiguous copy of `array` that nobody can change. Equal copies share their memory."""
     array = np.asarray(array)
-    copy = np.array(array, dtype=as_dtype(array.dtype), order="C")
-    copy.flags.writeable = False
-    return copy
+    if not is_interned(array):
+        array = intern(np.array(array, dtype=as_dtype(array.dtype), order="C"))
+    return array.view()  # the debug printer tells constants apart by identity
 
 
 def read_only_view(array: Array) -> Array:

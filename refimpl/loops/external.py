@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from refimpl.ir.dims import Symbol, symbols_in
 from refimpl.ir.graph import Node, Value
+from refimpl.locks import cached_property
 from refimpl.loops.kernel import Buffer, Kernel
 from refimpl.loops.lowering import Launch
 from refimpl.loops.recorder import Recorder

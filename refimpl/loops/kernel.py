@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from refimpl.ir.dims import Dim, Expr, Symbol, atoms, substitute, symbols_in
 from refimpl.ir.types import DType
+from refimpl.locks import cached_property
 from refimpl.loops.handlers import V
 from refimpl.loops.indices import Indirect, Variable, deepest
 

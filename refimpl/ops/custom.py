@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Any, NoReturn
 
 import numpy as np
@@ -20,6 +19,7 @@ from refimpl.ir.dims import Dim, Expr, Symbol, symbols_in
 from refimpl.ir.graph import Graph, Node, Value
 from refimpl.ir.op import Accuracy, Check, Pattern, Primitive, require
 from refimpl.ir.types import Array, DType, Shape, TensorType, is_narrow, read_only_view, type_of
+from refimpl.locks import cached_property
 from refimpl.schemas.parser import parse_arguments, parse_schema
 from refimpl.schemas.registry import Function, definition_of
 from refimpl.schemas.schema import TENSOR, Schema, Type

@@ -1,13 +1,13 @@
 """Primitives with no operands."""
 
 import zlib
-from functools import cached_property
 
 import numpy as np
 
 from refimpl.ir.dims import Dim
 from refimpl.ir.op import Accuracy, Check, Pattern, Primitive
 from refimpl.ir.types import INT64, Array, TensorType, type_of
+from refimpl.locks import cached_property
 from refimpl.loops.handlers import ops
 from refimpl.loops.indices import Index
 from refimpl.loops.operands import Scalar

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Self
 
 from refimpl.errors import KernelError, MissingKernelError
@@ -10,6 +10,7 @@ from refimpl.ir.dims import Symbol
 from refimpl.ir.graph import Graph, Node, Value
 from refimpl.ir.op import Accuracy, Control, Pattern, Primitive
 from refimpl.ir.types import Array, DType, Sizes, TensorType
+from refimpl.locks import cached_property
 from refimpl.loops.external import external_launch
 from refimpl.loops.handlers import ops
 from refimpl.loops.indices import Index, flatten_index, loops_over
@@ -99,7 +100,7 @@ class LoweredCall(_Chosen, Primitive, abstract=True):
         return self.call.evaluate(*operands)[self.result]
 
     @cached_property
-    def pattern(self) -> Pattern:  # type: ignore[override]
+    def pattern(self) -> Pattern:
         """The lowering is tried once, to see what it calls."""
 
         def load(number: int, index: Index) -> Scalar:
