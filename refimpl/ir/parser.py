@@ -12,8 +12,8 @@ from typing import Any, get_args, get_origin, get_type_hints
 import numpy as np
 
 from refimpl.errors import GraphError, InputError, MissingExtraError, TruefoldError
-from refimpl.ir import literals
 from refimpl.float_mode import default_float_mode
+from refimpl.ir import literals
 from refimpl.ir.builder import Builder
 from refimpl.ir.dims import Dim
 from refimpl.ir.graph import MAX_REGION_DEPTH, Graph, Value
