@@ -6,7 +6,7 @@ import inspect
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import onnx
@@ -15,6 +15,7 @@ from refimpl.errors import LoadError, TruefoldError, UnsupportedError, locate
 from refimpl.frontends.onnx import schemas
 from refimpl.frontends.onnx.converters import CONVERTERS, Context, Converter, Item, array_from_onnx
 from refimpl.frontends.onnx.custom import convert_custom, custom_schema
+from refimpl.frontends.onnx.half_precision import rounding_once
 from refimpl.frontends.onnx.provenance import Setting, with_provenance
 from refimpl.frontends.shared.known import KnownValues
 from refimpl.ir.builder import Builder
@@ -97,10 +98,13 @@ class Scope:
             return convert_custom(self.builder, schema, node, inputs)
         if self.setting and not self.caller:
             self.builder.source = with_provenance(self.builder.source, node, inputs, self.setting)
-        converter = CONVERTERS.get(schemas.op_name(node))
-        if converter is None and not schemas.has_body(node, self.opsets):
+        if schemas.op_name(node) not in CONVERTERS and not schemas.has_body(node, self.opsets):
             raise UnsupportedError("this op is not supported")
         schemas.check_node(node, inputs, self.opsets)
+        return rounding_once(partial(self._apply_op, node), node, inputs, self.opsets)
+
+    def _apply_op(self, node: onnx.NodeProto, inputs: list[Item]) -> list[Item]:
+        converter = CONVERTERS.get(schemas.op_name(node))
         if converter is None:
             return self._call(schemas.body_of(node, inputs, self.opsets), node, inputs)
         opset = self.opsets.get("", schemas.OLDEST_OPSET)
