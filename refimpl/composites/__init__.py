@@ -1,5 +1,21 @@
 """Composites: ops that keep a name, and are defined by their decomposition into primitives."""
 
-from refimpl.composites import convolution, dense, normalisation, pooling, quantisation, statistics
+from refimpl.composites import (
+    convolution,
+    dense,
+    normalisation,
+    overridable,
+    pooling,
+    quantisation,
+    statistics,
+)
 
-__all__ = ["convolution", "dense", "normalisation", "pooling", "quantisation", "statistics"]
+__all__ = [
+    "convolution",
+    "dense",
+    "normalisation",
+    "overridable",
+    "pooling",
+    "quantisation",
+    "statistics",
+]

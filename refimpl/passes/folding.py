@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from refimpl.composites.overridable import Overridable
 from refimpl.errors import InputError, TruefoldError
 from refimpl.interpreter.evaluation import evaluate_node, without_repeats
 from refimpl.interpreter.executor import require_graph
@@ -49,6 +50,7 @@ class ConstantFolder:
     bytes, or if it is a constructor's (such as iota's) and `skip_constructors` is set.
 
     `absorb_scales` adds the one rewrite that changes rounding: see `absorption.py`.
+    `freeze_defaults` makes constants of the overridable inputs of an ONNX model.
     """
 
     def __init__(
@@ -62,10 +64,12 @@ class ConstantFolder:
         max_growth: int = 512,
         max_work: int = 1 << 26,
         absorb_scales: bool = False,
+        freeze_defaults: bool = False,
     ) -> None:
         self.graph, self.skip_constructors = require_graph(graph), skip_constructors
         self.constraint_fn, self.skip_folding_node_fn = constraint_fn, skip_folding_node_fn
         self.max_growth, self.max_work, self.absorb_scales = max_growth, max_work, absorb_scales
+        self.freeze_defaults = freeze_defaults
         self.lifted_constant_names = _input_names(graph, lifted_constant_names)
         self.node_replacements: dict[Node, Any] = {}
         footprint = Footprint.of(graph)
@@ -89,6 +93,8 @@ class ConstantFolder:
         self._names = _free_names(self.graph)
         self._policy = Policy(self)
         graph = self._policy.graph
+        if self.freeze_defaults:
+            graph = _DefaultFreezer().rewrite(graph)
         if self.absorb_scales:
             graph = absorb_scales(graph, self._fold)
             self.report.kept.clear()
@@ -178,6 +184,11 @@ def replace_node_with_constant(
         raise InputError(f"the node is not one of the graph's own, but {node!r:.80}")
     names = iter([name] * len(node.outputs)) if name else _free_names(graph)
     return remove_dead_code(_Replacer({node: constant}, names).rewrite(graph))
+
+
+class _DefaultFreezer(Rewriter):
+    def node(self, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+        return inputs if isinstance(node.op, Overridable) else super().node(node, inputs)
 
 
 class _Replacer(Rewriter):

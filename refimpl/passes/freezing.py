@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from refimpl.composites.overridable import Overridable
 from refimpl.errors import InputError
 from refimpl.interpreter.arguments import as_array, bind_sizes
 from refimpl.interpreter.executor import merge_named, require_graph
@@ -20,17 +21,22 @@ def freeze(graph: Graph, /, inputs: Any = None, **arrays: Any) -> Graph:
     """`graph` with the named inputs fixed to copies of these arrays.
 
     A frozen input that the graph writes to becomes state. Sizes that the arrays decide are fixed
-    throughout the graph.
+    throughout the graph. An overridable input of an ONNX model may be named too.
     """
     parameters = {value.name: value for value in require_graph(graph).parameters}
     if not isinstance(inputs, Mapping | None) and "inputs" not in parameters:
         raise InputError(f"freeze takes its arrays by name, and the inputs are {list(parameters)}")
-    frozen: dict[Value, Array] = {}
+    defaults = {
+        node.op.input: Value(node.outputs[0].type, node.op.input)
+        for node in graph.nodes
+        if isinstance(node.op, Overridable)
+    }
+    known, frozen = parameters | defaults, dict[str, Array]()
     for name, argument in merge_named(inputs, arrays).items():
-        if name not in parameters:
-            raise InputError(f"there is no input named {name!r} among {list(parameters)}")
-        frozen[parameters[name]] = read_only_copy(as_array(parameters[name], argument))
-    sizes = bind_sizes(list(frozen), list(frozen.values()))
+        if name not in known:
+            raise InputError(f"there is no input named {name!r} among {list(known)}")
+        frozen[name] = read_only_copy(as_array(known[name], argument))
+    sizes = bind_sizes([known[name] for name in frozen], list(frozen.values()))
     return verify(_Freezer(frozen, sizes).rewrite(graph))
 
 
@@ -50,7 +56,7 @@ def sized_op(node: Node, sizes: Mapping[Symbol, int]) -> Op:
 
 
 class _Freezer(Rewriter):
-    def __init__(self, frozen: Mapping[Value, Array], sizes: Mapping[Symbol, int]) -> None:
+    def __init__(self, frozen: Mapping[str, Array], sizes: Mapping[Symbol, int]) -> None:
         super().__init__()
         self.frozen, self.sizes = frozen, sizes
 
@@ -58,9 +64,9 @@ class _Freezer(Rewriter):
         if value in graph.state:
             return super().input(graph, value)
         shape = tuple(substitute(dim, self.sizes) for dim in value.type.shape)
-        if value not in self.frozen:
+        if value.name not in self.frozen:
             return self.builder.input(value.name, TensorType(value.type.dtype, shape))
-        array = self.frozen[value]
+        array = self.frozen[value.name]
         if value in graph.updates:
             problem = f"input {value.name!r} cannot be state while its shape is {list(shape)}"
             require(shape == array.shape, f"{problem}. Freeze what decides its sizes too")
@@ -75,4 +81,6 @@ class _Freezer(Rewriter):
         )
 
     def node(self, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+        if isinstance(node.op, Overridable) and (name := node.op.input) in self.frozen:
+            return [self.builder.emit(Constant(self.frozen[name], name))]
         return self.builder.emit_many(sized_op(node, self.sizes), inputs)

@@ -202,3 +202,14 @@ def test_reduced_precision_is_written_out():
     with refimpl.precision("bf16"):
         graph = refimpl.constant_fold(refimpl.trace(lambda x: x @ x.T, x))
     assert_equal(in_onnx_runtime(written(graph), x), [np.float32([[256 * 256 + 9]])])
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int32", "int64", "uint64"])
+def test_integer_sums_and_products_are_exact_and_wrap(dtype):
+    def reductions(x):
+        return [f(x, axis, dtype) for f in (np.sum, np.prod) for axis in (None, 0, (0, 2))]
+
+    model, limits = written(refimpl.trace(reductions, TensorType(dtype, [*"abc"]))), np.iinfo(dtype)
+    for shape in (3, 2, 4), (0, 2, 1), (2, 0, 3):
+        x = np.random.default_rng(0).integers(limits.min, limits.max, shape, dtype) | 1
+        assert_equal(in_onnx_runtime(model, x), reductions(x))

@@ -5,10 +5,11 @@ condition is decided, and the loop unrolled, while the model is read.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import count
 from typing import Any
 
-from refimpl.errors import UnsupportedError
+from refimpl.errors import TruefoldError, UnsupportedError
 from refimpl.frontends.onnx.converters import (
     LOOP_VARIABLE,
     Context,
@@ -17,6 +18,7 @@ from refimpl.frontends.onnx.converters import (
     converts,
     scalar,
 )
+from refimpl.frontends.onnx.defaults import KnownByDefault
 from refimpl.frontends.onnx.scopes import Subgraph
 from refimpl.frontends.shared import shapes
 from refimpl.frontends.shared.shapes import normal_axis
@@ -83,13 +85,14 @@ def if_(
     context: Context, condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph
 ) -> Sequence[Item]:
     condition = _truth(condition)
-    if _verdict(context, condition) is None:
-        try:
+    known = context.known
+    is_default = isinstance(known, KnownByDefault) and known.defaults_behind(condition.value)
+    if is_default or _verdict(context, condition) is None:
+        # A default decides only if the branches cannot both stay.
+        with suppress(TruefoldError if is_default else _NoRegionError):
             regions = [_record(context.builder, [], it) for it in (then_branch, else_branch)]
             if _types(regions[0].results) == _types(regions[1].results):
                 return _emit(context.builder, If, regions, [condition])
-        except _NoRegionError:
-            pass
     holds = context.constant(condition, "branches differ in shape, so its condition")
     return then_branch() if holds else else_branch()
 

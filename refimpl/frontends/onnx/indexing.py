@@ -25,7 +25,7 @@ def _as_indices(indices: Tensor) -> Tensor:
     return indices.astype(INT64)
 
 
-def _shaped(x: Tensor, shape: Shape, role: str) -> Tensor:
+def shaped(x: Tensor, shape: Shape, role: str) -> Tensor:
     """`x` under a shape that is its own, though its sizes may have other names."""
     problem = f"its {role} must have the shape {list(shape)}, not {list(x.shape)}"
     require(x.rank == len(shape), problem)
@@ -65,7 +65,7 @@ def _with_leading_axis(data: Tensor, shape: Shape) -> tuple[Tensor, Tensor]:
 @converts("GatherND")
 def gather_nd(context: Context, data: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     require(0 <= batch_dims < indices.rank and batch_dims <= data.rank, "batch_dims is too large")
-    indices = _shaped(indices, data.shape[:batch_dims] + indices.shape[batch_dims:], "indices")
+    indices = shaped(indices, data.shape[:batch_dims] + indices.shape[batch_dims:], "indices")
     shape = indices.shape[:-1]
     batches = (positions_along(indices, at).without_axes([len(shape)]) for at in range(batch_dims))
     chosen = [*(it.broadcast_to(shape) for it in batches), *_coordinates(context, indices)]
@@ -77,7 +77,7 @@ def gather_nd(context: Context, data: Tensor, indices: Tensor, *, batch_dims: in
 def _scatter(data: Tensor, updates: Tensor, indices: list[Tensor], reduction: str) -> Tensor:
     if reduction not in ("none", "add", "mul", "max", "min", "mean"):
         raise LoadError(f"there is no reduction named {reduction!r}")
-    updates = _shaped(updates, indices[0].shape + data.shape[len(indices) :], "updates")
+    updates = shaped(updates, indices[0].shape + data.shape[len(indices) :], "updates")
     if reduction != "mean":
         return data.then(Scatter(0, "set" if reduction == "none" else reduction), updates, *indices)
     require(data.dtype != BOOL and data.dtype == updates.dtype, "a mean needs numbers of one type")
@@ -134,7 +134,7 @@ def tensor_scatter(
     grid = cache.scalar(0).broadcast_to(written)
     *before, along = (positions_along(grid, at) for at in range(axis + 1))
     if starts is not None:
-        starts = _shaped(_as_indices(starts), cache.shape[:1], "write_indices")
+        starts = shaped(_as_indices(starts), cache.shape[:1], "write_indices")
         along = along + starts.reshape(before[0].shape)
     if mode == "circular":
         along = arithmetic.modulo(along, along.scalar(cache.shape[axis]))
@@ -146,7 +146,7 @@ def one_hot(
     context: Context, indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1
 ) -> Tensor:
     (size,) = data_shapes.sizes(context, scalar(depth).astype(INT64), "depth")
-    axis, values = normal_axis(axis, indices.rank + 1), _shaped(values, (2,), "values")
+    axis, values = normal_axis(axis, indices.rank + 1), shaped(values, (2,), "values")
     chosen = indices.astype(INT64).reshape(shapes.with_unit_axes(indices.shape, axis))
     if context.opset >= 11:
         chosen = where(chosen < 0, chosen + size, chosen)
@@ -173,7 +173,7 @@ def reverse_sequence(
     _: Context, x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
 ) -> Tensor:
     require(x.rank >= 2 and {batch_axis, time_axis} == {0, 1}, "its axes must be 0 and 1")
-    lengths = _shaped(_as_indices(lengths), (x.shape[batch_axis],), "sequence_lens")
+    lengths = shaped(_as_indices(lengths), (x.shape[batch_axis],), "sequence_lens")
     lengths = lengths.reshape(positions_along(x, batch_axis).shape)
     time = positions_along(x, time_axis)
     return shapes.take_along_axis(x, where(time < lengths, lengths - 1 - time, time), time_axis)

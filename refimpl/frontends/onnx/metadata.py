@@ -8,6 +8,8 @@ from typing import Any
 
 import onnx
 
+from refimpl.frontends.onnx.interface import STATE, WRITTEN
+
 _PREFIX = "onnx:"
 OPSET = "onnx:opset"
 _MODEL_VERSION = "onnx:model_version"
@@ -15,6 +17,7 @@ _MODEL_VERSION = "onnx:model_version"
 
 def read_metadata(model: onnx.ModelProto, opset: int) -> dict[str, str]:
     entries = {_text(it.key): _text(it.value) for it in model.metadata_props}
+    entries = {key: text for key, text in entries.items() if key not in (STATE, WRITTEN)}
     entries[OPSET] = str(opset)
     for it in model.opset_import:
         if it.domain not in ("", "ai.onnx") and it.version > 1:

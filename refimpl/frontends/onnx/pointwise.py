@@ -86,7 +86,7 @@ def power(context: Context, x: Tensor, y: Tensor) -> Tensor:
     """The exponent may have any type. The result has the type of the base."""
     if not is_float(x.dtype) and not is_float(y.dtype):
         return arithmetic.integer_power(x, y)
-    known = context.known[y.value]
+    known = None if x.dtype == y.dtype else context.known[y.value]
     fits = known is not None and known.dtype != object and (known.astype(x.dtype) == known).all()
     dtype = x.dtype if is_float(x.dtype) and (fits or x.dtype == y.dtype) else FLOAT64
     return apply(Pow(), x.astype(dtype), y.astype(dtype)).astype(x.dtype)

@@ -4,7 +4,7 @@ The specification names no generator, so other runtimes draw other numbers from 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -33,8 +33,8 @@ from refimpl.tensor import Tensor, constant, where
 _KEY_STEP = 0x9E3779B97F4A7C15
 
 
-def next_keys(builder: Builder) -> dict[Value, Value]:
-    return {key: (Tensor(builder, key) + _KEY_STEP).value for key in builder.state}
+def next_keys(builder: Builder, keys: Iterable[Value]) -> dict[Value, Value]:
+    return {key: (Tensor(builder, key) + _KEY_STEP).value for key in keys}
 
 
 def _new_key(context: Context, seed: float | None) -> Tensor:

@@ -1,7 +1,7 @@
 """From an ONNX model to a graph."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,16 +10,30 @@ import onnx
 
 from refimpl.errors import InputError, LoadError, TruefoldError, UnsupportedError, locate
 from refimpl.frontends.onnx import schemas
-from refimpl.frontends.onnx.converters import CONVERTERS, Item, NotKnownError, dtype_from_onnx
+from refimpl.frontends.onnx.converters import (
+    CONVERTERS,
+    Item,
+    NotKnownError,
+    array_from_onnx,
+    dtype_from_onnx,
+)
 from refimpl.frontends.onnx.custom import custom_schema
+from refimpl.frontends.onnx.defaults import KnownByDefault, defaults_of, overridable
+from refimpl.frontends.onnx.indexing import shaped
+from refimpl.frontends.onnx.interface import (
+    Updates,
+    next_name,
+    note_outputs,
+    noted_updates,
+    tensor_names,
+)
 from refimpl.frontends.onnx.metadata import read_metadata
 from refimpl.frontends.onnx.provenance import Setting
 from refimpl.frontends.onnx.randomness import next_keys
 from refimpl.frontends.onnx.schemas import OLDEST_OPSET as OLDEST_OPSET
 from refimpl.frontends.onnx.scopes import Scope, function_key, local_functions
-from refimpl.frontends.shared.known import KnownValues
 from refimpl.ir.builder import Builder
-from refimpl.ir.graph import Graph
+from refimpl.ir.graph import Graph, Value
 from refimpl.ir.types import Array, TensorType
 from refimpl.ir.verify import verify
 from refimpl.passes.dead_code import remove_dead_code
@@ -34,30 +48,65 @@ _NO_NAME = ("", "?", "*", "-1", "None")
 
 
 def read_model(model: onnx.ModelProto, given: Mapping[str, Given] | None = None) -> Graph:
-    """The graph takes each tensor of the model's inputs whose elements are not `given`."""
+    """The graph takes each tensor of the model's inputs whose elements are not `given`.
+
+    A caller that gives anything, even an empty mapping, keeps to ONNX's interface, in which
+    nothing is state.
+    """
     require_supported(model)
     specialises = given is not None
     given, opsets, builder = given or {}, schemas.opsets_of(model), Builder()
     builder.metadata.update(read_metadata(model, max(opsets.get("", 0), OLDEST_OPSET)))
-    arguments = {
-        it.name: _input(builder, it.name, given[it.name] if it.name in given else declared_type(it))
-        for it in passed_inputs(model)
-    }
+    updated = Updates() if specialises else noted_updates(model)
+    arguments = _arguments(builder, model, given, updated.state)
     op_types = frozenset(node.op_type for node in model.graph.node)
     setting = Setting(opsets.get("", 0), builder.inputs, op_types)
+    known = KnownByDefault(builder)
     scope = Scope(
-        builder,
-        KnownValues(builder),
-        local_functions(model),
-        opsets,
-        specialises=specialises,
-        setting=setting,
+        builder, known, local_functions(model), opsets, specialises=specialises, setting=setting
     )
-    results = scope.read_graph(model.graph, arguments)
-    pairs = zip(model.graph.output, results, strict=True)
-    names = [name for info, result in pairs for name in _tensor_names(info.name, result)]
-    graph = builder.finish(tuple(map(_returned, results)), next_keys(builder), names)
+    outputs = list(zip(model.graph.output, scope.read_graph(model.graph, arguments), strict=True))
+    known.require_defaults()
+    targets = [arguments[name] for name in (*updated.state, *updated.written)]
+    updates = _take_updates(outputs, targets)
+    updates |= next_keys(builder, [key for key in builder.state if key not in updates])
+    builder.metadata.update(note_outputs(outputs))
+    names = [name for info, result in outputs for name in tensor_names(info.name, result)]
+    graph = builder.finish(tuple(_returned(result) for _, result in outputs), updates, names)
     return verify(remove_dead_code(graph))
+
+
+def _arguments(
+    builder: Builder, model: onnx.ModelProto, given: Mapping[str, Given], state: Container[str]
+) -> dict[str, Any]:
+    defaults, passed = defaults_of(model), {info.name for info in passed_inputs(model)}
+    arguments = {}
+    for info in model.graph.input:
+        if (name := info.name) in given or name in passed:
+            arguments[name] = _input(
+                builder, name, given[name] if name in given else declared_type(info)
+            )
+        elif name in defaults and name in state:
+            initial = array_from_onnx(defaults[name])
+            arguments[name] = Tensor(builder, builder.state_input(name, initial))
+        elif name in defaults:
+            arguments[name] = overridable(builder, defaults[name])
+    return arguments
+
+
+def _take_updates(
+    outputs: list[tuple[onnx.ValueInfoProto, Item]], targets: Sequence[Tensor]
+) -> dict[Value, Value]:
+    """The next values of these inputs, which are removed from the end of `outputs`."""
+    by_output = {next_name(target.value.name): target for target in targets}
+    updates = []
+    for position, (info, result) in reversed(list(enumerate(outputs))):
+        if target := by_output.pop(info.name, None):
+            if not isinstance(result, Tensor):
+                raise LoadError(f"output {info.name!r} is an input's next value, but no tensor")
+            del outputs[position]
+            updates.append((target.value, shaped(result, target.shape, "next value").value))
+    return dict(reversed(updates))
 
 
 def require_supported(model: onnx.ModelProto) -> None:
@@ -74,17 +123,11 @@ def require_supported(model: onnx.ModelProto) -> None:
 
 def _input(builder: Builder, name: str, given: Given) -> Any:
     if isinstance(given, tuple):
-        return tuple(map(partial(_input, builder), _tensor_names(name, given), given))
+        return tuple(map(partial(_input, builder), tensor_names(name, given), given))
     if isinstance(given, np.ndarray):
         builder.source = name
         return constant(builder, given)
     return None if given is None else Tensor(builder, builder.input(name, given))
-
-
-def _tensor_names(name: str, item: Item | Given) -> list[str]:
-    if isinstance(item, tuple):
-        return [f"{name}[{position}]" for position in range(len(item))]
-    return [] if item is None else [name]
 
 
 def _returned(item: Item) -> Any:
@@ -94,7 +137,7 @@ def _returned(item: Item) -> Any:
 
 
 def passed_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
-    """The inputs that a caller passes. One that has an initializer is a constant instead."""
+    """The inputs that a caller must pass, since they have no initializer."""
     stored = {initializer.name for initializer in model.graph.initializer}
     return [info for info in model.graph.input if info.name not in stored]
 

@@ -61,6 +61,8 @@ class Scope:
             raise UnsupportedError("sparse initializers are not supported")
         inner = self._nested(items=self.items.new_child(dict(arguments)))
         for stored in graph.initializer:
+            if stored.name in arguments:  # it is only a default
+                continue
             self.builder.source = stored.name
             constant = Constant(array_from_onnx(stored), stored.name)
             inner.items[stored.name] = source(self.builder, constant)

@@ -11,6 +11,7 @@ from onnx.backend.base import BackendRep, namedtupledict
 
 from refimpl.errors import InputError
 from refimpl.frontends.onnx.converters import NotKnownError, array_from_onnx, dtype_from_onnx
+from refimpl.frontends.onnx.defaults import defaults_of
 from refimpl.frontends.onnx.reader import Given, declared_type, passed_inputs, read_model
 from refimpl.interpreter.arguments import as_array, bind_sizes
 from refimpl.interpreter.backend import Backend
@@ -31,11 +32,16 @@ class PreparedModel(BackendRep):
         self._programs: OrderedDict[Hashable, Callable[..., Any]] = OrderedDict()
         with suppress(NotKnownError):
             self._program({})
-        self._inputs = {info.name: info for info in passed_inputs(model)}
+        self._inputs = [info.name for info in passed_inputs(model)]
+        self._defaults = defaults_of(model)
+        self._declared = {info.name: info.type for info in model.graph.input}
         self._outputs = namedtupledict("Outputs", [info.name for info in model.graph.output])
 
     def run(self, inputs: Any, **_: Any) -> tuple[Any, ...]:
-        """`inputs` is a list or a dict. A sequence is a list, and an empty optional is None."""
+        """`inputs` is a list or a dict. A sequence is a list, and an empty optional is None.
+
+        A dict may also override the inputs that have an initializer.
+        """
         arguments = self._arguments(inputs)
         while True:
             given = {name: self._given(name, it) for name, it in arguments.items()}
@@ -48,7 +54,8 @@ class PreparedModel(BackendRep):
         return self._outputs(*program(*(array for it in passed for array in _parts(it))))
 
     def _fixed(self, arguments: Mapping[str, Argument]) -> list[str]:
-        return [name for name in arguments if name in self._values | self._shapes]
+        fixed = {*self._values, *self._shapes, *self._defaults}  # an override becomes an input
+        return [name for name in arguments if name in fixed]
 
     def _given(self, name: str, argument: Argument) -> Given:
         if argument is None or name in self._values:
@@ -60,8 +67,8 @@ class PreparedModel(BackendRep):
 
         def inputs_among(names: frozenset[str]) -> set[str]:
             # The tensors of a sequence are named "sequence[position]".
-            owners = {it if it in self._inputs else it.rpartition("[")[0] for it in names}
-            return owners & set(self._inputs)
+            owners = {it if it in self._declared else it.rpartition("[")[0] for it in names}
+            return owners & set(self._declared)
 
         values, shapes = inputs_among(error.values), inputs_among(error.shapes)
         if values <= self._values and shapes <= self._shapes:
@@ -79,15 +86,16 @@ class PreparedModel(BackendRep):
         return program
 
     def _arguments(self, inputs: Any) -> dict[str, Argument]:
-        names = list(self._inputs)
+        names = self._inputs
         if not isinstance(inputs, Mapping):
             listed = inputs if isinstance(inputs, list | tuple) else [inputs]
             if len(listed) != len(names):
                 raise InputError(f"the model takes the inputs {names}, but got {len(listed)}")
             inputs = dict(zip(names, listed, strict=True))
-        if set(inputs) != set(names):
+        if inputs.keys() - self._defaults.keys() != set(names):
             raise InputError(f"the model takes the inputs {names}, not {list(inputs)}")
-        return {name: _argument(name, it.type, inputs[name]) for name, it in self._inputs.items()}
+        declared = self._declared.items()
+        return {name: _argument(name, it, inputs[name]) for name, it in declared if name in inputs}
 
 
 def _argument(name: str, declared: onnx.TypeProto, passed: Any) -> Any:

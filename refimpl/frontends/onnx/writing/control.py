@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from refimpl.frontends.onnx.writing.draft import Draft, Term
+from refimpl.frontends.onnx.writing.guards import ZERO, joint_zero
 from refimpl.frontends.onnx.writing.views import View
 from refimpl.frontends.onnx.writing.writer import Writer, spells
 from refimpl.ir.dims import Dim
-from refimpl.ir.graph import Graph, Node
+from refimpl.ir.graph import Node
 from refimpl.ir.types import BOOL, INT64, TensorType
 from refimpl.ops.control import If, Scan, While
 
@@ -18,25 +19,34 @@ _NO_LIMIT = 2**63 - 1
 
 @spells(If)
 def branch(w: Writer, node: Any, condition: View, *operands: View) -> Sequence[Term]:
-    def arm(region: Graph) -> Draft:
-        draft = w.draft.subgraph()
-        return draft.finish(w.write_region(region, draft, operands))
-
-    if not node.outputs:
+    taken = w.whole(condition)
+    truths = taken, w.draft.emit("Not", taken.type, taken)
+    drafts, regions = (w.draft.subgraph(), w.draft.subgraph()), (node.op.then, node.op.otherwise)
+    written = list(map(w.write_region, regions, drafts, [operands] * 2, truths))
+    has_guards = any(zeros for _, zeros in written)
+    then, otherwise = (
+        draft.finish([*results, joint_zero(draft, zeros)] if has_guards else results)
+        for draft, (results, zeros) in zip(drafts, written, strict=True)
+    )
+    if not then.outputs:
         return ()
-    arms = {"then_branch": arm(node.op.then), "else_branch": arm(node.op.otherwise)}
-    return w.draft.emit_many("If", _results(node), w.whole(condition), **arms)
+    types = [*_results(node), *[ZERO] * has_guards]
+    terms = w.draft.emit_many("If", types, taken, then_branch=then, else_branch=otherwise)
+    w.zeros += terms[len(node.outputs) :]
+    return terms[: len(node.outputs)]
 
 
 @spells(While)
 def while_loop(w: Writer, node: Any, *operands: View) -> Sequence[Term]:
     """Loop wants the condition once before it starts, and then at the end of every step."""
     carried, fixed = operands[: len(node.outputs)], operands[len(node.outputs) :]
-    (starts,) = w.write_region(node.op.condition, w.draft, operands)
+    (starts,), zeros = w.write_region(node.op.condition, w.draft, operands, w.reached)
+    w.zeros += zeros
     body = w.draft.subgraph([*_LOOP_INPUTS, *_results(node)])
-    updated = w.write_region(node.op.body, body, [*body.inputs[2:], *fixed])
-    (goes_on,) = w.write_region(node.op.condition, body, [*updated, *fixed])
-    return _loop(w, node, _NO_LIMIT, starts, carried, body.finish([goes_on, *updated]))
+    _, running, *current = body.inputs
+    updated, zeros = w.write_region(node.op.body, body, [*current, *fixed], running)
+    (goes_on,), more = w.write_region(node.op.condition, body, [*updated, *fixed], running)
+    return _loop(w, node, _NO_LIMIT, starts, carried, body, [goes_on, *updated], zeros + more)
 
 
 @spells(Scan)
@@ -49,9 +59,9 @@ def scan(w: Writer, node: Any, *operands: View) -> Sequence[Term]:
         body.emit("Gather", value.type, w.whole(x), step, axis=0)
         for x, value in zip(operands[count:end], node.op.body.inputs[count:end], strict=True)
     ]
-    results = w.write_region(node.op.body, body, [*carried, *rows, *operands[end:]])
+    results, zeros = w.write_region(node.op.body, body, [*carried, *rows, *operands[end:]], goes_on)
     length, starts = operands[count].shape[0], w.draft.constant(True)
-    terms = _loop(w, node, length, starts, operands[:count], body.finish([goes_on, *results]))
+    terms = _loop(w, node, length, starts, operands[:count], body, [goes_on, *results], zeros)
     return [*terms[:count], *(_with_row_shape(w, stack) for stack in terms[count:])]
 
 
@@ -63,11 +73,28 @@ def _with_row_shape(w: Writer, stack: Term) -> Term:
 
 
 def _loop(
-    w: Writer, node: Node, limit: Dim, starts: Term, carried: Sequence[View], body: Draft
+    w: Writer,
+    node: Node,
+    limit: Dim,
+    starts: Term,
+    carried: Sequence[View],
+    body: Draft,
+    results: list[Term],
+    zeros: Sequence[Term],
 ) -> Sequence[Term]:
+    """`results` and `zeros` are those of `body`. A zero is carried ahead of all else."""
     w.draft.require_opset(11)  # where a loop may carry nothing
-    operands = w.sizes.scalar(limit), starts, *map(w.whole, carried)
-    return w.draft.emit_many("Loop", _results(node), *operands, body=body)
+    initial, types = list(map(w.whole, carried)), _results(node)
+    if zeros:
+        body.inputs.insert(len(_LOOP_INPUTS), Term(ZERO))
+        results.insert(1, joint_zero(body, zeros))
+        initial, types = [joint_zero(w.draft, []), *initial], [ZERO, *types]
+    limit_term = w.sizes.scalar(limit)
+    terms = w.draft.emit_many(
+        "Loop", types, limit_term, starts, *initial, body=body.finish(results)
+    )
+    w.zeros += terms[: bool(zeros)]
+    return terms[bool(zeros) :]
 
 
 def _results(node: Node) -> list[TensorType]:

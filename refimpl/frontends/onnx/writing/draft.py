@@ -51,6 +51,8 @@ class Draft:
     inputs: list[Term] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     outputs: list[Term] = field(default_factory=list)
+    #: The inputs that a caller may leave out, each under its label, with what they are then.
+    defaults: dict[Term, Array] = field(default_factory=dict)
     _emitted: dict[tuple[Any, ...], Step] = field(default_factory=dict)
     _constants: dict[Constant, Term] = field(default_factory=dict)
 

@@ -2,7 +2,8 @@
 
 A graph's types, and so all that is written, hold only if its checks do. Each guard gathers from a
 table of one zero, at an index that is 0 just if its check holds. Every result then passes through
-a Gather at that zero, so no optimiser can drop the guard.
+a Gather at that zero, so no optimiser can drop the guard. A branch or a loop hands the zeros of
+its guards out as one more result.
 """
 
 from collections.abc import Hashable, Iterable, Sequence
@@ -12,7 +13,7 @@ from itertools import combinations
 from refimpl.composites.convolution import Conv
 from refimpl.composites.quantisation import IntegerMatmul
 from refimpl.frontends.onnx.provenance import Provenance
-from refimpl.frontends.onnx.writing.draft import Draft, Term
+from refimpl.frontends.onnx.writing.draft import Draft, Term, element_type
 from refimpl.frontends.onnx.writing.matching import Producers
 from refimpl.frontends.onnx.writing.sizes import SizeWriter
 from refimpl.ir import dims
@@ -26,7 +27,7 @@ from refimpl.ops.pointwise import Pointwise
 #: How the name of a guard starts. A runtime's error quotes the name.
 ASSUMES = "assumes "
 
-_INDEX = TensorType(INT64, ())
+ZERO = TensorType(INT64, ())
 #: Ops whose ONNX form refuses the sizes that they do.
 _ENFORCING = Matmul | IntegerMatmul | Conv | ArgReduce
 #: ONNX ops that are told no size and broadcast by themselves, so each finds the true sizes.
@@ -37,23 +38,32 @@ _SIZE_FREE_NAMES = """Abs Add And Cast Ceil Clip Constant Cos Div Elu Equal Erf 
 _SIZE_FREE = frozenset(_SIZE_FREE_NAMES.split())
 
 
-def guarded(graph: Graph, draft: Draft, sizes: SizeWriter, results: list[Term]) -> list[Term]:
-    """The written `results` of `graph`, such that computing one fails if a check does."""
-    zeros = [_guard(node, draft, sizes) for node in _unenforced(graph, draft)]
+def guards(graph: Graph, draft: Draft, sizes: SizeWriter, reached: Term | None) -> list[Term]:
+    """A zero for each check that needs one. `reached` is as for `Writer`."""
+    zeros = [_guard(node, draft, sizes, reached) for node in _unenforced(graph, draft)]
     draft.source = ""
-    if not zeros:
-        return results
-    zero = reduce(partial(draft.emit, "Add", _INDEX), zeros)
+    return zeros
 
-    def after_guards(x: Term) -> Term:
+
+def joint_zero(draft: Draft, zeros: Sequence[Term]) -> Term:
+    """A zero that needs all of these."""
+    return reduce(partial(draft.emit, "Add", ZERO), zeros or [draft.constant(INT64.type(0))])
+
+
+def after_guards(draft: Draft, zeros: Sequence[Term], results: list[Term]) -> list[Term]:
+    """`results`, such that computing one fails if a guard does."""
+
+    def after(x: Term) -> Term:
         stack = draft.emit_along("Unsqueeze", TensorType(x.type.dtype, (1, *x.type.shape)), x, [0])
-        return draft.emit("Gather", x.type, stack, zero, axis=0)
+        return draft.emit("Gather", x.type, stack, joint_zero(draft, zeros), axis=0)
 
-    return list(map(after_guards, results))
+    return list(map(after, results)) if zeros else results
 
 
 def claim(check: Check) -> Hashable:
     """What checks that say the same thing have in common."""
+    if check.error:  # it says only that it is not reached
+        return check.error
     slack = check.right - check.left
     return frozenset([slack, -slack]) if check.relation == "==" else slack
 
@@ -105,14 +115,17 @@ def _is_left_to_onnx(node: Node) -> bool:
     return are_named and isinstance(source, Provenance) and source.setting.op_types <= _SIZE_FREE
 
 
-def _guard(node: Node, draft: Draft, sizes: SizeWriter) -> Term:
+def _guard(node: Node, draft: Draft, sizes: SizeWriter, reached: Term | None) -> Term:
     check, draft.source = node.op, ""
     assert isinstance(check, Check)
-    if check.relation == "==":
-        gap = draft.emit("Sub", _INDEX, sizes.scalar(check.left), sizes.scalar(check.right))
-        excess = draft.emit("Abs", _INDEX, gap)
+    name = f"{ASSUMES}{check.left} {check.relation} {check.right}"
+    if check.error:  # a constant index would make a runtime complain as it loads the model
+        truth, name = reached or draft.constant(True), f"{check.error}: {check.message}"
+        excess = draft.emit("Cast", ZERO, truth, to=element_type(INT64))
+    elif check.relation == "==":
+        gap = draft.emit("Sub", ZERO, sizes.scalar(check.left), sizes.scalar(check.right))
+        excess = draft.emit("Abs", ZERO, gap)
     else:
         excess = sizes.scalar(dims.maximum(check.left - check.right, 0))
-    place = f", at {node.source}" if node.source else ""
-    draft.source = f"{ASSUMES}{check.left} {check.relation} {check.right}{place}"
-    return draft.emit("Gather", _INDEX, draft.integers([0]), excess, axis=0)
+    draft.source = f"{name}, at {node.source}" if node.source else name
+    return draft.emit("Gather", ZERO, draft.integers([0]), excess, axis=0)

@@ -7,12 +7,14 @@ from refimpl.frontends.onnx.writing.rewording import Rules
 from refimpl.frontends.shared.arithmetic import is_nan
 from refimpl.frontends.shared.shapes import positions_along
 from refimpl.ir.dims import Dim, product
-from refimpl.ir.types import FLOAT32, is_float
-from refimpl.ops.along_axes import ArgReduce, Argsort, Cumulate, Reduce
+from refimpl.ir.types import FLOAT32, INT64, is_float
+from refimpl.ops.along_axes import ArgReduce, Argsort, Cumulate, Matmul, Reduce
 from refimpl.ops.combining import COMBINERS
 from refimpl.ops.indexed import Gather, Scatter, UpdateSlice
-from refimpl.ops.movement import Slice, Window
+from refimpl.ops.movement import Broadcast, Reshape, Slice, Window
+from refimpl.ops.pointwise import Cast
 from refimpl.ops.sources import Iota
+from refimpl.passes.regions import scan
 from refimpl.tensor import Tensor, apply, maximum, source, where
 
 #: A running maximum along an axis of unknown length is right up to 2**32 elements.
@@ -30,11 +32,23 @@ def _merged(x: Tensor, axis: int, count: int) -> Tensor:
 
 
 def _merged_index(x: Tensor, axis: int, indices: Sequence[Tensor]) -> Tensor:
-    """Where the indices point once their axes are one. Only the first may stay negative."""
-    total = indices[0]
-    for index, size in zip(indices[1:], x.shape[axis + 1 :], strict=False):
-        total = total * size + where(index < 0, index + size, index)
+    """Where the indices point once their axes are one."""
+    if len(indices) == 1:
+        return indices[0]
+    sizes = x.shape[axis : axis + len(indices)]
+    total, *others = map(_checked, indices, sizes)
+    for index, size in zip(others, sizes[1:], strict=True):
+        total = total * size + index
     return total
+
+
+def _checked(index: Tensor, size: Dim) -> Tensor:
+    """`index` counted from the front. One out of range must fail, and not reach the next row."""
+    maker = index.builder.producers.get(index.value)
+    while maker and isinstance(maker.op, Broadcast | Reshape):
+        maker = index.builder.producers.get(maker.inputs[0])
+    is_safe = maker and maker.op == Iota(size)
+    return index if is_safe else _positions(index, size).then(Gather(0), index)
 
 
 def _gather(op: Gather, x: Tensor, *indices: Tensor) -> Tensor:
@@ -87,7 +101,29 @@ def _with_nan(result: Tensor, magnitudes: Tensor) -> Tensor:
 def _reduce(op: Reduce, x: Tensor) -> Tensor | None:
     if op.kind in ("max", "min") and is_float(x.dtype):
         return _with_nan(x.then(op), abs(x).reduce("add", op.axes))
-    return None
+    if op.kind in ("max", "min") or is_float(x.dtype) or not op.axes or _is_small_sum(op, x):
+        return None
+    # ONNX Runtime reduces integers in float64, which rounds and saturates. Its MatMul and Mul wrap.
+    others = [axis for axis in range(x.rank) if axis not in op.axes]
+    length, count = (product(x.shape[axis] for axis in axes) for axes in (op.axes, others))
+    if op.kind == "add":
+        rows = x.transpose([*others, *op.axes]).reshape((count, length))
+        total = rows.then(Matmul(), x.scalar(1).broadcast_to((length, 1)))
+    else:
+        rows = x.transpose([*op.axes, *others]).reshape((length, count))
+        (total,) = scan(
+            lambda so_far, row: [so_far * row], [x.scalar(1).broadcast_to([count])], [rows]
+        )
+    return total.reshape(op.infer(x.type).shape)
+
+
+def _is_small_sum(op: Reduce, x: Tensor) -> bool:
+    """Whether it adds up bools or short integers in int64, which stays exact in float64."""
+    maker = x.builder.producers.get(x.value)
+    if op.kind != "add" or x.dtype != INT64 or not maker or not isinstance(maker.op, Cast):
+        return False
+    before = maker.inputs[0].type.dtype
+    return before.kind in "biu" and before.itemsize <= 2
 
 
 def _arg_reduce(op: ArgReduce, x: Tensor) -> Tensor | None:

@@ -3,16 +3,19 @@
 import errno
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import suppress
 from functools import reduce
 from pathlib import Path
 
 import onnx
 
+from refimpl.composites.overridable import Overridable
 from refimpl.errors import LoadError, UnsupportedError
 from refimpl.files import replacing
+from refimpl.frontends.onnx.defaults import OVERRIDABLE_SINCE
 from refimpl.frontends.onnx.files import external_tensors, parse_model
+from refimpl.frontends.onnx.interface import is_container, next_name, note_updates, noted_outputs
 from refimpl.frontends.onnx.metadata import OPSET, domain_version, integer_entry, write_metadata
 from refimpl.frontends.onnx.reader import OLDEST_OPSET
 from refimpl.frontends.onnx.writing import (
@@ -27,7 +30,9 @@ from refimpl.frontends.onnx.writing import (
     quantisation,
     spelling,
 )
+from refimpl.frontends.onnx.writing.containers import restore_containers
 from refimpl.frontends.onnx.writing.draft import Draft, OpsetTooOld, Term, element_type
+from refimpl.frontends.onnx.writing.guards import after_guards
 from refimpl.frontends.onnx.writing.originals import restore_originals
 from refimpl.frontends.onnx.writing.protos import GraphFiller
 from refimpl.frontends.onnx.writing.rewording import reword
@@ -51,8 +56,6 @@ _MIN_EXTERNAL_BYTES = 1024
 _PAGE_BYTES = 4096
 #: A bound on what an initializer's data adds to the model besides itself.
 _FRAMING_BYTES = 16
-#: From this version on, an initializer need not be an input.
-_OLDEST_IR_VERSION = 4
 #: Ops that are common, and reworded only in forms that no ONNX node is read as.
 _KEPT_WHOLE = {Matmul, *quantisation.RULES}
 
@@ -110,25 +113,31 @@ def _keeps_weights_in(model: Path, data: Path) -> bool:
 
 
 def _model_without_data(graph: Graph) -> tuple[onnx.ModelProto, Weights]:
-    output_names = _output_names(graph)
+    output_names, containers = _output_names(graph), noted_outputs(graph)
     draft = _draft_at_lowest_opset(graph)
     names = {term: value.name for term, value in zip(draft.inputs, graph.inputs, strict=True)}
-    _name_outputs(draft, names, output_names)
+    names |= {term: term.label for term in draft.defaults}
+    reserved = [info.name for info, _ in containers if is_container(info)]
+    _name_outputs(draft, names, output_names, reserved)
     arrays = {term: term.array for term in reversed(draft.prune()) if term.array is not None}
     for term, value in zip(draft.inputs, graph.inputs, strict=True):
         if value in graph.state:
             arrays[term] = graph.state[value]
+    arrays |= draft.defaults
+    draft.inputs += draft.defaults
 
-    model, filler = _empty_model(draft.opset), GraphFiller(names)
+    model, filler = _empty_model(draft.opset), GraphFiller(names, reserved)
     weights = []
     for term, array in arrays.items():
         name, dtype = filler.name(term, "constant"), element_type(array.dtype)
         tensor = model.graph.initializer.add(name=name, data_type=dtype, dims=array.shape)
         weights.append((tensor, array))
     filler.fill(model.graph, draft, "main")
+    if containers:
+        restore_containers(model.graph, containers, len(graph.outputs), filler)
     for domain in sorted(filler.domains):
         model.opset_import.add(domain=domain, version=domain_version(graph.metadata, domain))
-    write_metadata(graph.metadata, model)
+    write_metadata({**graph.metadata, **note_updates(graph)}, model)
     return model, weights
 
 
@@ -157,19 +166,23 @@ def _draft_at_lowest_opset(graph: Graph) -> Draft:
         draft = Draft(opset, inputs=[Term(value.type) for value in graph.inputs])
         try:
             writer = Writer(_reworded(graph, opset), draft, SizeWriter(draft))
-            return draft.finish(writer.write(draft.inputs))
+            results = writer.write(draft.inputs)
+            return draft.finish(after_guards(draft, writer.zeros, results))
         except OpsetTooOld as needed:
             opset = needed.opset
 
 
 def _output_names(graph: Graph) -> list[str]:
-    names = [*graph.output_names, *(f"{value.name}_next" for value in graph.updates)]
-    if not names:
+    names = [*graph.output_names, *(next_name(value.name) for value in graph.updates)]
+    if not names and (graph.has_effect or not noted_outputs(graph)):  # a check needs a tensor
         raise UnsupportedError("an ONNX model needs an output, and the graph has none")
     if not all([*names, *(value.name for value in graph.inputs)]):
         raise UnsupportedError("ONNX needs a name for every input and output, and one is empty")
     # In ONNX a name is a tensor, so only one value can go by it.
     named = {(value.name, value) for value in graph.inputs}
+    named |= {
+        (node.op.input, node.outputs[0]) for node in graph.nodes if isinstance(node.op, Overridable)
+    }
     named |= set(zip(names, graph.results, strict=True))
     for name, count in Counter(name for name, _ in named).items():
         if count > 1:
@@ -177,17 +190,23 @@ def _output_names(graph: Graph) -> list[str]:
     return names
 
 
-def _name_outputs(draft: Draft, names: dict[Term, str], output_names: Sequence[str]) -> None:
-    """An output that has the name of an input, or of an earlier output, is that tensor."""
+def _name_outputs(
+    draft: Draft, names: dict[Term, str], output_names: Sequence[str], containers: Container[str]
+) -> None:
+    """An output that has the name of an input, or of an earlier output, is that tensor.
+
+    The tensor in an optional leaves the name to the optional.
+    """
     terms = {name: term for term, name in names.items()}
     for position, name in enumerate(output_names):
-        draft.outputs[position] = terms.setdefault(name, draft.outputs[position])
-        names[draft.outputs[position]] = name
+        if name not in containers:
+            draft.outputs[position] = terms.setdefault(name, draft.outputs[position])
+            names[draft.outputs[position]] = name
 
 
 def _empty_model(opset: int) -> onnx.ModelProto:
     imports = [onnx.helper.make_opsetid("", opset)]
-    version = max(onnx.helper.find_min_ir_version_for(imports), _OLDEST_IR_VERSION)
+    version = max(onnx.helper.find_min_ir_version_for(imports), OVERRIDABLE_SINCE)
     return onnx.ModelProto(ir_version=version, opset_import=imports, producer_name="truefold")
 
 

@@ -24,17 +24,23 @@ class _Namespace:
 
 
 class GraphFiller:
-    """Fills graph messages. `names` are those of the model's inputs and outputs."""
+    """Fills graph messages. `names` are those of the model's inputs and outputs.
 
-    def __init__(self, names: Mapping[Term, str]) -> None:
+    No other tensor is given a name that is `reserved`.
+    """
+
+    def __init__(self, names: Mapping[Term, str], reserved: Iterable[str]) -> None:
         self._names = dict(names)
-        self._tensors, self._nodes = _Namespace(names.values()), _Namespace()
+        self._tensors, self._nodes = _Namespace([*names.values(), *reserved]), _Namespace()
         #: Those of the custom ops so far.
         self.domains: set[str] = set()
 
+    def fresh_name(self, wanted: str) -> str:
+        return self._tensors.fresh(wanted)
+
     def name(self, term: Term, wanted: str = "value") -> str:
         if term not in self._names:
-            self._names[term] = self._tensors.fresh(term.label or wanted)
+            self._names[term] = self.fresh_name(term.label or wanted)
         return self._names[term]
 
     def fill(self, graph: onnx.GraphProto, draft: Draft, name: str) -> None:

@@ -3,7 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
+from refimpl.composites.overridable import Overridable
 from refimpl.composites.statistics import Mean, Softmax
+from refimpl.errors import UnsupportedError
 from refimpl.frontends.onnx.writing.draft import Term, element_type
 from refimpl.frontends.onnx.writing.views import View, joint_shape, padded
 from refimpl.frontends.onnx.writing.writer import Writer, spells
@@ -47,6 +51,16 @@ def bind_size(w: Writer, node: Any, value: View) -> list[View]:
 @spells(sources.Constant)
 def constant(w: Writer, node: Any) -> Term:
     return w.draft.initializer(node.op)
+
+
+@spells(Overridable)
+def overridable(w: Writer, node: Any, default: View) -> Term:
+    if default.base.array is None or w.reached:
+        raise UnsupportedError("cannot be written, since it is not a constant of the main graph")
+    compact = default.base.array.reshape(TensorType(BOOL, default.compact).shape_at({}))
+    term = Term(_result(node), label=node.op.input)
+    w.draft.defaults[term] = np.broadcast_to(compact, term.type.shape_at({}))
+    return term
 
 
 @spells(sources.Size)

@@ -10,7 +10,7 @@ from typing import Any
 
 from refimpl.errors import TruefoldError, UnsupportedError, locate
 from refimpl.frontends.onnx.writing.draft import Draft, Term
-from refimpl.frontends.onnx.writing.guards import guarded
+from refimpl.frontends.onnx.writing.guards import guards
 from refimpl.frontends.onnx.writing.sizes import SizeWriter
 from refimpl.frontends.onnx.writing.views import View, ViewWriter
 from refimpl.ir.graph import Graph, Node, Value
@@ -31,9 +31,15 @@ def spells(*records: type[Op]) -> Callable[[Spelling], Spelling]:
 class Writer(ViewWriter):
     """Writes the nodes of one graph or region into a draft."""
 
-    def __init__(self, graph: Graph, draft: Draft, sizes: SizeWriter) -> None:
+    def __init__(
+        self, graph: Graph, draft: Draft, sizes: SizeWriter, reached: Term | None = None
+    ) -> None:
         super().__init__(draft, sizes)
         self.graph = graph
+        #: For a region, a computed bool that is true whenever the region runs.
+        self.reached = reached
+        #: Scalars that are zero, and fail to be computed if a check does. See `guards.py`.
+        self.zeros: list[Term] = []
         self.views: dict[Value, View] = {}
         self.producers = graph.producers
         self._readers: dict[Value, list[Node]] = defaultdict(list)
@@ -53,12 +59,15 @@ class Writer(ViewWriter):
                 raise
         self.draft.source = ""
         results = [self.whole(self.views[value]) for value in self.graph.results]
-        return guarded(self.graph, self.draft, self.sizes, results)
+        self.zeros += guards(self.graph, self.draft, self.sizes, self.reached)
+        return results
 
     def write_region(
-        self, region: Graph, draft: Draft, operands: Sequence[View | Term]
-    ) -> list[Term]:
-        return Writer(region, draft, self.sizes).write(operands)
+        self, region: Graph, draft: Draft, operands: Sequence[View | Term], reached: Term | None
+    ) -> tuple[list[Term], list[Term]]:
+        """The results of a region, and the zeros of its guards."""
+        writer = Writer(region, draft, self.sizes, reached)
+        return writer.write(operands), writer.zeros
 
     def only_reader(self, node: Node, record: type[Op]) -> Any:
         """The op that reads the result of `node`, if there is just one and it is a `record`."""
