@@ -3,6 +3,8 @@
 import os
 import time
 
+from numpy.lib.stride_tricks import as_strided
+
 import refimpl
 from refimpl.ir.trees import map_leaves
 from refimpl.ir.types import is_float
@@ -86,3 +88,39 @@ def forgets_an_axis(graph):
     if not any(isinstance(node.op, along_axes.Reduce) for node in graph.nodes):
         return program
     return lambda *arrays: map_leaves(lambda it: it[0], program(*arrays))
+
+
+def _around(call):
+    """`call(program, *arrays)` runs a correct program wrongly."""
+
+    class Program(refimpl.Interpreter):
+        def __call__(self, *arrays):
+            return call(super().__call__, *arrays)
+
+    return lambda graph: Program(graph)
+
+
+@_around
+def ignores_strides(program, *arrays):
+    return program(*(as_strided(x, x.shape, x.copy().strides) for x in arrays))
+
+
+@_around
+def reads_past_the_end(program, *arrays):
+    return program(*(x + 0 * as_strided(x, (x.size + 1,), (x.itemsize,))[-1] for x in arrays))
+
+
+@_around
+def reuses_an_input(program, *arrays):
+    results = program(*arrays)
+    for x in arrays[:1]:
+        x[...] = x == 0
+    return results
+
+
+@_around
+def overruns(program, *arrays):
+    results = program(*arrays)
+    for x in arrays[:1]:
+        as_strided(x, (x.size + 1,), (x.itemsize,))[-1] = 0
+    return results

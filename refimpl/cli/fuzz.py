@@ -72,7 +72,9 @@ def _fuzz(arguments: argparse.Namespace) -> int:
         print(f"truefold: interrupted. To go on, run it again with -o {folder}", file=sys.stderr)
         raise
     print(summary.to_json() if arguments.json else summary)
-    return Exit.FOUND if summary.findings else Exit.NOTHING_FOUND
+    if summary.findings:
+        return Exit.FOUND
+    return Exit.NOTHING_FOUND if summary.counts["pass"] else Exit.UNDECIDED
 
 
 def _new_folder(backend: str) -> str:

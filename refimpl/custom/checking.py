@@ -10,7 +10,7 @@ from refimpl.custom.calling import OneCall
 from refimpl.errors import TruefoldError
 from refimpl.interpreter.backend import find_backend
 from refimpl.ir.types import Array
-from refimpl.oracle.checking import check
+from refimpl.oracle.checking import call_of, examine
 from refimpl.passes.custom_kernels import dtypes_of
 from refimpl.schemas.registry import Registration, definition_of, favouring
 from refimpl.schemas.values import items_of
@@ -96,7 +96,7 @@ def _kernel_problems(one: OneCall, kernel: Registration, backend: str) -> Iterat
     arrays = [np.array(it, order="C") for it in one.arrays]
     results = program(*arrays)
     yield from _undeclared_writes(one, arrays, allowed=())
-    report = check(one.graph, results, *one.arrays, blame=False)
+    report = examine(one.graph, results, call_of(one.graph, one.arrays), blame=False)
     if report.verdict == "undecided":
         raise _UndecidedError(report.reason)
     if report.failed:

@@ -74,7 +74,10 @@ class Summary:
             lines.append(f"{self.counts['unsupported']} more were unsupported, and do not count")
         if self.resumed:
             lines.append(f"{self.resumed} were not run again: {self.folder} had their results")
-        lines.append(f"{len(self.findings)} finding(s):" if self.findings else "Nothing was found.")
+        if self.findings:
+            lines.append(f"{len(self.findings)} finding(s):")
+        else:
+            lines.append("Nothing was found." if self.counts["pass"] else "Nothing was decided.")
         return "\n".join([*lines, *(f"\n{it}" for it in self.findings)])
 
     def to_json(self) -> str:

@@ -17,6 +17,7 @@ from refimpl.fuzzing.primitives import random_step
 from refimpl.ir.graph import Graph, Node
 from refimpl.ir.types import Array, DType, as_dtype, is_narrow
 from refimpl.ops.movement import Broadcast, Reshape
+from refimpl.oracle.layouts import LAYOUTS, arguments_in
 from refimpl.passes.dead_code import remove_dead_code
 from refimpl.tensor import Tensor
 
@@ -28,16 +29,21 @@ _OPERANDS_TRIED = 3
 class Case:
     graph: Graph
     arrays: list[Array] = field(repr=False)
+    #: How the arrays are to lie in memory when a backend gets them.
+    layout: str = ""
+
+    def arguments(self) -> list[Array]:
+        return arguments_in(self.layout, self.graph, self.arrays)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Between processes, the graph travels in the saved format."""
         saved = io.BytesIO()
         write_archive(self.graph, saved)
-        return _restored, (saved.getvalue(), self.arrays)
+        return _restored, (saved.getvalue(), self.arrays, self.layout)
 
 
-def _restored(saved: bytes, arrays: list[Array]) -> Case:
-    return Case(read_archive(io.BytesIO(saved)), arrays)
+def _restored(saved: bytes, arrays: list[Array], layout: str) -> Case:
+    return Case(read_archive(io.BytesIO(saved)), arrays, layout)
 
 
 def random_case(
@@ -59,7 +65,9 @@ def random_case(
 
     outputs = _unread(draft) + [draft.pick(*draft.pool) for _ in range(draft.pick(0, 0, 0, 1, 2))]
     graph = draft.builder.finish(tuple(it.value for it in outputs), draft.updates)
-    return Case(remove_dead_code(graph), draft.arguments())
+    arrays = draft.arguments()
+    layout = draft.pick(*LAYOUTS) if draft.chance(0.25) else ""
+    return Case(remove_dead_code(graph), arrays, layout)
 
 
 def checked_options(nodes: tuple[int, int], dtypes: Sequence[DTypeLike] | None) -> list[DType]:

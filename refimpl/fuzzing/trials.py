@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from refimpl.errors import InputError, UnsupportedError
 from refimpl.fuzzing.children import borrowed
@@ -15,7 +16,7 @@ from refimpl.fuzzing.isolation import Child, ChildError
 from refimpl.interpreter.backend import find_backend
 from refimpl.ir.graph import Graph, Node
 from refimpl.ir.types import Array, name_of
-from refimpl.oracle.checking import check
+from refimpl.oracle.checking import LAYOUT_CAUSE, call_of, examine
 from refimpl.oracle.report import Report
 from refimpl.oracle.reproducing import is_alike
 from refimpl.oracle.shrinking.search import DEFAULT_ATTEMPTS, shrink
@@ -82,17 +83,19 @@ def _shrunk(child: Child, target: Target, case: Case, seen: Outcome) -> tuple[Ca
 
     first = end_to_end(case) if seen.verdict in _WRONG_ANSWERS else None
 
-    def still_fails(graph: Graph, arrays: Sequence[Array]) -> bool:
-        tried = Case(graph, list(arrays))
+    def still_fails(layout: str, graph: Graph, arrays: Sequence[Array]) -> bool:
+        tried = Case(graph, list(arrays), layout)
         if first is None:
             return _try(child, target, tried, judging=False).symptom == seen.symptom
         report = end_to_end(tried)
         return report is not None and report.failed and is_alike(report, first)
 
-    if not still_fails(case.graph, case.arrays):
+    layouts = dict.fromkeys(["", case.layout])
+    layout = next((it for it in layouts if still_fails(it, case.graph, case.arrays)), None)
+    if layout is None:
         return case, _without_suspects(seen, ", which did not happen again")
     attempts = _SHRINKING_ATTEMPTS.get(seen.verdict, DEFAULT_ATTEMPTS)
-    smaller = Case(*shrink(case.graph, case.arrays, still_fails, attempts))
+    smaller = Case(*shrink(case.graph, case.arrays, partial(still_fails, layout), attempts), layout)
     final = _try(child, target, smaller)
     return (smaller, final) if final.symptom == seen.symptom else (case, seen)
 
@@ -141,7 +144,7 @@ def _load(backend: str) -> None:
 
 
 def _call(backend: str, case: Case) -> None:
-    find_backend(backend).compile(case.graph)(*(it.copy() for it in case.arrays))
+    find_backend(backend).compile(case.graph)(*case.arguments())
 
 
 def _run(backend: str, case: Case) -> Outcome:
@@ -154,25 +157,35 @@ def _run(backend: str, case: Case) -> Outcome:
     return Outcome("pass")
 
 
+def _report(backend: str, case: Case, blame: bool) -> Report:
+    return examine(case.graph, backend, call_of(case.graph, case.arguments()), blame=blame)
+
+
 def _report_if_any(backend: str, case: Case) -> Report | None:
     with suppress(Exception):
-        return check(case.graph, backend, *case.arrays, blame=False)
+        return _report(backend, case, blame=False)
     return None
 
 
 def _report_with_blame(backend: str, case: Case) -> Report:
     with suppress(Exception):  # the target may choke on a piece that is cut out for it
-        return check(case.graph, backend, *case.arrays)
-    return check(case.graph, backend, *case.arrays, blame=False)
+        return _report(backend, case, blame=True)
+    return _report(backend, case, blame=False)
 
 
 def _judge(backend: str, case: Case) -> Outcome:
     try:
         report = _report_with_blame(backend, case)
     except Exception as error:
-        return Outcome("undecided", _general_message(error), detail=traceback.format_exc()[-4000:])
+        detail, again = traceback.format_exc()[-4000:], _run(backend, case)
+        is_ours = again.verdict != "error"  # the target may fail only from its second run on
+        return Outcome("undecided", _general_message(error), detail=detail) if is_ours else again
     if not report.failed:
         return Outcome(report.verdict, detail="" if report else report.reason)
+    if report.kind == "write":
+        return Outcome(report.verdict, "a write to an input, or beside one", detail=str(report))
+    if report.cause == LAYOUT_CAUSE:
+        return Outcome(report.verdict, "wrong only on strided inputs", detail=str(report))
     nodes = report.culprit.nodes if report.culprit else case.graph.walk()
     symptom = _SYMPTOM_OF_KIND.get(report.kind, f"wrong {report.kind}")
     return Outcome(report.verdict, symptom, _suspects(nodes), str(report))
@@ -196,4 +209,6 @@ def _test_source(target: Target, case: Case, outcome: Outcome) -> str:
             _call(target.backend, case)
         except Exception as error:
             failure = error
-    return write_test(case.graph, case.arrays, target.backend, failure, timeout=target.timeout)
+    return write_test(
+        case.graph, case.arrays, target.backend, failure, layout=case.layout, timeout=target.timeout
+    )

@@ -83,12 +83,16 @@ def bind_sizes(values: Sequence[Value], arrays: Sequence[Array]) -> dict[Symbol,
 
 
 def require_writable(graph: Graph, arguments: Sequence[Any]) -> None:
-    """The graph reads all before it writes, which is NumPy's order unless arguments overlap."""
-    pairs = list(zip(graph.parameters, arguments, strict=True))
-    for value, argument in pairs:
+    for value, argument in zip(graph.parameters, arguments, strict=True):
         writable = isinstance(argument, np.ndarray) and argument.flags.writeable
         if value in graph.updates and not writable:
             raise InputError(f"input {value.name!r} is written to, so it must be a writable array")
+    require_disjoint(graph, arguments)
+
+
+def require_disjoint(graph: Graph, arguments: Sequence[Any]) -> None:
+    """The graph reads all before it writes, which is NumPy's order unless arguments overlap."""
+    pairs = zip(graph.parameters, arguments, strict=True)
     for (first, a), (second, b) in combinations(pairs, 2):
         if (first in graph.updates or second in graph.updates) and np.shares_memory(a, b):
             raise InputError(

@@ -1,21 +1,12 @@
 """The oracle as an assertion."""
 
-import os
-import warnings
-from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from refimpl.errors import InputError
-from refimpl.frontends.numpy.tracing import trace
 from refimpl.interpreter.contract import Contract
 from refimpl.interpreter.executor import merge_named
-from refimpl.ir.graph import Graph
-from refimpl.loading import from_torch, load
-from refimpl.oracle.checking import check
+from refimpl.oracle.checking import examine, require_evidence
 from refimpl.oracle.report import CheckError, Report
-from refimpl.oracle.tensors import is_torch_module, to_numpy
+from refimpl.oracle.specifications import read_specification
 
 
 def assert_correct(
@@ -25,41 +16,23 @@ def assert_correct(
     *arrays: Any,
     contract: Contract | None = None,
     by_kernel: bool = False,
+    allow_undecided: bool = False,
     inputs: Any = None,
     **named: Any,
 ) -> Report:
-    """`refimpl.check`, which raises an AssertionError for suspect or wrong, and warns of undecided.
+    """`refimpl.check`, which raises an AssertionError unless the verdict is a pass.
 
-    The specification is a graph, a model's path, a NumPy function or a torch module.
+    The specification is a graph, a model's path, a torch module or a function: PyTorch code if it
+    is given torch tensors, and NumPy code otherwise. Other arguments reach it, and the candidate,
+    as they are.
     """
     __tracebackhide__ = True  # pytest then points at the caller
-    named = merge_named(inputs, named)
-    graph = _graph_of(specification, arrays, named)
-    report = check(graph, candidate, *arrays, contract=contract, by_kernel=by_kernel, inputs=named)
+    graph, call = read_specification(specification, candidate, arrays, merge_named(inputs, named))
+    report = require_evidence(examine(graph, candidate, call, contract, by_kernel))
     if report.failed:
         raise CheckError(report)
-    if not report:
-        warnings.warn(f"the check is {report}", stacklevel=2)
+    if not report and not allow_undecided:
+        error = CheckError(report)
+        error.add_note("Try other inputs or by_kernel=True, or pass allow_undecided=True.")
+        raise error
     return report
-
-
-def _graph_of(specification: Any, arrays: Sequence[Any], named: Mapping[str, Any]) -> Graph:
-    if isinstance(specification, Graph):
-        return specification
-    if isinstance(specification, str | os.PathLike):
-        return load(specification)
-    if is_torch_module(specification):
-        import torch
-
-        from refimpl.frontends.torch.arrays import array_to_torch
-
-        def tensor(argument: Any) -> torch.Tensor:
-            return array_to_torch(np.array(to_numpy(argument)))
-
-        by_name = {name: tensor(it) for name, it in named.items()}
-        return from_torch(torch.export.export(specification, tuple(map(tensor, arrays)), by_name))
-    if not callable(specification):
-        kind = type(specification).__name__
-        raise InputError(f"a specification is a graph, a path, a function or a module, not {kind}")
-    by_name = {name: to_numpy(it) for name, it in named.items()}
-    return trace(specification, *map(to_numpy, arrays), **by_name)

@@ -10,9 +10,10 @@ from refimpl.interpreter.evaluation import evaluate_node
 from refimpl.ir.graph import Graph, Value
 from refimpl.ir.op import BindSize
 from refimpl.ir.types import Array, Sizes
-from refimpl.oracle.candidates import Candidate
+from refimpl.oracle.calls import Call
+from refimpl.oracle.candidates import Candidate, StructureError
 from refimpl.oracle.judging import judge
-from refimpl.oracle.pieces import Cutter, is_view
+from refimpl.oracle.pieces import Cutter, culprit_of, is_view
 from refimpl.oracle.tally import Finding, FirstFailure, Tally
 
 
@@ -51,6 +52,9 @@ class BlackBox:
             for step in range(len(self.steps)):
                 if finding := self._try(step, step + 1):
                     tally.add(finding.piece, finding.report, finding.got)
+                elif not tally.doubt:
+                    name = culprit_of([self.graph.nodes[self.steps[step]]]).name
+                    tally.doubt = f"the backend cannot run {name!r} alone"
         return tally
 
     def bisect(self) -> Finding | None:
@@ -99,8 +103,10 @@ class BlackBox:
             candidate = Candidate(
                 self.contract, self.backend.compile(piece.graph), backend=self.backend
             )
-            got = candidate.results(piece.graph, piece.arrays, len(piece.arrays))
-        except UnsupportedError:
+            # The reference's values may be views, which the backend's own would not be.
+            call = Call({f"x{at}": it.copy() for at, it in enumerate(piece.arrays)}, 0)
+            got, _ = candidate.run(piece.graph, call, {})
+        except (UnsupportedError, StructureError):
             return None
         return Finding(
             piece, judge(piece.graph, piece.arrays, {}, got, self.contract, thorough), got

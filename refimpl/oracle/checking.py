@@ -1,18 +1,21 @@
 """`check`: run a candidate, judge its results, and find the step at fault."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from refimpl.errors import InputError, UnsupportedError
-from refimpl.interpreter.arguments import as_array, bind_sizes, by_position
+from refimpl.interpreter.arguments import as_array, bind_sizes, by_position, require_disjoint
 from refimpl.interpreter.contract import Contract
 from refimpl.interpreter.executor import Executor, merge_named, require_graph
-from refimpl.ir.graph import Graph
+from refimpl.ir.graph import Graph, Value
 from refimpl.ir.types import BOOL, FLOAT64, INT64, Array, Sizes
 from refimpl.ops.precision import stamp
 from refimpl.oracle.black_box import BlackBox
+from refimpl.oracle.calls import Call
 from refimpl.oracle.candidates import Candidate, StructureError
 from refimpl.oracle.causes import Inquiry
 from refimpl.oracle.judging import Results, judge
@@ -20,7 +23,9 @@ from refimpl.oracle.kernels import check_kernels
 from refimpl.oracle.pieces import culprit_of
 from refimpl.oracle.report import Report
 from refimpl.oracle.tally import Tally
-from refimpl.oracle.tensors import to_numpy
+from refimpl.oracle.tensors import contiguous, to_numpy
+
+LAYOUT_CAUSE = "the strides or the offset of an input, since contiguous copies pass"
 
 
 def check(
@@ -39,33 +44,61 @@ def check(
     The candidate is a callable, a backend or its name, or outputs computed elsewhere. If it fails,
     `blame` looks for the step at fault and the cause. `by_kernel` checks every step alone even if
     the outputs seem right, which finds smaller faults, and decides graphs that are chaotic.
+    It raises `InputError` if there is nothing to compare.
     """
-    graph = stamp(require_graph(graph))
-    arguments = by_position(graph, arrays, merge_named(inputs, named))
-    given = [as_array(*it) for it in zip(graph.parameters, map(to_numpy, arguments), strict=True)]
-    bind_sizes(graph.parameters, given)  # a bad argument should not cost a compilation
-    subject = Candidate.of(candidate, graph, contract)
-    arguments = [
-        _as_passed(it, array, subject.backend is None and value not in graph.updates)
-        for value, it, array in zip(graph.parameters, arguments, given, strict=True)
-    ]
-    case = Case(graph, subject, given)
-    try:
-        got = subject.results(graph, arguments, len(arrays))
-    except StructureError as error:
-        return Report("wrong", "shape", str(error))
-    return case.report(got, by_kernel, blame)
+    call = call_of(require_graph(graph), arrays, merge_named(inputs, named))
+    return require_evidence(examine(graph, candidate, call, contract, by_kernel, blame))
 
 
-def _as_passed(argument: Any, array: Array, takes_numbers: bool) -> Any:
-    """What the candidate gets: a tensor of the user's own type, or else `array`.
+def require_evidence(report: Report) -> Report:
+    if report.kind == "nothing":
+        raise InputError(report.reason)
+    return report
+
+
+def call_of(graph: Graph, args: Sequence[Any], kwargs: Mapping[str, Any] = {}) -> Call:
+    """A call whose arguments are the graph's parameters."""
+    pairs = zip(graph.parameters, by_position(graph, args, kwargs), strict=True)
+    return Call({value.name: _as_passed(value, it) for value, it in pairs}, len(args))
+
+
+def _as_passed(value: Value, argument: Any) -> Any:
+    """A tensor or a scalar of the user's own type, or else an array.
 
     A Python number stays one if it was traced as one, since an array promotes differently.
     """
+    if hasattr(argument, "__dlpack__") or isinstance(argument, np.generic):
+        return argument
+    array = as_array(value, argument)
     is_number = type(argument) in (bool, int, float) and array.dtype in (BOOL, INT64, FLOAT64)
-    if is_number and takes_numbers:
-        return array.item()
-    return argument if hasattr(argument, "__dlpack__") else array
+    return array.item() if is_number else array
+
+
+def examine(
+    graph: Graph,
+    candidate: Any,
+    call: Call,
+    contract: Contract | None = None,
+    by_kernel: bool = False,
+    blame: bool = True,
+) -> Report:
+    """`check`, for which having nothing to compare is an undecided report of the kind "nothing"."""
+    graph, inputs = stamp(graph), map(to_numpy, call.inputs.values())
+    given = [as_array(*pair) for pair in zip(graph.parameters, inputs, strict=True)]
+    bind_sizes(graph.parameters, given)  # a bad argument should not cost a compilation
+    case = Case(graph, Candidate.of(candidate, graph, contract), given)
+    if case.candidate.function is not None:
+        require_disjoint(graph, given)
+    try:
+        got, damage = case.candidate.run(graph, call, case.sizes)
+    except StructureError as error:
+        return Report("wrong", "shape", str(error))
+    if damage:
+        return Report("wrong", "write", damage)
+    report = case.judged(got)
+    if blame and report.failed and case.is_right_when_contiguous(call):
+        return dataclasses.replace(report, cause=LAYOUT_CAUSE)
+    return case.with_omissions(case.explained(report, got, by_kernel, blame), got)
 
 
 class Case:
@@ -73,17 +106,36 @@ class Case:
 
     def __init__(self, graph: Graph, candidate: Candidate, arguments: Sequence[Array]) -> None:
         self.graph, self.candidate = graph, candidate
-        initial = {value.name: array for value, array in graph.state.items()}
-        passed = {it.name: array for it, array in zip(graph.parameters, arguments, strict=True)}
-        self._by_name = initial | candidate.state() | passed
-        self.arrays: Sequence[Array] = [self._by_name[value.name] for value in graph.inputs]
+        # Copies, since the candidate may have another way to the originals.
+        self._arguments = [np.array(it, order="C") for it in arguments]
+        self.arrays: Sequence[Array] = self._inputs_of(graph)
         self.sizes: Sizes = bind_sizes(graph.inputs, self.arrays)
 
-    def report(self, got: Results, by_kernel: bool, blame: bool) -> Report:
+    def _inputs_of(self, graph: Graph) -> list[Array]:
+        passed = dict(zip(graph.parameters, self._arguments, strict=True))
+        arrays = {**graph.state, **self.candidate.state(graph), **passed}
+        return [arrays[value] for value in graph.inputs]
+
+    def judged(self, got: Results) -> Report:
+        return judge(self.graph, self.arrays, self.sizes, got, self.candidate.contract)
+
+    def is_right_when_contiguous(self, call: Call) -> bool:
+        originals = list(call.inputs.values())
+        copies = list(map(contiguous, originals))
+        is_same = all(a is b for a, b in zip(copies, originals, strict=True))
+        can_repeat = not self.graph.state or isinstance(self.candidate.function, Executor)
+        if is_same or self.candidate.function is None or not can_repeat:
+            return False
+        try:
+            got, _ = self.candidate.run(self.graph, call.with_inputs(copies), self.sizes)
+        except Exception:  # it may insist on the layout that it was given
+            return False
+        return bool(self.judged(got))
+
+    def explained(self, report: Report, got: Results, by_kernel: bool, blame: bool) -> Report:
         contract, evidence = self.candidate.contract, (self.graph, self.arrays, self.sizes, got)
-        report = judge(*evidence, contract)
         if by_kernel or (blame and report.failed):
-            tally = self._check_steps(report, by_kernel)
+            tally = self._check_steps(report, got, by_kernel)
             report = tally.amend(report)
             evidence = tally.failure.evidence if tally.failure else evidence
         if not blame or report.kind not in ("value", "special"):
@@ -92,13 +144,26 @@ class Case:
         culprit = report.culprit or (culprit_of(list(sites)) if sites else None)
         return dataclasses.replace(report, cause=cause, culprit=culprit)
 
-    def _check_steps(self, whole: Report, every: bool) -> Tally:
+    def with_omissions(self, report: Report, got: Results) -> Report:
+        """A pass names the writes that could not be seen. A backend has to show them all."""
+        targets = enumerate(self.graph.updates, len(self.graph.outputs))
+        unseen = ", ".join(repr(target.name) for at, target in targets if at not in got)
+        if not report or not unseen:
+            return report
+        reason = f"what is written to {unseen} was not compared"
+        if self.candidate.backend:
+            return Report("undecided", reason=f"{reason}: the program has no attribute `state`")
+        return dataclasses.replace(
+            report, reason=", and ".join(filter(None, [report.reason, reason]))
+        )
+
+    def _check_steps(self, whole: Report, got: Results, every: bool) -> Tally:
         """The candidate's own kernels if it shows them, or else pieces that it is made to run."""
         candidate, tally = self.candidate, None
         if isinstance(executor := candidate.function, Executor):
             with suppress(UnsupportedError):
-                arrays = [self._by_name[value.name] for value in executor.graph.inputs]
-                tally = check_kernels(executor, arrays, candidate.contract)
+                arrays = self._inputs_of(executor.graph)
+                tally = check_kernels(executor, arrays, candidate.contract, got)
         if candidate.backend is None:
             if tally is None and every:
                 raise InputError("by_kernel needs a backend or a program that can show its kernels")

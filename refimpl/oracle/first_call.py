@@ -1,13 +1,13 @@
 """A program that proves itself before it answers."""
 
-import threading
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 from refimpl.interpreter.executor import merge_named
 from refimpl.ir.graph import Graph
-from refimpl.oracle.checking import check
+from refimpl.locks import fork_safe_lock
+from refimpl.oracle.checking import call_of, examine
 from refimpl.oracle.report import CheckError, Report
 
 
@@ -16,8 +16,8 @@ class CheckedOnFirstCall:
 
     def __init__(self, graph: Graph, program: Callable[..., Any], by_kernel: bool) -> None:
         self._by_kernel = by_kernel
-        self._graph, self._program, self._turn = graph, program, threading.Lock()
-        #: What the last check found. Calls are checked until one does not fail.
+        self._graph, self._program, self._turn = graph, program, fork_safe_lock()
+        #: What the last check found. Calls are checked until one passes.
         self.report: Report | None = None
 
     def __getattr__(self, name: str) -> Any:
@@ -28,13 +28,12 @@ class CheckedOnFirstCall:
 
     def __call__(self, /, *arrays: Any, inputs: Any = None, **named: Any) -> Any:
         with self._turn:
-            if self.report is None or self.report.failed:
-                by_name = merge_named(inputs, named)
-                self.report = check(
-                    self._graph, self._program, *arrays, by_kernel=self._by_kernel, inputs=by_name
-                )
+            if not self.report:
+                call = call_of(self._graph, arrays, merge_named(inputs, named))
+                self.report = examine(self._graph, self._program, call, by_kernel=self._by_kernel)
                 if self.report.failed:
                     raise CheckError(self.report)
                 if not self.report:
-                    warnings.warn(f"the check is {self.report}", stacklevel=2)
+                    message = f"the next call is checked too, since this one is {self.report}"
+                    warnings.warn(message, stacklevel=2)
         return self._program(*arrays, inputs=inputs, **named)

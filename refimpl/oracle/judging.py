@@ -64,6 +64,8 @@ class _Trial:
 
     def report(self, contract: Contract, thorough: bool) -> Report:
         estimates = self.estimates(ErrorModel.quick(contract))
+        if not any(it.size for it in self.got.values()):
+            return _nothing("every result is empty" if self.got else "there is no result")
         first = last = self.compared(estimates, contract)
         alarms = first_alarms = _outside(first)
         if len(self.graph.nodes) <= _MAX_NODES_FOR_WORST_CASE or _count(alarms):
@@ -83,6 +85,8 @@ class _Trial:
         for at in (at for at in self.got if is_too_loose(estimates[at], self.arrays)):
             reason = f"rounding alone could swamp {self.names[at]!r} on these inputs"
             return Report("undecided", reason=reason)
+        if all(np.all(it.estimate.is_unknown) for at, it in last.items() if self.got[at].size):
+            return _nothing("the contract leaves every element open")
         free = _count({at: it & last[at].estimate.is_unknown for at, it in first_alarms.items()})
         reason = f"the contract leaves {free:,} element(s) open" if free else ""
         inside = {at: ~it for at, it in first_alarms.items()}
@@ -124,6 +128,10 @@ class _Trial:
         low, high = (expected, expected) if element.is_exact else map(float, element.ends)
         name, ratio = self.names[at], float(ratios[at][index])
         return Element(at, name, index, got, expected, low, high, ratio)
+
+
+def _nothing(cause: str) -> Report:
+    return Report("undecided", "nothing", f"there is nothing to compare: {cause}")
 
 
 def _excuses(contract: Contract, thorough: bool) -> Iterator[ErrorModel]:

@@ -12,19 +12,26 @@ from refimpl.interpreter.executor import Executor, rehearse
 from refimpl.ir.dims import Symbol, as_atom
 from refimpl.ir.graph import Value
 from refimpl.ir.types import Array
-from refimpl.oracle.judging import judge
+from refimpl.oracle.judging import Results, judge
 from refimpl.oracle.pieces import Cutter
 from refimpl.oracle.tally import FirstFailure, Tally
 
 
-def check_kernels(executor: Executor, arrays: Sequence[Array], contract: Contract) -> Tally:
-    """It raises `UnsupportedError` if the executor cannot show its launches."""
+def check_kernels(
+    executor: Executor, arrays: Sequence[Array], contract: Contract, got: Results
+) -> Tally:
+    """It raises `UnsupportedError` if the executor cannot show its launches.
+
+    They are those of a second run, which vouches for the results `got` only if it has the same.
+    """
     checker = _KernelChecker(executor, arrays, contract)
     try:
-        rehearse(executor, arrays, checker)
+        again = rehearse(executor, arrays, checker)
         checker.judge_work()
     except FirstFailure:
-        pass
+        return checker.tally
+    if any(array.tobytes() != again[at].tobytes() for at, array in got.items()):
+        checker.tally.doubt = "a run kernel by kernel has other results"
     return checker.tally
 
 

@@ -12,19 +12,26 @@ from refimpl.composites.dense import Attention
 from refimpl.composites.narrow import Convert
 from refimpl.composites.normalisation import BatchNorm
 from refimpl.composites.statistics import Mean
+from refimpl.ir.graph import Graph, Node, Value
 from refimpl.ir.types import (
     FLOAT16,
+    FLOAT64,
     Array,
     DType,
     accumulator_dtype,
     float_info,
     integer_info,
+    is_float,
     is_half,
     is_narrow,
     is_narrow_float,
 )
+from refimpl.ops.movement import Movement
+from refimpl.ops.pointwise import Cast, Pointwise
+from refimpl.ops.sources import Constant
+from refimpl.ops.transcendental import Transcendental
 from refimpl.oracle.estimates import Estimate, slacks
-from refimpl.oracle.models import ErrorModel
+from refimpl.oracle.models import APPROXIMATION, ErrorModel
 
 Decomposition = Callable[[ErrorModel, Sequence[Estimate]], list[Estimate]]
 #: Their positions among the operands of a batch norm.
@@ -61,6 +68,34 @@ def with_latitude(
             )
             model = dataclasses.replace(model, contract=narrow)
     return decomposed(model, operands)
+
+
+def narrowed_functions(graph: Graph) -> set[Node]:
+    """The casts that end a function which is spelt out in float64, as `log2` and `cbrt` are.
+
+    Such a function is pointwise, has a transcendental step, and reads only narrower floats.
+    """
+    is_transcendental: dict[Value, bool] = {}  # of each value that such a function may hold
+    casts = set()
+    for node in graph.nodes:
+        op, result = node.op, node.outputs[:1]
+        dtypes = [value.type.dtype for value in (*node.inputs, *result)]
+        is_float_cast = isinstance(op, Cast) and all(map(is_float, dtypes))
+        if is_float_cast and dtypes[1] != FLOAT64:
+            if is_transcendental.get(node.inputs[0]) and dtypes[0] == FLOAT64:
+                casts.add(node)
+        elif isinstance(op, Constant) or (is_float_cast and dtypes[0] != FLOAT64):
+            is_transcendental[result[0]] = False
+        elif isinstance(op, Pointwise | Movement) and set(node.inputs) <= is_transcendental.keys():
+            steps = [isinstance(op, Transcendental), *map(is_transcendental.get, node.inputs)]
+            is_transcendental[result[0]] = any(steps)
+    return casts
+
+
+def as_function(model: ErrorModel, x: Estimate) -> Estimate:
+    """A library computes that function in its result's dtype, with the error of any other."""
+    wide = Estimate(x.dtype, x.wide, x.samples, x.slack)
+    return model.rounded(wide, model.budget("", x.dtype)[0], APPROXIMATION)
 
 
 def _has_no_conversion(x: Array, dtype: DType) -> Any:

@@ -22,7 +22,7 @@ from refimpl.ops.precision import narrows
 from refimpl.ops.rounding import RoundTo
 from refimpl.oracle import selections, sums
 from refimpl.oracle.estimates import AmbiguousError, Estimate, slacks
-from refimpl.oracle.latitude import with_latitude
+from refimpl.oracle.latitude import as_function, narrowed_functions, with_latitude
 from refimpl.oracle.models import ErrorModel
 from refimpl.oracle.opaque import opaque
 from refimpl.oracle.orders import replayed_deviation
@@ -45,7 +45,13 @@ def estimate(
 def _estimate_graph(
     model: ErrorModel, graph: Graph, inputs: Sequence[Estimate], sizes: Sizes
 ) -> list[Estimate]:
-    return walk(graph, inputs, sizes, partial(_estimate_node, model))
+    functions = narrowed_functions(graph) if model.contract.excess_precision else ()
+
+    def evaluate(node: Node, operands: Sequence[Estimate], sizes: Sizes) -> list[Estimate]:
+        results = _estimate_node(model, node, operands, sizes)
+        return [as_function(model, *results)] if node in functions else results
+
+    return walk(graph, inputs, sizes, evaluate)
 
 
 def _estimate_node(

@@ -62,7 +62,8 @@ class Culprit:
 class Report:
     #: "pass", "suspect", "wrong" or "undecided".
     verdict: str
-    #: How it fails, if it does: "value", "special" (NaN or infinity), "shape", "dtype" or "error".
+    #: How it fails, if it does: "value", "special" (NaN or infinity), "shape", "dtype", "write" (to
+    #: memory that is not its own) or "error". It is "nothing" if no element could be compared.
     kind: str = ""
     reason: str = ""
     worst: Element | None = None

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from refimpl.errors import InputError, MissingExtraError, UnsupportedError
@@ -18,6 +19,7 @@ from refimpl.ir.types import Array
 from refimpl.ops.precision import stamp
 from refimpl.oracle import shrinking
 from refimpl.oracle.checking import check
+from refimpl.oracle.layouts import LAYOUTS, arguments_in
 from refimpl.oracle.report import Report
 from refimpl.oracle.shrinking.search import DEFAULT_ATTEMPTS
 from refimpl.oracle.standalone import write_test
@@ -36,10 +38,13 @@ class Shrunk:
     report: Report | None
     error: Exception | None
     backend: Any = field(compare=False)
+    #: How the inputs lie in memory, such as "transposed", if contiguous ones do not fail.
+    layout: str = ""
 
     def __repr__(self) -> str:
         pairs = zip(self.graph.parameters, self.inputs, strict=True)
         lines = [str(self.graph).rstrip(), *(f"{value.name} = {array}" for value, array in pairs)]
+        lines += [f"The inputs are {self.layout} in memory."] * bool(self.layout)
         return "\n".join([*lines, repr(self._failure)])
 
     @property
@@ -48,7 +53,8 @@ class Shrunk:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a test file that fails until the backend is mended."""
-        text = write_test(self.graph, self.inputs, importable_name(self.backend), self._failure)
+        name = importable_name(self.backend)
+        text = write_test(self.graph, self.inputs, name, self._failure, layout=self.layout)
         with replacing(path) as draft:
             draft.write_text(text, encoding="utf-8")
 
@@ -86,11 +92,24 @@ def shrink(
         raise first
     if isinstance(first, Report) and not first.failed:
         raise InputError(f"there is no failure to shrink: the verdict is {first.verdict!r}")
-    small = shrinking.shrink(graph, given, lambda *case: is_alike(outcome(*case), first), attempts)
-    last = outcome(*small, blame=True)
-    if isinstance(last, Report):
-        return Shrunk(*small, last, None, backend)
-    return Shrunk(*small, None, last, backend)
+
+    def still_fails(layout: str, graph: Graph, arrays: Sequence[Array]) -> bool:
+        return is_alike(outcome(graph, arguments_in(layout, graph, arrays)), first)
+
+    layout = next((it for it in ("", *LAYOUTS) if still_fails(it, graph, given)), None)
+    if layout is None:
+        raise InputError(
+            "the failure does not happen again on copies of the inputs, so it depends on chance or "
+            f"on how they share memory: {first}"
+        )
+    graph, smallest = shrinking.shrink(graph, given, partial(still_fails, layout), attempts)
+    smallest = arguments_in(layout, graph, smallest)
+    last = outcome(graph, smallest, blame=True)
+    if isinstance(last, Exception):
+        return Shrunk(graph, smallest, None, last, backend, layout)
+    if not last.failed:
+        raise InputError(f"the failure comes and goes, so it cannot be shrunk: {first}")
+    return Shrunk(graph, smallest, last, None, backend, layout)
 
 
 def is_alike(new: Report | Exception, old: Report | Exception) -> bool:

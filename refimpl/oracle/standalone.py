@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from refimpl.backends.foreign import array_source, comment, imports_for
+from refimpl.backends.foreign import array_source, comment, definitions, imports_for
 from refimpl.interpreter.arguments import bind_sizes
 from refimpl.interpreter.backend import find_backend
 from refimpl.interpreter.evaluation import evaluate_graph
@@ -23,6 +23,7 @@ from refimpl.ir.graph import Graph
 from refimpl.ir.printer import format_graph
 from refimpl.ir.types import Array
 from refimpl.ops.precision import stamp
+from refimpl.oracle.layouts import laid_out, layouts_of
 from refimpl.oracle.report import Report
 
 Failure = Report | BaseException | str
@@ -47,7 +48,8 @@ def run(*arrays):
 """
 
 _IN_THIS_PROCESS = """def test_{name}():
-    results = run(*inputs())
+    arrays = inputs()
+    results = run(*arrays)
 {assertions}
 
 
@@ -75,13 +77,14 @@ def write_test(
     backend_name: str,
     failure: Failure,
     *,
+    layout: str = "",
     timeout: float = 120,
 ) -> str:
     """A test, for pytest or as a script, that fails for as long as the backend does.
 
     `failure` is the report of a check of this graph and these arguments, the exception that was
     raised, or words for a crash or a hang. Then the test runs in a process of its own, for at most
-    `timeout` seconds.
+    `timeout` seconds. `layout` is how the arguments lie in memory.
     """
     backend: Any = find_backend(backend_name)
     graph = stamp(graph)
@@ -100,10 +103,21 @@ def write_test(
     # Most sources have the imports that the inputs and the assertions need.
     needed = imports_for(it.dtype for it in inputs).splitlines()
     missing = "\n".join(line for line in needed if line and line not in source.splitlines())
-    listed = textwrap.indent("".join(f"{array_source(it)},\n" for it in inputs), " " * 8)
+    # An access past the end must meet what it met in the check. A peer was given plain copies.
+    if not is_own or (isinstance(failure, Report) and failure.kind == "write"):
+        layout = layout or "contiguous"
+    layouts = dict(zip(graph.parameters, layouts_of(graph, layout), strict=True))
+    spelt = (_input_source(given[value], layouts.get(value, "")) for value in graph.inputs)
+    listed = textwrap.indent("".join(f"{it},\n" for it in spelt), " " * 8)
+    helpers = definitions(laid_out) if layout else ""
     header = _header(graph, backend_name, getattr(backend, "packages", ["truefold"]), failure)
-    sections = [header + source, missing, f"def inputs():\n    return [\n{listed}    ]", test]
+    making = f"def inputs():\n    return [\n{listed}    ]"
+    sections = [header + source, missing, helpers, making, test]
     return "\n\n\n".join(it.strip() for it in sections if it) + "\n"
+
+
+def _input_source(array: Array, layout: str) -> str:
+    return f'laid_out({array_source(array)}, "{layout}")' if layout else array_source(array)
 
 
 def _header(graph: Graph, name: str, packages: Sequence[str], failure: Failure) -> str:
@@ -133,6 +147,9 @@ def _through_truefold(graph: Graph, name: str) -> str:
 
 
 def _assertions(graph: Graph, inputs: Sequence[Array], report: Report) -> Iterator[str]:
+    if report.kind == "write":
+        yield from _memory_assertions(graph)
+        return
     expected = evaluate_graph(graph, inputs, bind_sizes(graph.inputs, inputs))
     types = [(it.dtype.name, it.shape) for it in expected]
     yield f"assert [(it.dtype.name, it.shape) for it in results] == {types}"
@@ -149,4 +166,17 @@ def _assertions(graph: Graph, inputs: Sequence[Array], report: Report) -> Iterat
     elif low == high:
         yield f"assert got == {right}, got"
     else:
-        yield f"assert {low!r} <= got <= {high!r}, got  # the reference gives {right}"
+        # Of the numbers between the two answers that a step may give, none is right.
+        also = f" and got != {got!r}" if low <= got <= high else ""
+        yield f"assert {low!r} <= got <= {high!r}{also}, got  # the reference gives {right}"
+
+
+def _memory_assertions(graph: Graph) -> Iterator[str]:
+    yield "fresh = inputs()"
+    for at, value in enumerate(graph.inputs):
+        if value in graph.state:
+            continue
+        if value in graph.updates:
+            yield f"arrays[{at}][...] = fresh[{at}]  # it may write to these elements"
+        yield f"assert arrays[{at}].base.tobytes() == fresh[{at}].base.tobytes()"
+    yield "assert [it.shape for it in arrays] == [it.shape for it in fresh]"

@@ -1,6 +1,5 @@
 """Other libraries' tensors as NumPy's arrays."""
 
-import copy
 import ctypes
 import sys
 from typing import Any
@@ -15,7 +14,7 @@ _CODE_OFFSET, _UINT, _BFLOAT = 20, 1, 4
 _CPU = 1
 
 
-def _is_torch_tensor(item: Any) -> bool:
+def is_torch_tensor(item: Any) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(item, torch.Tensor)
 
@@ -29,20 +28,33 @@ def to_numpy(item: Any) -> Any:
     """A tensor as an array on the host. Anything else is left as it is."""
     if isinstance(item, np.ndarray | np.generic) or not hasattr(item, "__dlpack__"):
         return item
-    if _is_torch_tensor(item):
+    if is_torch_tensor(item):
         item = item.detach().cpu().resolve_neg()
     exporter = _Exporter(item)
     array = np.from_dlpack(exporter)
     return array.view(bfloat16()) if exporter.is_bfloat16 else array
 
 
-def duplicate(item: Any) -> Any:
-    """A copy of the same type, for a candidate that may write to its arguments."""
-    if isinstance(item, np.ndarray):
-        return item.copy("K")
-    if _is_torch_tensor(item):
-        return item.detach().clone()
-    return copy.deepcopy(item)
+def to_torch(item: Any) -> Any:
+    """A tensor on the same memory, or on a copy if PyTorch cannot have these strides."""
+    from refimpl.frontends.torch.arrays import array_to_torch
+
+    if is_torch_tensor(item):
+        return item
+    array = np.asarray(to_numpy(item))
+    fits = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
+    if not (fits and array.dtype.isnative and array.flags.writeable):
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    return array_to_torch(array)
+
+
+def contiguous(item: Any) -> Any:
+    """A fresh copy in C order if it is a view, or in another order. Otherwise `item` itself."""
+    if is_torch_tensor(item) and (item.storage_offset() or not item.is_contiguous()):
+        return item.detach().new_empty(item.shape).copy_(item.detach())
+    if isinstance(item, np.ndarray) and (item.ctypes.data % 16 or not item.flags.c_contiguous):
+        return item.copy()
+    return item
 
 
 class _Exporter:

@@ -147,7 +147,7 @@ LAYER_CASES = [
     (dense.Linear("bf16"), [IMAGE, (3, 6), (1,)], None),
     (dense.Gelu(), [IMAGE], "F.gelu"),
     (dense.Gelu(True), [IMAGE], '"tanh"'),
-    (dense.Attention(), [*HEADS, 0.3, np.tri(5, 6, -1, bool)], "F.scaled_dot_product_attention"),
+    (dense.Attention(), [*HEADS, 0.3, np.tri(5, 6, -1, bool)], "scaled_dot_product_attention"),
     (dense.Attention(True), [*HEADS, 0.3], "is_causal"),
     (dense.Attention(True), [*HEADS, 0.3, (5, 6)], None),
     (convolution.Conv(*EVEN, 2), [IMAGE, (6, 2, 3, 2)], "F.conv2d"),
@@ -171,6 +171,16 @@ def layer(op, operands, dtype=np.float32):
         return x.then(op, *rest)
 
     return build(function, *arrays), arrays
+
+
+@pytest.mark.parametrize("name", ["torch", COMPILED])
+@pytest.mark.parametrize("mask", [[], [np.tri(5, 6, -1, bool)]], ids=["causal", "masked"])
+def test_a_mask_hides_a_score_that_is_not_finite(name, mask):
+    graph, (q, k, v) = layer(dense.Attention(causal=not mask), [*HEADS, 0.3, *mask])
+    expected = refimpl.run(graph, q, k, v)
+    for special in np.nan, np.inf:
+        k[..., -1, 0] = special  # no query sees the last key
+        assert_close(find_backend(name).compile(graph, 1)(q, k, v), expected)
 
 
 def test_every_layer_has_a_case():

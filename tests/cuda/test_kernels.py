@@ -16,6 +16,7 @@ from fastpath.cuda.source import KernelSource
 from fastpath.cuda.target import Target
 from refimpl import TensorType
 from refimpl.fuzzing.generation import random_case
+from refimpl.oracle.checking import call_of, examine
 from tests.benchmarks.workloads import WORKLOADS
 from tests.contract import assert_same_bits
 from tests.cuda.devices import assert_passes, needs_the_extra, normal, on, real_gpu, sample, whole
@@ -86,7 +87,8 @@ def test_fuzzed_graphs(seed, device):
     most = 20_000 if isinstance(device, Simulator) else np.inf
     drawn = map(random_case, itertools.count(seed, 200))
     case = next(it for it in drawn if sum(array.size for array in it.arrays) <= most)
-    report = refimpl.check(case.graph, compile_for(device, case.graph), *case.arrays)
+    call = call_of(case.graph, case.arguments())
+    report = examine(case.graph, compile_for(device, case.graph), call)
     assert not report.failed, report
 
 

@@ -174,8 +174,6 @@ def test_assert_correct_takes_a_function_or_a_module():
     assert_correct(exact, exact, X)
     with pytest.raises(AssertionError, match="the tanh form of GELU"):
         assert_correct(exact, approximate, torch.tensor(X))
-    with pytest.warns(UserWarning, match="undecided"):
-        assert_correct(lambda x: np.sin(np.exp(x) * 1e9), "reference", X)
 
 
 @pytest.mark.parametrize(

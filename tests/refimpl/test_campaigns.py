@@ -1,6 +1,7 @@
 import json
 import multiprocessing
 import os
+import runpy
 import signal
 import subprocess
 import sys
@@ -79,6 +80,34 @@ def test_errors_that_differ_in_numbers_are_one_finding(tmp_path, capsys):
     assert finding["cause"] == "RuntimeError: cannot add [...] at N"
     assert sorted(finding["seeds"]) == seeds_with("add", 10) and summary["tried"] == 10
     assert Path(finding["test"]).exists()
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("ignores_strides", "wrong only on strided inputs"),
+        pytest.param(
+            "reuses_an_input", "a write to an input, or beside one", marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_a_fault_of_memory_is_a_finding_with_a_failing_test(fault, cause, tmp_path):
+    count = next(it for it in range(999) if random_case(it, **SMALL).layout == "transposed") + 1
+    (finding,) = fuzz(f"tests.faulty_backends:{fault}", count, tmp_path, shrink=False).findings
+    assert finding.outcome.cause == cause
+    with pytest.raises(AssertionError):
+        runpy.run_path(str(finding.test), run_name="__main__")
+
+
+@pytest.mark.slow
+def test_a_campaign_that_compares_nothing_is_undecided(tmp_path, capsys):
+    def is_empty(case):
+        outputs = refimpl.run(case.graph, *case.arguments())
+        return not case.graph.updates and not any(it.size for it in outputs)
+
+    seed = next(it for it in range(999) if is_empty(random_case(it * 10**9, **SMALL)))
+    assert main(command("correct", 1, tmp_path, "--seed", str(seed), "--jobs", "1")) == 3
+    assert "Nothing was decided" in capsys.readouterr().out
 
 
 def test_unsupported_graphs_do_not_count(tmp_path):

@@ -14,6 +14,7 @@ from refimpl.fuzzing.generation import random_case
 from refimpl.ir.op import OPS
 from refimpl.ops.rounding import RoundTo
 from refimpl.ops.transcendental import Transcendental
+from refimpl.oracle.checking import call_of, examine
 from refimpl.testing import assert_correct
 from tests.benchmarks.oracle.faults import FAULTS
 from tests.benchmarks.oracle.workloads import FAMILIES, MAIN, encoder, graph_of, matmul, total
@@ -76,7 +77,7 @@ def test_faults_are_caught(fault, workload):
 def test_random_graphs_raise_no_alarm_and_a_changed_element_does(seed):
     case = random_case(seed)
     outputs = PlainNumpy("reversed").compile(case.graph)(*map(np.copy, case.arrays))
-    report = check(case.graph, outputs, *case.arrays, blame=False)
+    report = examine(case.graph, outputs, call_of(case.graph, case.arrays), blame=False)
     assert not report.failed, report
     if report and (worst := report.worst) and 0 < worst.high - worst.low < 0.1:
         outputs[worst.output][worst.index] = 2 * abs(worst.expected) + 1
@@ -94,6 +95,19 @@ def test_every_function_is_held_to_its_budget(dtype):
         assert check(graph, right, *arrays).verdict == "pass", op.name
         off = (right.astype(np.float64) + 100 * eps * np.maximum(np.abs(right), 1)).astype(dtype)
         assert check(graph, off, *arrays, blame=False).verdict == "wrong", op.name
+
+
+@pytest.mark.parametrize("function", [np.log2, np.log10, np.cbrt, special.expit, special.log_expit])
+def test_a_function_that_is_spelt_out_in_float64_has_the_budget_of_any_other(function):
+    x = np.abs(normal(2000))
+    assert verdict(function, function, x) == "pass"
+    assert verdict(function, function(x) * np.float32(1 + 4e-6), x) == "wrong"
+
+
+def test_float64_that_the_specification_asks_for_is_not_optional():
+    x = normal(99) * 1e-3
+    precise = verdict(lambda x: (np.exp(x.astype(float)) - 1).astype(x.dtype), np.exp(x) - 1, x)
+    assert precise == "wrong"
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -371,7 +385,7 @@ def test_what_is_no_candidate_is_named():
             check(graph, candidate, x)
 
 
-def test_a_candidate_that_works_in_place_leaves_a_dlpack_tensor_alone():
+def test_a_candidate_that_works_in_place_is_wrong_and_leaves_a_dlpack_tensor_alone():
     class Foreign:
         def __init__(self, array):
             self.array = array
@@ -384,7 +398,10 @@ def test_a_candidate_that_works_in_place_leaves_a_dlpack_tensor_alone():
 
     x = np.arange(4, dtype=np.float32)
     graph = refimpl.trace(np.negative, x)
-    assert check(graph, lambda it: np.negative(it.array, out=it.array), Foreign(x))
+    assert check(graph, lambda it: np.negative(it.array, out=it.array), Foreign(x)).failed
+    assert check(graph, lambda it: -it.array, Foreign(x))
+    with pytest.raises(refimpl.InputError, match="other strides"):
+        check(graph, lambda it: -it.array, Foreign(np.repeat(x, 2)[::2]))
     assert x.tolist() == [0, 1, 2, 3]
 
 

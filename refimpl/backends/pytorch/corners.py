@@ -100,6 +100,24 @@ def scatter(x: Tensor, updates: Tensor, axis: int, kind: str, *indices: Tensor) 
     return torch.where(last >= 0, gather(updates.flatten(), 0, last), x)
 
 
+def masked_attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    """A mask hides a NaN or an infinity in a score. PyTorch adds its mask, and so gets NaN."""
+    fused = torch.nn.functional.scaled_dot_product_attention(q, k, v, **options)
+    if not torch.compiler.is_compiling() and not fused.isnan().any():
+        return fused
+    seen = options.get("attn_mask")
+    if seen is None:
+        seen = torch.ones(q.shape[-2], k.shape[-2], dtype=torch.bool).tril()
+    if options.get("enable_gqa"):
+        k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+    q, k, v = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (q, k, v))
+    scores = q @ k.mT * options["scale"]
+    leaks = (~seen & ~(scores < torch.inf)).any(-1, keepdim=True)
+    scores = torch.where(seen, scores, -torch.inf)
+    weights = torch.where((scores == -torch.inf).all(-1, keepdim=True), 0, scores.softmax(-1))
+    return torch.where(leaks, (weights @ v).to(fused.dtype), fused)
+
+
 def update_slice(x: Tensor, update: Tensor, *key: slice) -> Tensor:
     result = x.clone()
     result[key] = update

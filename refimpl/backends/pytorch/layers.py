@@ -61,7 +61,10 @@ def _attention(
     options = {"attn_mask": mask, "is_causal": op.causal, "scale": scale.number}
     options["enable_gqa"] = q.shape[-3:-2] != k.shape[-3:-2]
     stated = {name: it for name, it in options.items() if it}
-    return call("F.scaled_dot_product_attention", q, k, v, **stated)
+    hides = op.causal or (mask and mask.dtype == BOOL)
+    return call(
+        "masked_attention" if hides else "F.scaled_dot_product_attention", q, k, v, **stated
+    )
 
 
 def _conv(op: convolution.Conv, x: Term, w: Term) -> str | None:

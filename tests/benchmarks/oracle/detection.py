@@ -11,6 +11,7 @@ from refimpl.cli.timing import relative_difference
 from refimpl.fuzzing.generation import random_case
 from refimpl.interpreter.backend import find_backend
 from refimpl.ir.trees import flatten
+from refimpl.oracle.checking import call_of, examine
 from tests.benchmarks.oracle.faults import FAULTS
 from tests.benchmarks.oracle.workloads import MAIN, structured
 from tests.plain_numpy import ORDERS, PlainNumpy
@@ -57,7 +58,9 @@ def correct_runs(seeds, graphs_per_seed):
                     if label in NUMPY:
                         raise
                     continue
-                report = refimpl.check(graph, outputs, *arrays, blame=False)
+                report = examine(graph, outputs, call_of(graph, arrays), blame=False)
+                if report.kind == "nothing":
+                    continue
                 if report.failed:
                     print(f"seed {seed}, {name}, {label}: {report}", flush=True)
                 if report.failed and label not in NUMPY and _is_peers_fault(graph, arrays, outputs):
