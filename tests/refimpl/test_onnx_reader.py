@@ -188,3 +188,41 @@ def test_every_truncation_is_refused_by_name(saved):
         saved.write_bytes(whole[:length])
         with pytest.raises(refimpl.LoadError, match=r"m\.onnx"):
             refimpl.load(saved)
+
+
+@pytest.mark.parametrize(
+    ("opset", "body"),
+    [
+        (7, "y = Clip<min = 0.0>(x)"),
+        (13, "y = Clip(x)"),
+        (13, "zero = Constant<value_float = 0.0>() y = Clip(x, , zero)"),
+    ],
+)
+def test_clip_has_finite_bounds_by_default(opset, body):
+    proto = model(f"m (float[3] x) => (float[3] y) {{ {body} }}", opset)
+    assert_like_onnx_runtime(proto, np.float32([-np.inf, 1, np.inf]))
+
+
+@pytest.mark.parametrize(
+    ("op_type", "x", "expected"),
+    [
+        ("ReduceMean", [2_000_000_000, 2_000_000_002], 2_000_000_001),
+        ("ReduceL2", [300_000, 400_000], 500_000),
+        ("ReduceLogSum", [2_000_000_000, 2_000_000_000], 22),
+    ],
+)
+def test_an_integer_reduction_that_fits_does_not_wrap_on_the_way(op_type, x, expected):
+    graph = refimpl.from_onnx(model(f"m (int32[2] x) => (int32[1] y) {{ y = {op_type}(x) }}"))
+    assert_same_bits(refimpl.run(graph, x), (np.int32([expected]),))
+
+
+@pytest.mark.parametrize("length", [-1, 3])
+def test_reverse_sequence_refuses_a_length_out_of_range(length):
+    text = "m (float[2, 1] x, int64[1] n) => (float[2, 1] y) { y = ReverseSequence(x, n) }"
+    with pytest.raises(refimpl.BadIndexError, match="ReverseSequence"):
+        refimpl.run(refimpl.from_onnx(model(text)), [[1], [2]], [length])
+
+
+def test_an_output_of_another_kind_than_declared_is_refused():
+    with pytest.raises(refimpl.LoadError, match="output 'y' is not the kind"):
+        refimpl.from_onnx(model("m (float[2] x) => (float[2] y) { y = SequenceConstruct(x) }"))

@@ -168,13 +168,21 @@ def top_k(
     return [shapes.take_along_axis(x, positions, axis), positions]
 
 
+def checked_lengths(lengths: Tensor, steps: dims.Dim) -> Tensor:
+    """Each length is looked up among those from 0 to `steps`, so any other is a bad index."""
+    allowed = source(lengths.builder, Iota(steps + 1))
+    return allowed.then(Gather(0), shapes.forwards_only(lengths, steps + 1))
+
+
 @converts("ReverseSequence")
 def reverse_sequence(
     _: Context, x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
 ) -> Tensor:
     require(x.rank >= 2 and {batch_axis, time_axis} == {0, 1}, "its axes must be 0 and 1")
     lengths = shaped(_as_indices(lengths), (x.shape[batch_axis],), "sequence_lens")
-    lengths = lengths.reshape(positions_along(x, batch_axis).shape)
+    lengths = checked_lengths(lengths, x.shape[time_axis]).reshape(
+        positions_along(x, batch_axis).shape
+    )
     time = positions_along(x, time_axis)
     return shapes.take_along_axis(x, where(time < lengths, lengths - 1 - time, time), time_axis)
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import onnx
 from google.protobuf import json_format
 
+from refimpl.errors import LoadError
 from refimpl.frontends.onnx.converters import Item
 from refimpl.frontends.onnx.defaults import defaults_of
 from refimpl.ir.graph import Graph
@@ -36,6 +37,11 @@ def tensor_names(name: str, item: Any) -> list[str]:
 
 def note_outputs(outputs: Sequence[tuple[onnx.ValueInfoProto, Item]]) -> dict[str, str]:
     declared = [_declaration(info, item) for info, item in outputs]
+    for info, (_, item) in zip(declared, outputs, strict=True):
+        if not _is_of_kind(info.type, item):
+            raise LoadError(
+                f"output {info.name!r} is not the kind of value that the model declares"
+            )
     if not any(map(is_container, declared)):
         return {}
     return {OUTPUTS: json_format.MessageToJson(onnx.GraphProto(output=declared), indent=None)}
@@ -58,6 +64,12 @@ def _declaration(info: onnx.ValueInfoProto, item: Item) -> onnx.ValueInfoProto:
     )
 
 
+def _is_of_kind(declared: onnx.TypeProto, item: Any) -> bool:
+    if declared.HasField("optional_type"):
+        return item is None or _is_of_kind(declared.optional_type.elem_type, item)
+    return item is not None and declared.HasField("sequence_type") == isinstance(item, tuple | list)
+
+
 def is_container(info: onnx.ValueInfoProto) -> bool:
     return info.type.WhichOneof("value") in ("sequence_type", "optional_type")
 
@@ -72,7 +84,8 @@ def noted_outputs(graph: Graph) -> list[tuple[onnx.ValueInfoProto, Any]]:
         return []
     pairs = list(zip(declared, graph.structure, strict=True))
     names = tuple(name for info, part in pairs for name in tensor_names(info.name, part))
-    return pairs if names == graph.output_names else []
+    fits = names == graph.output_names and all(_is_of_kind(info.type, part) for info, part in pairs)
+    return pairs if fits else []
 
 
 class Updates(NamedTuple):

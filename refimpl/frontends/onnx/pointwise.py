@@ -11,7 +11,7 @@ from refimpl.composites.dense import Gelu
 from refimpl.frontends.onnx.converters import CONVERTERS, Context, converts, dtype_from_onnx
 from refimpl.frontends.shared import arithmetic
 from refimpl.ir.op import OPS, require
-from refimpl.ir.types import BOOL, FLOAT32, FLOAT64, is_float
+from refimpl.ir.types import BOOL, FLOAT32, FLOAT64, float_info, is_float
 from refimpl.ops.pointwise import Bitcast, Quot, Rem
 from refimpl.ops.transcendental import Erf, Pow
 from refimpl.tensor import Tensor, apply, maximum, minimum, where
@@ -98,7 +98,11 @@ def mod(_: Context, x: Tensor, y: Tensor, *, fmod: int = 0) -> Tensor:
 
 
 @converts("Clip")
-def clip(_: Context, x: Tensor, min: Any = None, max: Any = None) -> Tensor:
+def clip(context: Context, x: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    """A bound that is left out is the largest finite number, so infinities do not pass."""
+    if is_float(x.dtype):
+        largest = float(float_info(x.dtype if context.opset >= 11 else FLOAT32).max)
+        min, max = -largest if min is None else min, largest if max is None else max
     x = x if min is None else maximum(x, min)
     return x if max is None else minimum(x, max)
 

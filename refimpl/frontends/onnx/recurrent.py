@@ -6,11 +6,10 @@ from functools import partial
 from typing import Any
 
 from refimpl.frontends.onnx.converters import Context, converts
+from refimpl.frontends.onnx.indexing import checked_lengths
 from refimpl.frontends.shared import arithmetic
-from refimpl.frontends.shared.shapes import concatenate, forwards_only, matmul, take_slice
-from refimpl.ir.dims import Dim
+from refimpl.frontends.shared.shapes import concatenate, matmul, take_slice
 from refimpl.ir.op import Check, require
-from refimpl.ops.indexed import Gather
 from refimpl.ops.sources import Iota
 from refimpl.ops.transcendental import Expm1, Tanh
 from refimpl.passes.regions import scan
@@ -103,7 +102,7 @@ def _layer(
     biases = (bias.widened() if bias else zero).broadcast_to((len(senses), 2 * gates * size))
     require(all(it.rank == 3 for it in filter(None, initial)), "an initial state needs rank 3")
     states = [(it.widened().transpose(swap) if it else zero).broadcast_to(shape) for it in initial]
-    lengths = lengths and _checked(lengths, wide.shape[0])
+    lengths = lengths and checked_lengths(lengths, wide.shape[0])
     runs = []
     for at, sense in enumerate(senses):
         input_bias, hidden_bias = _parts(_row(biases, at), 2, 0)
@@ -117,12 +116,6 @@ def _layer(
     )
     every = every.transpose([2, 1, 0, 3] if layout else [1, 0, 2, 3])
     return [every, *(it.transpose(swap) for it in last)]
-
-
-def _checked(lengths: Tensor, steps: Dim) -> Tensor:
-    """Each length is looked up among those from 0 to `steps`, so any other is a bad index."""
-    allowed = source(lengths.builder, Iota(steps + 1))
-    return allowed.then(Gather(0), forwards_only(lengths, steps + 1))
 
 
 def _run(

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from refimpl.composites.statistics import Mean
 from refimpl.frontends.onnx.converters import CONVERTERS, Context
 from refimpl.frontends.shared import arithmetic, shapes
@@ -21,13 +23,19 @@ Axes = tuple[int, ...]
 
 
 def _mean(x: Tensor, axes: Axes) -> Tensor:
+    """Integers are added in 64 bits, since their mean fits where their sum does not."""
     if is_float(x.dtype):
         return x.then(Mean(axes))
-    return apply(Quot(), x.reduce("add", axes), product(x.shape[axis] for axis in axes))
+    total = x.astype(np.dtype(f"{x.dtype.kind}8")).reduce("add", axes)
+    return apply(Quot(), total, product(x.shape[axis] for axis in axes))
 
 
 def _as_float(x: Tensor) -> Tensor:
     return x if is_float(x.dtype) else x.astype(FLOAT64)
+
+
+def _sum_of_squares(x: Tensor, axes: Axes) -> Tensor:
+    return (x * x).reduce("add", axes)
 
 
 def _log_sum_exp(x: Tensor, axes: Axes) -> Tensor:
@@ -43,10 +51,10 @@ _REDUCTIONS: dict[str, Callable[[Tensor, Axes], Tensor]] = {
     "ReduceMax": lambda x, axes: x.reduce("max", axes),
     "ReduceMin": lambda x, axes: x.reduce("min", axes),
     "ReduceL1": lambda x, axes: abs(x).reduce("add", axes),
-    "ReduceL2": lambda x, axes: _as_float((x * x).reduce("add", axes)).then(Sqrt()),
-    "ReduceLogSum": lambda x, axes: _as_float(x.reduce("add", axes)).then(Log()),
+    "ReduceL2": lambda x, axes: _sum_of_squares(_as_float(x), axes).then(Sqrt()),
+    "ReduceLogSum": lambda x, axes: _as_float(x).reduce("add", axes).then(Log()),
     "ReduceLogSumExp": lambda x, axes: _log_sum_exp(_as_float(x), axes),
-    "ReduceSumSquare": lambda x, axes: (x * x).reduce("add", axes),
+    "ReduceSumSquare": _sum_of_squares,
 }
 
 
