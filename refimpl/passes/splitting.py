@@ -53,6 +53,8 @@ def split_constants(
 def _policy(graph: Graph, lifted: Iterable[str], options: dict[str, Any]) -> Policy:
     if options.get("absorb_scales"):
         raise InputError("absorb_scales needs the weights themselves, so it cannot go with a split")
+    if options.get("freeze_defaults"):
+        raise InputError("freeze_defaults cannot go with a split: give it to constant_fold first")
     options = {"skip_constructors": True, "lifted_constant_names": lifted, **options}
     return Policy(ConstantFolder(graph, **options))
 
