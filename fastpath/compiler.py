@@ -2,6 +2,7 @@
 
 from functools import cache
 
+from fastpath.compile_scope import compile_scope
 from fastpath.cpu.code import kernel_code
 from fastpath.cpu.generation import generate
 from fastpath.cpu.source import KernelSource
@@ -20,6 +21,7 @@ from refimpl.passes.custom_kernels import choose_kernels
 from refimpl.passes.folding import constant_fold
 
 
+@compile_scope()
 def compile_stages(graph: Graph, threads: int, progress: Progress = iter) -> Program | Pipeline:
     """One program if that can take the graph's arguments and run to its end, or else several."""
     if not graph.bound_symbols and not any(
@@ -38,6 +40,7 @@ def build(plan: Plan, target: Target, threads: int, progress: Progress = iter) -
     return Program(linkage.image, lambda: linkage)
 
 
+@compile_scope()
 def link(plan: Plan, target: Target, threads: int, progress: Progress = iter) -> Linkage:
     sources = generate_all(plan, target, threads)
     distinct = list({id(source): source for source in sources}.values())
@@ -47,6 +50,7 @@ def link(plan: Plan, target: Target, threads: int, progress: Progress = iter) ->
     return Linkage(plan, sources, [code[id(source)] for source in sources], threads)
 
 
+@compile_scope()
 def generate_all(plan: Plan, target: Target, threads: int) -> list[KernelSource]:
     """The source of each launch. Launches of the same structure share one."""
     once = cache(generate)

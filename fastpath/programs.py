@@ -1,13 +1,16 @@
 """`compile`: a program from the cache, or else from the compiler, which is only then imported."""
 
+import copyreg
 import os
 from functools import partial
 from typing import cast
 
+from fastpath.compile_scope import compile_scope
+from fastpath.pickling import reduce_program
 from fastpath.recalling import compile_file
 from fastpath.runtime.pipeline import Pipeline
 from fastpath.runtime.program import Program
-from fastpath.runtime.team import available_cpus
+from refimpl.cpus import available_cpus
 from refimpl.errors import InputError, UnsupportedError
 from refimpl.interpreter.executor import plan_of, require_graph
 from refimpl.ir.graph import Graph
@@ -16,7 +19,10 @@ from refimpl.ops.precision import stamp
 
 MAX_THREADS = 1024
 
+copyreg.pickle(Program, reduce_program)  # a method could not reach the compiler
 
+
+@compile_scope()
 def compile(
     graph: Graph | str | os.PathLike[str],
     /,

@@ -9,6 +9,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from fastpath.compile_scope import compile_scope
 from fastpath.cpu.cache import key_of, read_entry, write_entry
 from fastpath.cpu.target import host
 from fastpath.runtime.image import Image
@@ -27,6 +28,7 @@ from refimpl.ops.precision import settings
 Compile = Callable[[Graph], Program | Pipeline]
 
 
+@compile_scope()
 def compile_file(path: str, threads: int, compile: Compile) -> Program | Pipeline:
     """`compile(load(path))`, which is for this many threads."""
     with compiling_runtime_ahead(host(), threads):
@@ -80,6 +82,7 @@ def _digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+@compile_scope()
 def _compile_again(path: str, threads: int, compile: Compile, name: str) -> Program | Pipeline:
     graph = load(path)
     if _entry_name(path, threads) != name:

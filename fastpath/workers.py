@@ -19,7 +19,7 @@ from fastpath.cpu.code import is_compiled, kernel_code
 from fastpath.cpu.source import KernelSource
 from fastpath.cpu.target import Target
 from fastpath.runtime.native import is_runtime_compiled, runtime_code
-from fastpath.runtime.team import available_cpus
+from refimpl.cpus import available_cpus
 from refimpl.ir.types import dtype_named, name_of
 
 #: So many lines of kernels take about as long to compile as a worker takes to start, twice over.

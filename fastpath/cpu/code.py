@@ -1,18 +1,19 @@
-"""Object code: found in the cache or compiled, and loaded into this process."""
+"""Object code, which is found in the cache or else compiled."""
 
-import ctypes
-import os
+import sys
 import threading
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from functools import cache
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
+from fastpath.compile_scope import compile_scope
 from fastpath.cpu.cache import key_of, read_entry, write_entry
-from fastpath.cpu.libraries import pointer_name, pointer_to, symbol_address
 from fastpath.cpu.source import KernelSource
-from fastpath.cpu.target import Target, host
+from fastpath.cpu.target import Target
+from refimpl.locks import hold_during_forks
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,8 @@ class ObjectCode:
 
 
 _working = threading.RLock()
-_known: dict[str, ObjectCode] = {}
-_addresses: dict[str, int] = {}
+#: The code that live programs hold.
+_known: WeakValueDictionary[str, ObjectCode] = WeakValueDictionary()
 
 
 def kernel_code(source: KernelSource, target: Target) -> ObjectCode:
@@ -36,8 +37,7 @@ def kernel_code(source: KernelSource, target: Target) -> ObjectCode:
 
         return compile_kernel(source, symbol, target)
 
-    code = object_code(_description(source, target), build)
-    return replace(code, imports={symbol: str(path) for symbol, path in source.imports.items()})
+    return object_code(_description(source, target), build, source.imports)
 
 
 def is_compiled(source: KernelSource, target: Target) -> bool:
@@ -53,41 +53,28 @@ def _description(source: KernelSource, target: Target) -> str:
     return f"{source.text}{source.dtypes}{target}"
 
 
-def object_code(description: str, build: Callable[[str], bytes]) -> ObjectCode:
+@compile_scope()
+def object_code(
+    description: str, build: Callable[[str], bytes], imports: Mapping[str, Path] | None = None
+) -> ObjectCode:
     """`build(symbol)` makes the object file, if no cache has it."""
     symbol = key_of(description)
     with _working:
-        if symbol not in _known:
+        if (code := _known.get(symbol)) is None:
             data: bytes | memoryview | None = read_entry(f"{symbol}.kernel")
             if data is None:
                 write_entry(f"{symbol}.kernel", [data := build(symbol)])
-            _known[symbol] = ObjectCode(symbol, bytes(data))
-        return _known[symbol]
+            libraries = {name: str(path) for name, path in (imports or {}).items()}
+            code = _known[symbol] = ObjectCode(symbol, bytes(data), libraries)
+        return code
 
 
-def address_in_process(code: ObjectCode) -> int:
-    import llvmlite.binding as llvm
-
-    with _working:
-        if code.symbol not in _addresses:
-            for symbol, library in code.imports.items():
-                pointer = pointer_to(symbol_address(Path(library), symbol))
-                llvm.add_symbol(pointer_name(Path(library), symbol), ctypes.addressof(pointer))
-            _engine().add_object_file(llvm.ObjectFileRef.from_data(code.data))
-            _engine().finalize_object()
-            _addresses[code.symbol] = _engine().get_function_address(code.symbol)
-        return _addresses[code.symbol]
+def _compilers_locks() -> Iterator[Any]:
+    """Numba's and then LLVM's, in the order that Numba takes them. A user's thread may hold one."""
+    with suppress(KeyError, AttributeError):  # it has not been imported
+        yield sys.modules["numba.core.compiler_lock"].global_compiler_lock
+    with suppress(KeyError, AttributeError):
+        yield sys.modules["llvmlite.binding.ffi"].lib._lock
 
 
-@cache
-def _engine() -> Any:
-    import llvmlite.binding as llvm
-
-    machine = llvm.Target.from_triple(host().triple).create_target_machine()
-    # llvmlite's own memory manager keeps an object's code and data together, as the code assumes.
-    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine, use_lmm=True)
-
-
-if hasattr(os, "register_at_fork"):  # a child must not inherit a compile that is half done
-    release = _working.release
-    os.register_at_fork(before=_working.acquire, after_in_parent=release, after_in_child=release)
+hold_during_forks(_compilers_locks)

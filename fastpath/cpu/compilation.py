@@ -115,7 +115,7 @@ def compile_function(
         if not definition.is_declaration and not definition.name.startswith(symbol):
             definition.linkage = "internal"
     machine = _machine(target)
-    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    module.triple, module.data_layout = target.object_triple, str(machine.target_data)
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.loop_vectorization = options.slp_vectorization = False  # the vectors are explicit
     passes = llvm.create_pass_builder(machine, options)
@@ -128,6 +128,6 @@ def _machine(target: Target) -> Any:
     if target.triple != llvm.get_process_triple():
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
-    return llvm.Target.from_triple(target.triple).create_target_machine(
+    return llvm.Target.from_triple(target.object_triple).create_target_machine(
         cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
     )

@@ -12,6 +12,7 @@ from fastpath.cpu.source import Local, Packing, ceil_divide
 from fastpath.plan.indices import stride
 from fastpath.plan.memory import aligned_bytes
 from refimpl.ir.dims import Dim, substitute
+from refimpl.ir.interning import intern
 from refimpl.ir.types import Array
 from refimpl.loops.indices import Variable
 
@@ -34,7 +35,10 @@ def as_panels(
 
 
 def pack(array: Array, packing: Packing) -> Array:
-    """Panels of `width` columns, each with its rows one after the other."""
+    """Panels of `width` columns, each with its rows one after the other.
+
+    Programs that pack equal weights in the same way share the result.
+    """
     strides = [step * array.itemsize for step in packing.strides]
     view = np.lib.stride_tricks.as_strided(
         array.reshape(-1)[packing.offset :], packing.shape, strides
@@ -46,4 +50,4 @@ def pack(array: Array, packing: Packing) -> Array:
     panels = aligned_bytes(int(np.prod(shape)) * array.itemsize).view(array.dtype).reshape(shape)
     for number, first in enumerate(range(0, columns, packing.width)):
         panels[..., number, :, : columns - first, :] = view[..., first : first + packing.width, :]
-    return panels
+    return intern(panels)

@@ -37,6 +37,11 @@ class Target:
         return tuple(it[1:] for it in self.features.split(",") if it.startswith("+"))
 
     @property
+    def object_triple(self) -> str:
+        """The platform with the format of our object files. LLVM's JIT takes no COFF on Windows."""
+        return f"{self.triple}-elf" if "windows" in self.triple else self.triple
+
+    @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86")
 

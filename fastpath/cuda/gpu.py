@@ -1,6 +1,7 @@
 """A real GPU, through NVIDIA's `cuda.core`. Work goes on the default stream, as torch's does."""
 
 import ctypes
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -47,6 +48,7 @@ class Gpu:
             )
         self.target = Target(blocks=8 * self._device.properties.multiprocessor_count)
         self.place = dlpack.CUDA, self._device.device_id
+        self._process = os.getpid()
         self._stream = core.LEGACY_DEFAULT_STREAM
         self._versions = [
             it.version for name in ("numba-cuda", "cuda-toolkit") for it in distributions(name=name)
@@ -55,6 +57,11 @@ class Gpu:
     @contextmanager
     def _calling(self) -> Iterator[None]:
         """For calls to the driver, from a thread that may never have used it."""
+        if os.getpid() != self._process:
+            raise UnsupportedError(
+                "CUDA cannot be used in the forked child of a process that has used it. "
+                "Start processes with multiprocessing's 'spawn' or 'forkserver' method"
+            )
         try:
             self._device.set_current()
             yield

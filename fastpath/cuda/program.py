@@ -1,12 +1,15 @@
 """A graph that is compiled for a GPU, and what it does at each call."""
 
-from collections.abc import Sequence
+import contextvars
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
 
+from fastpath.compile_scope import compile_scope
 from fastpath.cuda.arrays import DeviceArray, borrow, is_on_device, like
-from fastpath.cuda.device import DEFAULT_STREAM, Device
+from fastpath.cuda.device import DEFAULT_STREAM, Device, find_device
 from fastpath.cuda.generation import BACKEND, plan_for_gpu
 from fastpath.cuda.running import LoadedPlan
 from fastpath.listing import listing
@@ -24,16 +27,34 @@ from refimpl.ir.graph import Graph, Value
 from refimpl.ir.op import BindSize
 from refimpl.ir.trees import map_leaves
 from refimpl.ir.types import BOOL, Array, Sizes, is_narrow
+from refimpl.locks import delaying_forks
 from refimpl.loops.kernel import Kernel
+from refimpl.ops.precision import stamp
 from refimpl.passes.custom_kernels import choose_kernels
 from refimpl.passes.folding import constant_fold
 
 
+@compile_scope()
 def compile_for(device: Device, graph: Graph, progress: Progress = iter) -> "CudaExecutor":
     values = (*graph.inputs, *graph.results)
     if graph.bound_symbols or any(is_narrow(it.type.dtype) for it in values):
         return CudaPipeline(graph, device, progress)
     return CudaProgram(plan_for_gpu(graph), device, progress)
+
+
+def _restore(graph: Graph) -> "CudaExecutor":
+    """In an empty context, a precision scope has no say."""
+    with compile_scope():
+        return contextvars.Context().run(compile_for, find_device(), graph)
+
+
+def _despite_ctrl_c(action: Callable[[], None]) -> None:
+    """Ctrl-C is raised only once `action` has run to its end. It must be safe to start again."""
+    try:
+        action()
+    except KeyboardInterrupt:
+        _despite_ctrl_c(action)
+        raise
 
 
 class CudaExecutor(Executor):
@@ -44,10 +65,18 @@ class CudaExecutor(Executor):
 
     threads = 1
 
-    def __init__(self, graph: Graph, device: Device) -> None:
+    def __init__(self, graph: Graph, source: Graph, device: Device) -> None:
+        """`source` is the graph that a copy or a pickle is compiled from."""
         super().__init__(graph)
-        self.device = device
+        self.device, self._source = device, source
         self._state = {it: self._upload(array) for it, array in graph.state.items()}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (self._source,), ({}, self.state)
+
+    def __setstate__(self, saved: tuple[dict[str, Any], dict[str, Array]]) -> None:
+        super().__setstate__(saved)
+        self._state = {value: self._upload(array) for value, array in self._state.items()}
 
     def __call__(self, /, *arrays: Any, inputs: Any = None, **named: Any) -> Any:
         """Run the graph. `inputs` is a dict for names that cannot be keywords."""
@@ -66,16 +95,23 @@ class CudaExecutor(Executor):
             current = bound | self._state
             given = [current[value] for value in graph.inputs]
             results = self._run(list(map(np.asarray, given)) if active_watcher() else given, sizes)
-            for target, result in zip(graph.updates, results[len(graph.outputs) :], strict=True):
-                if target in graph.state:
-                    self._state[target] = self._upload(result)
-                elif isinstance(written := bound[target], DeviceArray):
-                    written.assign(result)
-                else:
-                    arguments[graph.parameters.index(target)][...] = np.asarray(result)
+            with delaying_forks():
+                _despite_ctrl_c(partial(self._commit, arguments, bound, results))
         example = next(filter(is_on_device, arguments), None)
         outputs = self._hand_over(results[: len(graph.outputs)], example)
         return map_leaves(outputs.__getitem__, graph.structure)
+
+    def _commit(
+        self, arguments: Sequence[Any], bound: dict[Value, Any], results: Sequence[Any]
+    ) -> None:
+        graph = self.graph
+        for target, result in zip(graph.updates, results[len(graph.outputs) :], strict=True):
+            if target in graph.state:
+                self._state[target] = self._upload(result)
+            elif isinstance(written := bound[target], DeviceArray):
+                written.assign(result)
+            else:
+                arguments[graph.parameters.index(target)][...] = np.asarray(result)
 
     def _hand_over(self, results: Sequence[Any], example: Any) -> list[Any]:
         if example is None:
@@ -87,7 +123,8 @@ class CudaExecutor(Executor):
 
     @property
     def state(self) -> dict[str, Array]:
-        return {value.name: np.asarray(array) for value, array in self._state.items()}
+        with self._turn:  # a call may have committed only some of its updates
+            return {value.name: np.asarray(array) for value, array in self._state.items()}
 
     def _accept(self, value: Value, argument: Any) -> Any:
         if not is_on_device(argument):
@@ -106,7 +143,7 @@ class CudaExecutor(Executor):
 
 class CudaProgram(CudaExecutor):
     def __init__(self, plan: Plan, device: Device, progress: Progress = iter) -> None:
-        super().__init__(plan.graph, device)
+        super().__init__(plan.graph, plan.folded, device)
         self._loaded = LoadedPlan(plan, device, progress)
 
     @property
@@ -140,7 +177,7 @@ class CudaPipeline(CudaExecutor):
     """For sizes that depend on data, and for narrow dtypes. Only the sizes come to the host."""
 
     def __init__(self, graph: Graph, device: Device, progress: Progress = iter) -> None:
-        super().__init__(graph, device)
+        super().__init__(graph, stamp(graph), device)
         if any(node.op.name == "custom_call" for node in graph.walk()):
             choose_kernels(constant_fold(graph), BACKEND)  # so that one error covers every stage
         self._stages: list[tuple[Stage, LoadedPlan]] = [

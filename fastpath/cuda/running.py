@@ -4,18 +4,19 @@ The host queues the launches and never waits between them. It reads the status a
 where a branch or a loop needs a value.
 """
 
-from collections.abc import Sequence
+import zlib
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import accumulate
-from threading import Lock
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from fastpath.cuda.arrays import DeviceArray
 from fastpath.cuda.device import Device, Memory
 from fastpath.cuda.generation import generate_all
-from fastpath.cuda.source import AXIS_SIZE, BAD_INDEX, FAILED_CHECK
+from fastpath.cuda.source import AXIS_SIZE, BAD_INDEX, FAILED_CHECK, KernelSource
 from fastpath.plan.memory import aligned
 from fastpath.plan.overwriting import only_copies
 from fastpath.plan.planning import Plan
@@ -28,10 +29,13 @@ from refimpl.ir.dims import Dim, substitute
 from refimpl.ir.graph import Value
 from refimpl.ir.op import Check
 from refimpl.ir.types import INT64, Array, Sizes
+from refimpl.locks import fork_safe_lock
 from refimpl.loops.lowering import Launch
 from refimpl.loops.steps import Guard, Jump
 
 _REMEMBERED_SIZES = 512
+#: The weights on each device. Whoever holds one also holds the host's array, and so its address.
+_uploaded: WeakValueDictionary[Hashable, DeviceArray] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -69,13 +73,13 @@ class LoadedPlan:
         self.indexers = [node for launch in plan.launches for node in launch.indexers]
         used = {*plan.holders, *(value for step in plan.steps for value in step.values)}
         self.weights = {
-            value: DeviceArray.of(device, array).memory
+            value: _weight(device, array)
             for value, array in plan.constants.items()
             if value in used
         }
         self.status = DeviceArray.empty(device, INT64, (3,))
-        self.layout = lru_cache(_REMEMBERED_SIZES)(self._lay_out)
-        self._arena, self._turn = device.allocate(0), Lock()
+        self.layout = lru_cache(_REMEMBERED_SIZES)(partial(_lay_out, plan, self.sources, device))
+        self._arena, self._turn = device.allocate(0), fork_safe_lock()
 
     def run(
         self, inputs: Sequence[DeviceArray], sizes: Sizes, stepper: Stepper | None = None
@@ -86,32 +90,44 @@ class LoadedPlan:
                 self._arena = self.device.allocate(layout.arena_bytes)
             return _Run(self, layout, self._arena, inputs, sizes).finish(stepper)
 
-    def _lay_out(self, values: tuple[int, ...]) -> _Layout:
-        plan, sizes = self.plan, dict(zip(self.plan.graph.symbols, values, strict=True))
-        for node in (node for node in plan.graph.nodes if isinstance(node.op, Check)):
-            evaluate_node(node, (), sizes)  # before any memory is taken
 
-        def number(dim: Dim) -> int:
-            """A size may be negative in a branch whose checks fail, and so cannot run."""
-            return max(int(substitute(dim, sizes)), 0)
+def _weight(device: Device, array: Array) -> DeviceArray:
+    """Programs that hold one array share its copy on the device."""
+    checksum = zlib.crc32(array.reshape(-1).view(np.uint8).data)  # its owner may have rewritten it
+    key = device, array.ctypes.data, array.nbytes, checksum
+    if (uploaded := _uploaded.get(key)) is None:
+        uploaded = _uploaded[key] = DeviceArray.of(device, array)
+    return uploaded
 
-        rooms = (max(number(aligned(it)) for it in tenants) for tenants in plan.arena.tenants)
-        *slots, end = accumulate(rooms, initial=0)
-        calls, arena_bytes, checks_before = {}, end, 0
-        for (at, source), launch in zip(self.sources.items(), plan.launches, strict=True):
-            has_steps = all(number(it.extent) for it in launch.kernel.variables)
-            blocks = min(number(source.blocks), self.device.target.blocks) * has_steps
-            lengths = [blocks * number(count) * dtype.itemsize for dtype, count in source.scratch]
-            *starts, stop = accumulate(map(number, map(aligned, lengths)), initial=end)
-            numbers = [checks_before, *(int(sizes[symbol]) for symbol in launch.kernel.symbols)]
-            calls[at] = _Call(blocks, list(map(Memory, starts, lengths)), numbers)
-            arena_bytes, checks_before = (
-                max(arena_bytes, stop),
-                checks_before + len(launch.indexers),
-            )
-        used = (value for step in plan.steps for value in step.values)
-        bytes_of = {it: number(it.type.size * it.type.dtype.itemsize) for it in used}
-        return _Layout(arena_bytes, slots, bytes_of, calls)
+
+def _lay_out(
+    plan: Plan, sources: dict[int, KernelSource], device: Device, values: tuple[int, ...]
+) -> _Layout:
+    sizes = dict(zip(plan.graph.symbols, values, strict=True))
+    for node in (node for node in plan.graph.nodes if isinstance(node.op, Check)):
+        evaluate_node(node, (), sizes)  # before any memory is taken
+
+    def number(dim: Dim) -> int:
+        """A size may be negative in a branch whose checks fail, and so cannot run."""
+        return max(int(substitute(dim, sizes)), 0)
+
+    rooms = (max(number(aligned(it)) for it in tenants) for tenants in plan.arena.tenants)
+    *slots, end = accumulate(rooms, initial=0)
+    calls, arena_bytes, checks_before = {}, end, 0
+    for (at, source), launch in zip(sources.items(), plan.launches, strict=True):
+        has_steps = all(number(it.extent) for it in launch.kernel.variables)
+        blocks = min(number(source.blocks), device.target.blocks) * has_steps
+        lengths = [blocks * number(count) * dtype.itemsize for dtype, count in source.scratch]
+        *starts, stop = accumulate(map(number, map(aligned, lengths)), initial=end)
+        numbers = [checks_before, *(int(sizes[symbol]) for symbol in launch.kernel.symbols)]
+        calls[at] = _Call(blocks, list(map(Memory, starts, lengths)), numbers)
+        arena_bytes, checks_before = (
+            max(arena_bytes, stop),
+            checks_before + len(launch.indexers),
+        )
+    used = (value for step in plan.steps for value in step.values)
+    bytes_of = {it: number(it.type.size * it.type.dtype.itemsize) for it in used}
+    return _Layout(arena_bytes, slots, bytes_of, calls)
 
 
 class _Run:
@@ -130,7 +146,7 @@ class _Run:
             for it in graph.results
         ]
         given = zip([*graph.inputs, *self.plan.holders], [*inputs, *self.results], strict=True)
-        self.elsewhere = dict(loaded.weights)
+        self.elsewhere = {value: array.memory for value, array in loaded.weights.items()}
         for value, array in given:
             self.elsewhere.setdefault(value, array.memory)
         self.tenants: dict[int, Value] = {}

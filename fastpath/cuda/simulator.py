@@ -21,7 +21,9 @@ from fastpath.cuda.source import FAILED_CHECK, KernelSource
 from fastpath.cuda.target import Target
 from fastpath.cuda.toolchain import python_function, simulate
 from fastpath.cuda.words import WORDS
+from refimpl.float_mode import default_float_mode
 from refimpl.ir.types import INT64, Array, DType
+from refimpl.locks import delaying_forks
 
 #: Every thread is one of Python's, so the device is tiny, though it has warps and several blocks.
 SMALL = Target(block=16, warp=4, blocks=2)
@@ -75,11 +77,11 @@ class Simulator:
             vars(_running).update(visitor=(block, 0, thread), wait=wait, shared=shared, meetings=0)
             _running.blocks, _running.warp = blocks, self.target.warp
             _running.has_whole_warps = source.block % self.target.warp == 0
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"), default_float_mode():
                 kernel(*watched, *numbers)
             _arrive("the end")
 
-        with _one_launch:
+        with delaying_forks(), _one_launch:
             interval = sys.getswitchinterval()
             sys.setswitchinterval(_SWITCH_SECONDS * source.block)
             try:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastpath.compile_scope import compile_scope
 from fastpath.cuda.device import Device, Launcher, Memory
 from fastpath.cuda.source import KernelSource
 from fastpath.cuda.target import Target
@@ -74,6 +75,7 @@ def copy_strided(
 
 
 @lru_cache
+@compile_scope()
 def _launcher(device: Device, itemsize: int, rank: int) -> Launcher:
     return device.load(write_copy(itemsize, rank, device.target))
 

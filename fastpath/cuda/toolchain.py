@@ -92,4 +92,24 @@ def simulate(body: Callable[[int, int, Callable[[], None]], None], blocks: int, 
         thread: Any = threading.current_thread()
         body(thread.blockIdx.x, thread.threadIdx.x, thread.syncthreads)
 
-    FakeCUDAKernel(run, device=False)[blocks, block]()
+    failures: list[Exception] = []
+    ended = threading.Event()
+
+    def launch() -> None:
+        try:
+            FakeCUDAKernel(run, device=False)[blocks, block]()
+        except Exception as error:
+            failures.append(error)
+        finally:
+            ended.set()
+
+    # A block that Ctrl-C had abandoned would go on writing, to memory that is then freed.
+    launcher = threading.Thread(target=launch)
+    try:
+        launcher.start()
+        ended.wait()
+    finally:
+        if launcher in threading.enumerate():
+            ended.wait()
+    if failures:
+        raise failures[0]

@@ -1,7 +1,7 @@
 """The words that kernels are written in: `add_f32(x, y)`, `load_u8(buffer, index)`, `barrier()`.
 
-A word is one instruction of the device, or one call to libdevice, with fixed types. So neither
-Numba's rules of promotion nor NumPy's ever apply. Beside its code is the stand-in that the
+A word is one instruction of the device, or one function of its library, with fixed types. So
+neither Numba's rules of promotion nor NumPy's ever apply. Beside its code is the stand-in that the
 simulator calls, which does what the *instruction* does. The contract's corners are not here, but
 in the generated source, where the simulator tests them.
 """
@@ -9,13 +9,16 @@ in the generated source, where the simulator tests them.
 import math
 import operator
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import partial
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 
+from fastpath.cuda import error_function
 from refimpl.ir.op import OPS
 from refimpl.ir.types import DTYPES, bfloat16
 from refimpl.ops.transcendental import Transcendental
@@ -74,6 +77,23 @@ def external(name: str) -> Callable[..., Any]:
         return builder.call(function, operands)
 
     return emit
+
+
+def _define_by_words(name: str, types: str, steps: Callable[..., Any]) -> None:
+    """A float64 function that `steps(word, *operands)` spells in other words."""
+
+    def emit(builder: Any, result: Any, *operands: Any) -> Any:
+        def word(name: str, *given: Any) -> Any:
+            values = (result(value) if type(value) is float else value for value in given)
+            return WORDS[name].emit(builder, LLVM_TYPES[WORDS[name].result], *values)
+
+        return steps(word, *operands)
+
+    def stand_in(name: str, *given: Any) -> Any:
+        function: Any = WORDS[name].stand_in
+        return function(*(np.float64(value) if type(value) is float else value for value in given))
+
+    define(name, types, emit, partial(steps, stand_in))
 
 
 def _llvm(method: str, *first: Any) -> Callable[..., Any]:
@@ -204,6 +224,10 @@ def _extreme(is_max: bool, keeps_nan: bool, x: Any, y: Any) -> Any:
 
 
 def _fused(number: Any, x: Any, y: Any, z: Any) -> Any:
+    if number is np.float64:  # a Python float holds only the product of float32s exactly
+        with suppress(OverflowError, ValueError):  # an infinity or a NaN
+            if exact := Fraction(x) * Fraction(y) + Fraction(z):
+                return number(float(exact))
     return number(float(x) * float(y) + float(z))
 
 
@@ -243,3 +267,4 @@ for _name in [*INTEGERS, "bool"]:
 for _name in [*INTEGERS, *FLOATS, "bool"]:
     _define_comparisons(_name)
 _define_conversions()
+_define_by_words("erfc_f64", "f64 -> f64", error_function.erfc)

@@ -2,10 +2,12 @@
 
 import ctypes
 import itertools
+import operator
 import os
 import weakref
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +57,7 @@ def _load(path: Path) -> ctypes.CDLL:
     return ctypes.CDLL(f"{path.parent}/{detour}{path.name}")
 
 
+_LIBC = ctypes.CDLL(None)
 _library = _load(_FOLDER / f"lib{_NAME}.so")
 
 
@@ -105,7 +108,7 @@ INPUTS, OUTPUTS = (
 
 
 class Model:
-    """The model, with a state and threads of its own. By default it has a thread for each CPU."""
+    """The model, with a state and threads of its own. By default, one for each usable CPU."""
 
     def __init__(self, threads: int | None = None) -> None:
         self._handle, self._workspaces = _POINTER(), list[Any]()
@@ -133,12 +136,14 @@ class Model:
             results.append(np.empty(tensor.shape[: tensor.rank], dtype))
             tensor.data = results[-1].ctypes.data
         workspace = self._workspace(needed.value)
-        status = _run(self._handle, given, taken, workspace.ctypes.data, workspace.size)
-        self._workspaces.append(workspace)
-        _check(status)
+        steps = [partial(_run, self._handle, given, taken, workspace.ctypes.data, workspace.size)]
         for name, (_, is_written) in _inputs.items():
             if is_written and plain[name] is not arguments[name]:
-                arguments[name][...] = plain[name]
+                steps.append(partial(np.asarray(arguments[name]).__setitem__, ..., plain[name]))
+        # No bytecode runs between these steps, so Ctrl-C cannot part the run from its copies back.
+        status = next(filter(None, map(operator.methodcaller("__call__"), steps)), 0)
+        self._workspaces.append(workspace)
+        _check(status)
         return tuple(results)
 
     def _workspace(self, size: int) -> Any:
@@ -164,6 +169,17 @@ def _by_name(arrays: tuple[Any, ...], inputs: Any, named: dict[str, Any]) -> dic
     return given
 
 
+@contextmanager
+def _default_float_mode() -> Iterator[None]:
+    """The caller's mode may flush a subnormal number to zero as it is converted."""
+    _LIBC.fegetenv(saved := (ctypes.c_int64 * 8)())  # room for any `fenv_t`
+    try:
+        _LIBC.fesetenv(_POINTER(-1))  # FE_DFL_ENV
+        yield
+    finally:
+        _LIBC.fesetenv(saved)
+
+
 def _as_array(name: str, argument: Any) -> Any:
     """Contiguous and of the input's dtype. Only Python numbers and lists are converted."""
     dtype, is_written = _inputs[name]
@@ -176,7 +192,8 @@ def _as_array(name: str, argument: Any) -> Any:
         is_python = type(argument) in (bool, int, float, list, tuple)
         kind = "f" if "float" in dtype.name else "i" if "int" in dtype.name else "b"
         if is_python and (kind in _HOLDS.get(array.dtype.kind, "") or not array.size):
-            return np.array(argument, dtype)
+            with _default_float_mode():
+                return np.array(argument, dtype)
     except (ValueError, OverflowError) as error:
         raise ValueError(f"input {name!r} cannot be read as {dtype}: {error}") from None
     if array.dtype.newbyteorder("=") != dtype:

@@ -40,23 +40,28 @@ class Overwriting:
                     if self._may_replace(old, new, time):
                         self.heirs[old] = self.heirs.get(new, new)
 
-    def updates_in_place(self, graph: Graph, holders: Sequence[Value]) -> dict[int, int]:
+    def updates_in_place(
+        self, graph: Graph, holders: Sequence[Value]
+    ) -> tuple[dict[int, int], int]:
         """The position of each update that may go straight into its input, and that of the input.
 
-        A failed run commits no write, so none of these is begun while the run can still fail.
+        Also the first step that then changes an input. A failed run commits no write, so that step
+        comes after all that can fail, and after all loops.
         """
         last_risk = max(_risks(self._steps), default=-1) if graph.updates else -1
         ancestors = {heir: old for old, heir in self.heirs.items()}  # the earliest comes last
-        found, returned = {}, Counter(holders)
+        found, returned, first_overwrite = {}, Counter(holders), len(self._steps)
         for position, old in enumerate(graph.updates, len(graph.outputs)):
             update = holders[position]
             if returned[old] or returned[update] > 1 or update not in self._written:
                 continue
             new = ancestors.get(update, update)
             time = self._first_use[new]
-            if self._first_change(old, new, time) > last_risk and self._may_replace(old, new, time):
+            change = self._first_change(old, new, time)
+            if change > last_risk and self._may_replace(old, new, time):
                 found[position] = graph.inputs.index(old)
-        return found
+                first_overwrite = min(first_overwrite, change)
+        return found, first_overwrite
 
     def _first_change(self, old: Value, new: Value, time: int) -> int:
         return time + 1 if _copied(self._steps[time]) == (old, new) else time

@@ -3,6 +3,7 @@
 import dataclasses
 from functools import cache
 
+from fastpath.compile_scope import compile_scope
 from fastpath.plan.blocks import Chain
 from fastpath.plan.bounds import without_needless_checks
 from fastpath.plan.bytewise import multiply_bytewise
@@ -26,6 +27,7 @@ from refimpl.passes.folding import constant_fold
 
 
 class Plan(Steps):
+    @compile_scope()
     def __init__(
         self,
         graph: Graph,
@@ -40,7 +42,9 @@ class Plan(Steps):
             raise UnsupportedError("a graph with a size that depends on data has no single plan")
         primitives = choose_layouts(decompose(stamp(graph), keep=(Conv,)))
         folded = constant_fold(as_bytes(primitives))
-        chosen = choose_kernels(multiply_bytewise(folded) if bytewise else folded, backend)
+        #: It has the plan's weights, and gives the same plan again without `bytewise`.
+        self.folded = multiply_bytewise(folded) if bytewise else folded
+        chosen = choose_kernels(self.folded, backend)
         super().__init__(split_long_reductions(chosen, parts), grouping, simplify)
         tidy = cache(tidy_loops)
         self.steps = [
@@ -53,5 +57,5 @@ class Plan(Steps):
         elsewhere = {*self.graph.inputs, *self.constants, *self.holders}
         overwriting = Overwriting(self.steps, elsewhere)
         self.heirs = overwriting.heirs
-        self.in_place = overwriting.updates_in_place(self.graph, self.holders)
+        self.in_place, self.first_overwrite = overwriting.updates_in_place(self.graph, self.holders)
         self.arena = plan_arena(self.steps, elsewhere, self.heirs)

@@ -22,8 +22,10 @@ ARENA_END, TOTAL_WORK, SCRATCH, SCRATCH_STRIDE = range(4, 8)
 FAILURES, FAILED_CHECK, BAD_INDEX, AXIS_SIZE = range(8, 12)
 #: The row at which the second part of the table starts.
 FIRST_STEP = 12
+#: The first row that may write over an input. A run that has begun it goes on to the end.
+FIRST_OVERWRITE = 13
 #: The addresses of the inputs and then of the results start here.
-ARGUMENTS = 13
+ARGUMENTS = 14
 
 #: The least work, in vector additions, that is worth handing to another thread.
 WORK_PER_SHARE = 6000

@@ -39,7 +39,8 @@ class Linkage:
     ) -> None:
         self.plan, self.sources, self._out = plan, sources, Assembly()
         self._lists: list[int] = []
-        self._weights: dict[int, Array] = {}
+        #: By word, each weight that is read, and how it is packed if it is.
+        self.constants: dict[int, tuple[Array, Packing | None]] = {}
         self._checks: dict[int, Node] = {}
         graph, out = plan.graph, self._out
 
@@ -66,6 +67,7 @@ class Linkage:
             self._add_row(row, step.node if isinstance(step, Guard) else None)
         out.add_row(layout.STOP)
         out.frame[layout.THREADS] = threads
+        out.frame[layout.FIRST_OVERWRITE] = self.first_step + plan.first_overwrite
         table = np.array(out.rows, np.int64)
         table[table[:, layout.KIND] == layout.JUMP, layout.TARGET] += self.first_step
         launched = {row: step for row, step in steps.items() if isinstance(step, Launch)}
@@ -76,7 +78,10 @@ class Linkage:
             lists=np.array(self._lists, np.int64),
             frame=np.array(out.frame, np.int64),
             code={out.words[it]: it for it in code},
-            weights=self._weights,
+            weights={
+                word: pack(array, packing) if packing else array
+                for word, (array, packing) in self.constants.items()
+            },
             size_words=size_words,
             shape_words=shape_words,
             checks=self._checks,
@@ -95,9 +100,8 @@ class Linkage:
         """The word that points to a value."""
         key = (value, packing) if packing else self.plan.arena.slot_of.get(value, value)
         word = self._out.word(key)
-        if value in self.plan.constants and word not in self._weights:
-            array = self.plan.constants[value]
-            self._weights[word] = pack(array, packing) if packing else array
+        if value in self.plan.constants:
+            self.constants[word] = self.plan.constants[value], packing
         return word
 
     def _place_arguments(self) -> list[tuple[int, Value]]:

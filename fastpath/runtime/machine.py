@@ -1,12 +1,13 @@
 """An image that is loaded into this process, and the memory of its calls."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import starmap
 from typing import Any, NoReturn
 
 import numpy as np
 
-from fastpath.cpu.code import address_in_process
+from fastpath.cpu.loader import LoadedCode
 from fastpath.plan.memory import aligned_bytes
 from fastpath.runtime import layout
 from fastpath.runtime.image import Image
@@ -14,7 +15,9 @@ from fastpath.runtime.native import entry, runner
 from fastpath.runtime.team import board_for
 from refimpl.errors import BadIndexError, KernelError, TruefoldError, locate
 from refimpl.interpreter.evaluation import evaluate_node
+from refimpl.interpreter.executor import Commit
 from refimpl.ir.types import Array, DType
+from refimpl.locks import run_atomically
 
 #: The values of a graph's symbols, in order.
 SizeValues = tuple[int, ...]
@@ -44,20 +47,18 @@ class Machine:
         self.image, self.threads = image, int(image.frame[layout.THREADS])
         self._frame = frame = image.frame.copy()
         frame[layout.TABLE], frame[layout.LISTS] = image.table.ctypes.data, image.lists.ctypes.data
-        frame[list(image.code)] = list(map(address_in_process, image.code.values()))
+        self._code = LoadedCode(image.code.values())
+        frame[list(image.code)] = self._code.addresses
         frame[list(image.weights)] = [array.ctypes.data for array in image.weights.values()]
         self._idle: list[Workspace] = []
         self._run, self._start = runner(), entry("start")
 
     def function(self, sizes: SizeValues, shaped: Callable[[Any], Any]) -> Callable[..., Any]:
-        """From inputs of these sizes to `shaped(results)`. It trusts them to be plain arrays.
-
-        Its argument `into` has arrays for some of the results, by position.
-        """
+        """From inputs of these sizes to `shaped(results)`. It trusts them to be plain arrays."""
         result_types = self.result_types(self.measured(sizes))
         idle, start, empty = self._idle, self._start, np.empty
 
-        def call(*inputs: Any, into: Mapping[int, Array] | None = None) -> Any:
+        def call(*inputs: Any) -> Any:
             try:
                 workspace = idle.pop()
             except IndexError:
@@ -65,13 +66,43 @@ class Machine:
             if workspace.sizes != sizes:
                 self.prepare(workspace, sizes)
             results = [*starmap(empty, result_types)]
-            if into:
-                results = [into.get(position, it) for position, it in enumerate(results)]
             row = start(workspace.frame, *inputs, *results)
             while row:
                 row = self.advance(workspace, row, _WORK_BETWEEN_SIGNALS)
             idle.append(workspace)
             return shaped(results)
+
+        return call
+
+    def function_in_place(self, sizes: SizeValues) -> Callable[..., list[Array]]:
+        """`function`, for a run that writes some results `into` given arrays, by position.
+
+        The runner pauses only before it writes to those, and the commit follows its last row with
+        no gap. So Ctrl-C and forks find all of the updates made, or none.
+        """
+        result_types = self.result_types(self.measured(sizes))
+
+        def call(inputs: Sequence[Array], into: Mapping[int, Array], commit: Commit) -> list[Array]:
+            try:
+                workspace = self._idle.pop()
+            except IndexError:
+                workspace = Workspace(self._frame)
+            if workspace.sizes != sizes:
+                self.prepare(workspace, sizes)
+            results = [
+                into[position] if position in into else np.empty(*result_type)
+                for position, result_type in enumerate(result_types)
+            ]
+            start, steps = partial(self._start, workspace.frame, *inputs, *results), commit(results)
+            row = run_atomically([start, *steps])
+            while row > 0:
+                board = board_for(self.threads)
+                go_on = partial(self._run, workspace.address, row, _WORK_BETWEEN_SIGNALS, board)
+                row = run_atomically([go_on, *steps])
+            if row:
+                self._fail(workspace.frame, ~row)
+            self._idle.append(workspace)
+            return results
 
         return call
 

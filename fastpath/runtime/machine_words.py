@@ -14,6 +14,8 @@ from fastpath.cpu.target import compiling_for
 
 _INTEGER, _TRUTH = gives(numba.int64), gives(numba.boolean)
 _BYTES = ir.IntType(8).as_pointer()
+#: x86's register for floats. Its other bits only record exceptions.
+_MXCSR_CONTROL, _MXCSR_DEFAULT = 0xFFC0, 0x1F80
 
 
 def _intrinsic(rule: Callable[..., Any]) -> Callable[[Any], Any]:
@@ -90,3 +92,25 @@ def pause(builder: Any) -> None:
         lanes.call(builder, "llvm.x86.sse2.pause", ir.VoidType())
     elif compiling_for.get().has("neon"):
         lanes.call(builder, "llvm.aarch64.isb", ir.VoidType(), I32(15))
+
+
+@_intrinsic(_INTEGER)
+def float_mode(builder: Any) -> Any:
+    """How this thread's mode differs from IEEE 754's default: in flush-to-zero or rounding, say."""
+    if not compiling_for.get().is_x86:
+        return lanes.call(builder, "llvm.aarch64.get.fpcr", I64)
+    place = builder.alloca(I32)
+    lanes.call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), builder.bitcast(place, _BYTES))
+    control = builder.and_(builder.load(place), I32(_MXCSR_CONTROL))
+    return builder.zext(builder.xor(control, I32(_MXCSR_DEFAULT)), I64)
+
+
+@_intrinsic(NOTHING)
+def set_float_mode(builder: Any, mode: Any) -> None:
+    """To one that `float_mode` gave, or to the default with 0."""
+    if not compiling_for.get().is_x86:
+        lanes.call(builder, "llvm.aarch64.set.fpcr", ir.VoidType(), mode)
+        return
+    place = builder.alloca(I32)
+    builder.store(builder.xor(builder.trunc(mode, I32), I32(_MXCSR_DEFAULT)), place)
+    lanes.call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), builder.bitcast(place, _BYTES))

@@ -6,9 +6,10 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from fastpath.cpu.code import ObjectCode, address_in_process, has_object_code, object_code
+from fastpath.cpu.code import ObjectCode, has_object_code, object_code
+from fastpath.cpu.loader import LoadedCode
 from fastpath.cpu.target import Target, host
-from fastpath.runtime.cpython import builtin
+from fastpath.runtime.cpython import builtin, forever
 
 
 def runtime_code(module: str, name: str, target: Target) -> ObjectCode:
@@ -25,8 +26,10 @@ def is_runtime_compiled(target: Target) -> bool:
     return has_object_code(f"runner.run {target}")
 
 
+@cache
 def runtime_address(module: str, name: str) -> int:
-    return address_in_process(runtime_code(module, name, host()))
+    code = forever(runtime_code(module, name, host()))
+    return forever(LoadedCode([code])).addresses[0]
 
 
 @cache

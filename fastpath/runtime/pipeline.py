@@ -1,6 +1,7 @@
 """Programs that run one after another, each with the sizes that those before it found."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from refimpl.interpreter.executor import Executor
 from refimpl.ir.graph import Graph
 from refimpl.ir.op import BindSize
 from refimpl.ir.types import BOOL, Array, Sizes
+from refimpl.locks import cached_property
 from refimpl.loops.kernel import Kernel
 
 
@@ -30,7 +32,11 @@ class Pipeline(Executor):
         self.threads, self._programs = programs[0].threads, programs
         self._summary, self._stages, self._read_graph = summary, stages, read_graph
 
-    @property
+    def __getstate__(self) -> tuple[dict[str, Any], dict[str, Array]]:
+        attributes, state = super().__getstate__()
+        return attributes | {"graph": self.graph, "_read_graph": None}, state
+
+    @cached_property
     def graph(self) -> Graph:
         return self._read_graph()
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fastpath.compile_scope import compile_scope
 from fastpath.listing import listing
 from fastpath.runtime.image import Image
 from fastpath.runtime.machine import Machine
@@ -16,10 +17,11 @@ from fastpath.runtime.shortcuts import Shortcuts
 from refimpl.debugging.stepping import Stepper
 from refimpl.errors import InputError
 from refimpl.interpreter.arguments import by_position
-from refimpl.interpreter.executor import Executor, merge_named
+from refimpl.interpreter.executor import Commit, Executor, merge_named
 from refimpl.ir.graph import Graph, Value
 from refimpl.ir.trees import map_leaves
 from refimpl.ir.types import FLOAT64, Array, Sizes, TensorType
+from refimpl.locks import cached_property
 from refimpl.loops.kernel import Kernel
 
 if TYPE_CHECKING:  # a program from the cache does without the compiler
@@ -41,6 +43,7 @@ class Program(Executor):
         self._image, self._link, self._machine = image, link, Machine(image)
         self.threads = self._machine.threads
         self._function = lru_cache(_REMEMBERED_SIZES)(self._machine.function)
+        self._function_in_place = lru_cache(_REMEMBERED_SIZES)(self._machine.function_in_place)
         self._sizes_for: dict[tuple[Any, ...], Sizes] = {}
         self._shortcuts = Shortcuts()
         self._shaped = _shaper(image.interface)
@@ -107,18 +110,28 @@ class Program(Executor):
         return tuple([sizes[symbol] for symbol in self._interface.symbols])
 
     def _execute(self, arrays: Sequence[Array], sizes: Sizes) -> list[Array]:
+        if self._image.in_place:
+            return self._execute_and_commit(arrays, sizes, lambda results: [])
+        return self._function(self._in_order(sizes), list)(*map(_readable, arrays))
+
+    def _execute_and_commit(
+        self, arrays: Sequence[Array], sizes: Sizes, commit: Commit
+    ) -> list[Array]:
+        if not self._image.in_place:
+            return super()._execute_and_commit(arrays, sizes, commit)
         arrays, graph = list(map(_readable, arrays)), self._interface
         into = {
             result: arrays[at]
             for result, at in self._image.in_place.items()
             if arrays[at] is not graph.state.get(graph.inputs[at])  # the initial state is shared
         }
-        return self._function(self._in_order(sizes), list)(*arrays, into=into)
+        return self._function_in_place(self._in_order(sizes))(arrays, into, commit)
 
     def _execute_stepwise(
         self, arrays: Sequence[Array], sizes: Sizes, stepper: Stepper
     ) -> list[Array]:
-        from fastpath.runtime.stepping import step_through
+        with compile_scope():
+            from fastpath.runtime.stepping import step_through
 
         return step_through(self._linkage, list(map(_readable, arrays)), sizes, stepper)
 
@@ -129,6 +142,10 @@ def image_of(program: Program) -> Image:
 
 def linkage_of(program: Program) -> Linkage:
     return program._linkage
+
+
+def linker_of(program: Program) -> Callable[[], Linkage]:
+    return program._link
 
 
 def shortcut_for(program: Program, arguments: Sequence[Any]) -> Callable[..., Any] | None:

@@ -14,12 +14,14 @@ from fastpath.runtime.machine_words import (
     call,
     exchange,
     fetch_and_add,
+    float_mode,
     get,
     get_unsigned,
     move_bytes,
     pause,
     product_overflows,
     put,
+    set_float_mode,
     sum_overflows,
 )
 
@@ -37,33 +39,44 @@ def run(frame: int, number: int, budget: int, board: int) -> int:
     """Run rows from this one on, with the team at `board` unless that is 0.
 
     Gives 0 at a STOP, and `~number` of a row that fails. Once the work passes `budget`, it gives
-    the row to go on from, so that the caller can attend to a signal or look at memory.
+    the row to go on from, so that the caller can attend to a signal. It does not while an input is
+    half overwritten, unless the budget is 0, which asks for a single row.
     """
+    callers_mode, is_single_step = float_mode(), budget == 0
+    if callers_mode:
+        set_float_mode(0)
     while True:
         row = get(frame, layout.TABLE) + 8 * layout.ROW_WORDS * number
         kind, following = get(row, layout.KIND), number + 1
         if kind == layout.STOP:
-            return 0
-        if budget < 0:
-            return number
+            number = 0
+            break
+        if budget < 0 and (is_single_step or number <= get(frame, layout.FIRST_OVERWRITE)):
+            break
         budget -= _ROW_WORK
         if kind == layout.RUN:
             budget -= _operand(frame, row, layout.WORK)
             _launch(frame, row, board)
             if get(frame, layout.FAILURES):
-                return ~number
+                number = ~number
+                break
         elif kind == layout.JUMP:
             if not (
                 get(row, layout.UNLESS) and get_unsigned(_operand(frame, row, layout.UNLESS), 8)
             ):
                 following = get(row, layout.TARGET)
         elif not _apply(frame, kind, row):
-            return ~number
+            number = ~number
+            break
         number = following
+    if callers_mode:
+        set_float_mode(callers_mode)
+    return number
 
 
 def follow(seat: int) -> int:
     """The life of a follower: it helps with launches, and sleeps when none has come for a while."""
+    set_float_mode(0)  # a thread starts in the mode of the one that made it
     board, idle = get(seat, layout.BOARD), 0
     while not get(board, layout.CLOSING):
         idle += 1

@@ -3,9 +3,7 @@
 import ctypes
 import os
 import sys
-from contextlib import suppress
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 
@@ -14,16 +12,6 @@ from fastpath.runtime import layout
 from fastpath.runtime.cpython import address_of, api, forever
 from fastpath.runtime.native import runtime_address
 from refimpl.cpus import allowed_cpus
-
-_QUOTA = Path("/sys/fs/cgroup/cpu.max")
-
-
-def available_cpus() -> int:
-    """How many CPUs this thread may run on, or fewer if its container has a smaller quota."""
-    with suppress(OSError, ValueError):  # there is no such file, or it says "max"
-        quota, period = map(int, _QUOTA.read_text().split())
-        return min(len(allowed_cpus()), -(-quota // period))
-    return len(allowed_cpus())
 
 
 def board_for(threads: int) -> int:

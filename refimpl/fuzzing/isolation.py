@@ -25,6 +25,13 @@ Result = TypeVar("Result")
 _CACHE_VARIABLES = ("TRUEFOLD_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 _GRACE_SECONDS = 5
 _WATCHDOG_SAYS = "Timeout ("
+#: The exit status of a process that `_kill` has ended.
+_KILLED = 1 if sys.platform == "win32" else -signal.SIGKILL
+#: A child is kept from Ctrl-C, which would look like a crash.
+if sys.platform == "win32":
+    _OWN_GROUP: dict[str, Any] = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+else:
+    _OWN_GROUP: dict[str, Any] = {"start_new_session": True}
 
 
 class ChildError(Exception):
@@ -61,7 +68,7 @@ class Child:
             has_returned, result = pickle.load(process.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):
             status = process.wait()
-            is_late = status == -signal.SIGKILL and time.monotonic() > deadline
+            is_late = status == _KILLED and time.monotonic() > deadline
             self.stop()
             said = log.read_text(errors="replace")
             self._running()  # a child must be alive to delete the scratch folder if we are killed
@@ -107,12 +114,12 @@ class Child:
                 stdout=subprocess.PIPE,
                 stderr=log,
                 env={**os.environ, **caches, "PYTHONPATH": search_path},
-                start_new_session=True,  # Ctrl-C would look like a crash
+                **_OWN_GROUP,
             )
 
     def stop(self) -> None:
         if self._process:
-            with suppress(BrokenPipeError), self._process as process:
+            with suppress(OSError), self._process as process:
                 _kill(process.pid)
         self._process, self.calls = None, 0
 
@@ -124,8 +131,11 @@ def _send(pipe: IO[bytes], message: bytes) -> None:
 
 def _kill(leader: int) -> None:
     """End a child, and the compilers that it has started."""
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(leader, signal.SIGKILL)
+    if sys.platform == "win32":
+        subprocess.run(["taskkill", "/F", "/T", "/PID", str(leader)], capture_output=True)
+    else:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(leader, signal.SIGKILL)
 
 
 def _ending(status: int) -> str:

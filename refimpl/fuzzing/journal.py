@@ -6,6 +6,7 @@ of a seed; a "finding", which a seed was shrunk to; or a "repeat" of an earlier 
 
 import dataclasses
 import json
+import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -17,6 +18,8 @@ from refimpl.fuzzing.findings import FAILURES, Finding, Outcome
 
 JOURNAL_VERSION = 1
 _NAME, _VERSION = "journal.jsonl", "truefold_fuzz_version"
+#: On Windows a lock also keeps readers out, so it is on a byte far past the end.
+_LOCKED_BYTE = 2**31 - 2
 _OPENING = f'{{"{_VERSION}"'.encode()
 
 
@@ -99,14 +102,25 @@ class Journal:
                 )
 
 
+def _lock(file: IO[bytes]) -> None:
+    """Until the file is closed. It raises if another process has the lock."""
+    if sys.platform == "win32":
+        import msvcrt
+
+        file.seek(_LOCKED_BYTE)
+        msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+    else:
+        import fcntl
+
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
 @contextmanager
 def open_journal(folder: Path, settings: Mapping[str, Any]) -> Iterator[Journal]:
-    import fcntl  # Windows lacks it, and must still be able to import this file
-
     folder.mkdir(parents=True, exist_ok=True)
     with open(folder / _NAME, "a+b") as file:
         try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _lock(file)
         except (BlockingIOError, PermissionError):
             raise InputError(f"another campaign is running in {folder}") from None
         yield Journal(folder, file, settings)

@@ -189,9 +189,10 @@ def type_of(array: Array) -> TensorType:
 def read_only_copy(array: Any) -> Array:
     """A contiguous copy of `array` that nobody can change. Equal copies share their memory."""
     array = np.asarray(array)
-    if not is_interned(array):
-        array = intern(np.array(array, dtype=as_dtype(array.dtype), order="C"))
-    return array.view()  # the debug printer tells constants apart by identity
+    if is_interned(array):
+        return array
+    copy = np.array(array, dtype=as_dtype(array.dtype), order="C")
+    return intern(copy).view()  # the debug printer tells constants apart by identity
 
 
 def read_only_view(array: Array) -> Array:

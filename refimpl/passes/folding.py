@@ -102,6 +102,7 @@ class ConstantFolder:
         labels = {node.op.label for node in graph.walk() if isinstance(node.op, Constant)}
         self.report.folded = [it for it in self.report.folded if it.name in labels]
         self.report.after = Footprint.of(graph)
+        del self._policy  # it refers back to the folder, and the cycle would keep the weights alive
         return graph
 
     def _fold(self, graph: Graph) -> Graph:

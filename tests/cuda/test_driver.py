@@ -16,6 +16,7 @@ from fastpath.cuda.arrays import DeviceArray
 from tests.benchmarks import gpu as benchmark
 from tests.benchmarks.workloads import WORKLOADS, normal
 from tests.cuda.devices import needs_the_extra
+from tests.forking import in_forked_child
 
 pytestmark = needs_the_extra
 
@@ -53,6 +54,7 @@ def from_compile_to_failure(driver):
     for stream, name in (7, "cuStreamSynchronize"), (None, "cuCtxSynchronize"):
         device.wait_for(stream)
         assert driver.calls[-1] == name
+    assert "forked child" in str(in_forked_child(lambda: program(x)))
     driver.cuMemcpy = lambda *_: 700
     with pytest.raises(refimpl.TruefoldError, match="failed: CUDA_ERROR_ILLEGAL_ADDRESS"):
         program(x)

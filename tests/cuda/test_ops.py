@@ -1,5 +1,6 @@
 """Every pointwise record and every cast on special values, and the traps."""
 
+import mpmath
 import numpy as np
 import pytest
 
@@ -8,6 +9,7 @@ from fastpath.cuda.program import compile_for
 from refimpl.ir.op import Accuracy
 from refimpl.ir.types import BOOL, FLOAT16, bfloat16, kind_of
 from refimpl.ops.pointwise import Bitcast
+from refimpl.ops.transcendental import Erfc
 from refimpl.tensor import apply
 from tests.conformance.test_pointwise_ops import RECORDS, cast_by_the_contract
 from tests.contract import EVERY_DTYPE, assert_same_bits, assert_within_ulps, build, special_values
@@ -51,6 +53,16 @@ def test_pointwise_ops(name, device):
             assert_same_bits(found, expected, record.name)
         else:
             assert_within_ulps(found, expected, 4, record.name)
+
+
+@on("tiny")
+def test_erfc_in_float64(device):
+    random, edges = np.random.default_rng(0), [0.25, 0.5, 1, 2, 4, 27.2, 30, np.inf, -np.inf, -0.0]
+    x = np.concatenate([random.uniform(-3, 5, 120), random.uniform(5, 27, 20), edges])
+    program = compile_for(device, build(lambda x: apply(Erfc(), x), x))
+    with mpmath.workprec(100):
+        assert_within_ulps(program(x), np.array([float(mpmath.erfc(it)) for it in x]), 3)
+    assert np.isnan(program(x * np.nan)).all()
 
 
 @on("tiny")

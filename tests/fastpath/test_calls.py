@@ -16,6 +16,7 @@ import fastpath
 import refimpl
 from fastpath.runtime import team
 from refimpl.cli.timing import on_cpus
+from refimpl.cpus import available_cpus
 from tests.contract import assert_same_bits
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
@@ -125,7 +126,7 @@ def test_the_team_follows_affinity_skips_small_work_and_sleeps():
     before = tasks()
     function(X)
     with on_cpus(1):
-        assert team.available_cpus() == 1
+        assert available_cpus() == 1
         assert_same_bits(function(LARGE), LARGE * 3)
     assert not tasks() - before
     with on_cpus(2):
@@ -136,11 +137,3 @@ def test_the_team_follows_affinity_skips_small_work_and_sleeps():
     while (follower / "stat").read_text().rpartition(")")[2].split()[0] != "S":
         assert time.monotonic() < deadline
         time.sleep(0.01)
-
-
-@pytest.mark.parametrize(("text", "cpus"), [("max 100000", 8), ("250000 100000", 3), ("9 1", 8)])
-def test_a_containers_quota_limits_the_default(tmp_path, monkeypatch, text, cpus):
-    (tmp_path / "cpu.max").write_text(text)
-    monkeypatch.setattr(team, "_QUOTA", tmp_path / "cpu.max")
-    monkeypatch.setattr(team, "allowed_cpus", lambda: frozenset(range(8)))
-    assert team.available_cpus() == cpus

@@ -1,6 +1,8 @@
 """Code for CPUs other than this one: run where this one can, and otherwise only emitted."""
 
+import ctypes
 import struct
+import sys
 
 import numpy as np
 import pytest
@@ -8,7 +10,9 @@ import pytest
 import fastpath
 import refimpl
 from fastpath.compiler import build, generate_all
+from fastpath.cpu.code import kernel_code
 from fastpath.cpu.compilation import compile_kernel
+from fastpath.cpu.loader import LoadedCode
 from fastpath.cpu.target import BASELINES, baseline, host
 from fastpath.plan.planning import Plan
 from refimpl.errors import UnsupportedError
@@ -61,6 +65,24 @@ def test_objects_are_emitted_for_a_linker_on_another_cpu(name):
         code = compile_kernel(source, "the_kernel", target)
         assert code.startswith(b"\x7fELF") and b"the_kernel" in code
         assert struct.unpack_from("<H", code, 18) == (ELF_MACHINES[name],)
+
+
+@pytest.mark.skipif(not host().is_x86 or sys.platform == "win32", reason="it is for x86 Unix")
+def test_a_kernel_for_windows_loads_and_follows_its_calling_convention():
+    target, x = baseline("x86-64", "x86_64-pc-windows-msvc"), np.arange(37.0)
+    plan = Plan(refimpl.trace(lambda x: x * x + 0.5, x))
+    (source,), (launch,), y = generate_all(plan, target, 1), plan.launches, np.empty_like(x)
+    code = kernel_code(source, target)
+    assert code.data.startswith(b"\x7fELF")  # LLVM would end the process at a COFF file
+    loaded, scratch, slots = LoadedCode([code]), np.zeros(source.scratch_bytes), np.arange(2)
+    frame = np.array(
+        [(x if value in plan.graph.inputs else y).ctypes.data for value in launch.values]
+    )
+    # Windows takes arguments in what Unix calls the 4th, 3rd, 5th and 6th, and then the 11th.
+    registers = 0, 0, slots.ctypes.data, frame.ctypes.data, 0, source.units
+    kernel = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 12)(loaded.addresses[0])
+    assert kernel(*registers, 0, 0, 0, 0, scratch.ctypes.data) == 0
+    assert y.tolist() == (x * x + 0.5).tolist()
 
 
 @needs("qemu-aarch64", "aarch64-linux-gnu-gcc")

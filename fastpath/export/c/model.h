@@ -53,7 +53,7 @@ typedef struct truefold_model truefold_model;
 const truefold_port *model_input(int position);
 const truefold_port *model_output(int position);
 
-/* Check the CPU, check and map the weights, and start the threads: 0 means one for each CPU. */
+/* Check the CPU, check and map the weights, and start the threads: 0 is one for each usable CPU. */
 truefold_status model_open(const char *weights_path, int threads, truefold_model **opened);
 void model_close(truefold_model *self);
 

@@ -79,9 +79,10 @@ truefold_status fail(truefold_status status, const char *format, ...)
 truefold_status fail_at_row(const word *frame, word row);
 truefold_status fail_at_shape(const word *frame, const value *wanted, const truefold_tensor *given);
 
-/* cpu.c, imports.c, weights.c and team.c */
+/* cpu.c, imports.c, quota.c, weights.c and team.c */
 truefold_status check_cpu(void);
 truefold_status load_imports(void);
+int limit_by_quota(int cpus);
 truefold_status map_weights(const char *path, char **mapped);
 typedef struct team team;
 team *start_team(int threads);

@@ -29,7 +29,8 @@ static int allowed_cpus(void) {
 }
 
 team *start_team(int threads) {
-    int cpus = allowed_cpus(), members = threads && threads < cpus ? threads : cpus;
+    int cpus = allowed_cpus();
+    int members = !threads ? limit_by_quota(cpus) : threads < cpus ? threads : cpus;
     size_t board_bytes = (SEATS + members * LINE) * sizeof(word);
     team *self = malloc(sizeof *self + members * sizeof(struct follower));
     word *board = self ? aligned_alloc(ALIGNMENT, board_bytes) : NULL;

@@ -1,0 +1,76 @@
+"""Compiled programs as pickles, which hold the graph and the machine code, and each weight once.
+
+The code is used where the CPU and the compiler are the same. Elsewhere the graph is compiled again.
+"""
+
+import contextvars
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from fastpath.compile_scope import compile_scope
+from fastpath.cpu.cache import key_of
+from fastpath.cpu.panels import pack
+from fastpath.cpu.source import Packing
+from fastpath.cpu.target import host
+from fastpath.runtime.image import Image
+from fastpath.runtime.program import Program, linkage_of, linker_of
+from refimpl.ir.graph import Graph
+from refimpl.ops.sources import Constant
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    #: Folded, but with its custom calls, whose kernels are users' functions and may not pickle.
+    graph: Graph
+    threads: int
+    #: It lacks the weights.
+    image: Image
+    weights: dict[int, tuple[Constant, Packing | None]]
+    #: Stands for the compiler and the CPU that made the image.
+    made_by: str
+
+    @compile_scope()
+    def __call__(self) -> Any:
+        """The linkage, for which the graph is planned again."""
+        from fastpath.compiler import link
+        from fastpath.plan.planning import Plan
+
+        # In an empty context, a precision scope has no say.
+        plan = contextvars.Context().run(Plan, self.graph, bytewise=False)
+        return link(plan, host(), self.threads)
+
+
+def reduce_program(program: Program) -> Any:
+    linker = linker_of(program)
+    recipe = linker if isinstance(linker, _Recipe) else _recipe_of(program)
+    return _restore, (recipe,), ({}, program.state)
+
+
+def _recipe_of(program: Program) -> _Recipe:
+    linkage = linkage_of(program)
+    graph = linkage.plan.folded
+    ops = {id(node.op.value): node.op for node in graph.walk() if isinstance(node.op, Constant)}
+    weights = {
+        word: (ops.get(id(array)) or Constant(array), packing)
+        for word, (array, packing) in linkage.constants.items()
+    }
+    return _Recipe(graph, program.threads, replace(linkage.image, weights={}), weights, key_of(""))
+
+
+@compile_scope()
+def _restore(recipe: _Recipe) -> Program:
+    if recipe.made_by != key_of(""):
+        linkage = recipe()
+        return Program(linkage.image, lambda: linkage)
+    weights = {
+        word: pack(constant.value, packing) if packing else constant.value
+        for word, (constant, packing) in recipe.weights.items()
+    }
+    # An unpickled array may be misaligned, or in memory that its sender reuses.
+    image = recipe.image
+    image = replace(
+        image, table=np.array(image.table), lists=np.array(image.lists), frame=np.array(image.frame)
+    )
+    return Program(replace(image, weights=weights), replace(recipe, image=image))
