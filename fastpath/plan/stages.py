@@ -6,6 +6,7 @@ Within a stage every size is known at the start, so its memory can be laid out a
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from refimpl.composites.overridable import Overridable
 from refimpl.ir.builder import Builder
 from refimpl.ir.dims import Symbol
 from refimpl.ir.graph import Graph, Node, Value
@@ -62,7 +63,7 @@ def _cheap_nodes(nodes: Sequence[Node]) -> list[Node]:
     """Constants and views of them, which each stage repeats so that it can fold and pack them."""
     cheap, values = [], set[Value]()
     for node in nodes:
-        if isinstance(node.op, Source | Movement) and values.issuperset(node.inputs):
+        if isinstance(node.op, Source | Movement | Overridable) and values.issuperset(node.inputs):
             cheap.append(node)
             values.update(node.outputs)
     return cheap

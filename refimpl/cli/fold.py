@@ -51,6 +51,11 @@ def fold(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="move batch norms and scales into weights, which changes rounding",
     )
+    parser.add_argument(
+        "--freeze-defaults",
+        action="store_true",
+        help="make constants of the inputs that have an initializer",
+    )
     add_force_option(parser)
     parser.set_defaults(command=_fold)
 
@@ -71,7 +76,11 @@ def _fold(arguments: argparse.Namespace) -> None:
     limits = {name: limit for name, limit in limits.items() if limit is not None}
     with status("folding"):
         folder = ConstantFolder(
-            graph, skip_constructors=True, absorb_scales=arguments.absorb_scales, **limits
+            graph,
+            skip_constructors=True,
+            absorb_scales=arguments.absorb_scales,
+            freeze_defaults=arguments.freeze_defaults,
+            **limits,
         )
         folded = folder.run()
     print(folder.report)

@@ -6,6 +6,7 @@ import pytest
 
 import fastpath
 import refimpl
+from fastpath.plan.stages import cut_into_stages
 from refimpl import TensorType
 from refimpl.cli.main import main
 from refimpl.frontends.shared.assertions import assert_all
@@ -109,6 +110,21 @@ def test_defaults_fold_on_request_and_before_ir_version_4():
         assert names(after.graph.input) == ["x"]
         assert [node.op_type for node in after.graph.node if node.op_type != "Identity"] == ["Add"]
         assert_equal(in_onnx_runtime(after, X), in_onnx_runtime(parsed(WEIGHTED), X))
+
+
+def test_the_command_freezes_defaults_on_request(tmp_path):
+    source, target = tmp_path / "in.onnx", tmp_path / "out.onnx"
+    onnx.save(parsed(WEIGHTED), source)
+    assert main(["fold", str(source), "-o", str(target), "--freeze-defaults"]) == 0
+    assert names(onnx.load(target).graph.input) == ["x"]
+
+
+def test_a_default_is_a_constant_after_a_size_from_data():
+    model = parsed("""(float[2, 2] x, bool[2] keep, float[2] w) => (float[?, 2] y)
+        <float[2] w = {3, 4}> { rows = Compress<axis=0>(x, keep)  y = Mul(rows, w) }""")
+    graph = refimpl.from_onnx(model)
+    assert_equal(fastpath.compile(graph)(X, [False, True]), [X[1:] * np.float32([3, 4])])
+    assert TensorType("float32", [2]) not in [it.type for it in cut_into_stages(graph)[1].taken]
 
 
 @pytest.mark.parametrize(
