@@ -38,11 +38,14 @@ def from_onnx(model: onnx.ModelProto) -> Graph:
     return read_model(model)
 
 
-def from_torch(program: torch.export.ExportedProgram) -> Graph:
-    """The graph of a `torch.export` program. It keeps the names of inputs, and returns a tuple."""
+def from_torch(program: torch.export.ExportedProgram, *, trust_small_sizes: bool = False) -> Graph:
+    """The graph of a `torch.export` program. It keeps the names of inputs, and returns a tuple.
+
+    `trust_small_sizes` lets a dynamic size be 0 or 1 even where the source may treat those apart.
+    """
     from refimpl.frontends.torch.exported import read_program
 
-    return read_program(program)
+    return read_program(program, trust_small_sizes)
 
 
 def read_file(path: str | os.PathLike[str]) -> Graph | onnx.ModelProto:

@@ -138,7 +138,8 @@ def test_greedy_text_with_a_cache_and_one_compile():
     past = torch.zeros(config.n_layer, 2, 1, config.n_head, 3, config.n_embd // config.n_head)
     sizes = {"tokens": {1: Dim.DYNAMIC}, "past": {4: Dim.DYNAMIC}}
     exported = export(Step(model), (prompt.input_ids, past), dynamic_shapes=sizes)
-    step = fastpath.compile(refimpl.from_torch(exported))
+    # The model's branches on a single token change only its speed.
+    step = fastpath.compile(refimpl.from_torch(exported, trust_small_sizes=True))
 
     tokens, past = prompt.input_ids[0].tolist(), past[..., :0, :].numpy()
     while len(tokens) < len(expected):

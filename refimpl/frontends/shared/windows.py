@@ -53,9 +53,11 @@ def _positions_of_maxima(x: Tensor, windows: Callable[[Tensor, float], Tensor]) 
     positions = source(x.builder, Iota(product(space))).reshape((1, 1, *space))
     values = windows(x, identity("max", x.dtype))
     inside = range(x.rank, values.rank)
-    is_best = values.equals(values.reduce("max", inside)) | ~values.equals(values)
-    first = where(is_best, windows(positions, nowhere), nowhere).reduce("min", inside)
-    return first.without_axes(inside)
+    places = windows(positions, nowhere)
+    ranks = where(values.equals(values.reduce("max", inside)), places, nowhere)
+    # The last NaN wins, as in PyTorch, so a NaN ranks by the complement of its position.
+    best = where(values.equals(values), ranks, ~places).reduce("min", inside)
+    return where(best < 0, ~best, best).without_axes(inside)
 
 
 def max_pool_indices(x: Tensor, pool: MaxPool) -> Tensor:

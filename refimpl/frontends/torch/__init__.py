@@ -4,6 +4,7 @@ from refimpl.errors import needs_extra
 
 with needs_extra("torch", "reading PyTorch programs"):
     from refimpl.frontends.torch import (
+        checks,
         control,
         indexing,
         layers,
@@ -13,4 +14,13 @@ with needs_extra("torch", "reading PyTorch programs"):
         structure,
     )
 
-__all__ = ["control", "indexing", "layers", "pointwise", "quantisation", "reductions", "structure"]
+__all__ = [
+    "checks",
+    "control",
+    "indexing",
+    "layers",
+    "pointwise",
+    "quantisation",
+    "reductions",
+    "structure",
+]

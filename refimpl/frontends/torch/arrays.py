@@ -23,7 +23,7 @@ def array_from_torch(tensor: torch.Tensor) -> Array:
         raise UnsupportedError(
             f"tensors must be dense and on the CPU, not {tensor.layout} on {tensor.device}"
         )
-    dtype, tensor = dtype_from_torch(tensor.dtype), tensor.detach()
+    dtype, tensor = dtype_from_torch(tensor.dtype), tensor.detach().resolve_neg()
     # Neither library knows the other's bfloat16, so its bits cross as integers.
     return tensor.view(torch.int16).numpy().view(dtype) if is_bfloat16(dtype) else tensor.numpy()
 

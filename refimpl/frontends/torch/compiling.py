@@ -6,18 +6,29 @@ them where they lie, so an update to one is never missed.
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule
 
 from refimpl.errors import InputError, UnsupportedError
 from refimpl.frontends.torch.arrays import array_from_torch, array_to_torch
-from refimpl.frontends.torch.reader import decompositions, read_module, require_supported
+from refimpl.frontends.torch.decomposing import decompositions
+from refimpl.frontends.torch.reader import read_module, require_supported
 from refimpl.frontends.torch.sizes import Symbols
+from refimpl.frontends.torch.storages import (
+    InputView,
+    guard_offsets,
+    input_view,
+    lay_out,
+    layouts_by_storage,
+    require_whole_when_written,
+    take_out_windows,
+)
+from refimpl.frontends.torch.strides import keep_eager_strides
 from refimpl.interpreter.arguments import bind_sizes
 from refimpl.interpreter.backend import find_backend
 from refimpl.ir.builder import Builder
@@ -34,8 +45,14 @@ def compile_module(
 ) -> Callable[..., Any]:
     for name in (options or {}).keys() - _DEFAULT_OPTIONS.keys():
         raise InputError(f"there is no option {name!r} (there are 'backend' and 'threads')")
+
+    def compile_inference(function: GraphModule, _: Sequence[Any]) -> Any:
+        guard_offsets(module, function)
+        return _compile_function(function, **{**_DEFAULT_OPTIONS, **(options or {})})
+
+    keep_eager_strides(module)
     return aot_autograd(
-        inference_compiler=partial(_compile_function, **{**_DEFAULT_OPTIONS, **(options or {})}),
+        inference_compiler=compile_inference,
         fw_compiler=_refuse_gradients,
         decompositions=decompositions(),
         keep_inference_input_mutations=False,
@@ -49,8 +66,9 @@ def _refuse_gradients(module: GraphModule, examples: Sequence[Any]) -> Any:
     )
 
 
+@unset_fake_temporarily()  # PyTorch is still tracing, but literals and custom kernels are real
 def _compile_function(
-    module: GraphModule, examples: Sequence[Any], *, backend: str, threads: int | None
+    module: GraphModule, *, backend: str, threads: int | None
 ) -> Callable[[list[Any]], list[Any]]:
     require_supported(module)
     builder, symbols = Builder(), Symbols()
@@ -58,26 +76,45 @@ def _compile_function(
     for example in (it for it in placeholders.values() if isinstance(it, torch.Tensor)):
         symbols.declare(example)
     inputs = [_read_input(builder, symbols, *it) for it in placeholders.items()]
+    parameters = list(builder.inputs.values())
+    windows = take_out_windows(module, symbols)
+    require_whole_when_written(module)
+    inputs += [_read_input(builder, symbols, it.name, it.meta["val"]) for it in windows]
     results = read_module(builder, symbols, module, *inputs)
+    returned: Any = module.graph.output_node().args[0]
+    views = [input_view(symbols, node) for node in returned]
+    results = [view or result for view, result in zip(views, results, strict=True)]
     computed = tuple(it.value for it in results if isinstance(it, Tensor))
     graph = remove_dead_code(builder.finish(computed))
     program = find_backend(backend).compile(graph, threads)
-    returned: Any = module.graph.output_node().args[0]
-    traced = [it.meta["val"] if isinstance(it, torch.fx.Node) else it for it in returned]
-    storages = _layouts_by_storage(symbols, traced)
+    traced = [
+        node.meta["val"] if isinstance(result, Tensor) else None
+        for node, result in zip(returned, results, strict=True)
+    ]
+    has_found_sizes = bool(graph.bound_symbols)
+    storages = layouts_by_storage(symbols, traced)
 
     def run(arguments: list[Any]) -> list[Any]:
         arrays = list(map(_as_array, arguments))
-        remaining, sizes = iter(program(*arrays)), bind_sizes(graph.inputs, arrays)
-        outputs = [
-            _from_array(next(remaining), it)
-            if isinstance(ours, Tensor)
-            else substitute(ours, sizes)
-            for ours, it in zip(results, traced, strict=True)
-        ]
+        sizes = bind_sizes(parameters, arrays)
+        for window in windows.values():
+            arguments = [*arguments, window.of(arguments, sizes)]
+            arrays.append(array_from_torch(arguments[-1]))
+        made = program(*arrays)
+        if has_found_sizes:  # only the results show a size that depends on data
+            sizes = bind_sizes([*graph.inputs, *graph.outputs], [*arrays, *made])
+        remaining = iter(made)
+
+        def output(result: Any, example: Any) -> Any:
+            if isinstance(result, Tensor):
+                return _from_array(next(remaining), example)
+            is_view = isinstance(result, InputView)
+            return result.of(arguments, sizes) if is_view else substitute(result, sizes)
+
+        outputs = list(map(output, results, traced))
         for layouts in storages:
             known = {at: [substitute(it, sizes) for it in layouts[at]] for at in layouts}
-            _lay_out(outputs, known)
+            lay_out(outputs, known)
         return outputs
 
     vars(run)["_boxed_call"] = True  # PyTorch's mark for a function that takes one list
@@ -106,34 +143,3 @@ def _as_array(argument: Any) -> Array:
 
 def _from_array(array: Array, example: Any) -> Any:
     return array_to_torch(array) if isinstance(example, torch.Tensor) else array.item()
-
-
-def _layouts_by_storage(symbols: Symbols, traced: Sequence[Any]) -> list[dict[int, list[Dim]]]:
-    """For each storage, the offset and the strides of the outputs in it, by their positions."""
-    storages: dict[torch.UntypedStorage, dict[int, list[Dim]]] = {}
-    for position, example in enumerate(traced):
-        if isinstance(example, torch.Tensor):
-            layout = [symbols.size_of(it) for it in (example.storage_offset(), *example.stride())]
-            storages.setdefault(example.untyped_storage(), {})[position] = layout
-    return list(storages.values())
-
-
-def _lay_out(outputs: list[Any], layouts: Mapping[int, list[int]]) -> None:
-    """Move some outputs into one storage as they were traced, so that each sees writes to another.
-
-    PyTorch also rebuilds views of inputs from these layouts.
-    """
-    first, *others = layouts
-    if not others and layouts[first] == [0, *outputs[first].stride()]:
-        return
-    length = max(_bytes_spanned(outputs[at], *layouts[at]) for at in layouts)
-    storage = torch.empty(length, dtype=torch.uint8).untyped_storage()
-    for position, (offset, *strides) in layouts.items():
-        tensor = outputs[position]
-        outputs[position] = tensor.new_empty(0).set_(storage, offset, tensor.shape, strides)
-        array_from_torch(outputs[position])[...] = array_from_torch(tensor)
-
-
-def _bytes_spanned(tensor: torch.Tensor, offset: int, *strides: int) -> int:
-    last = sum(max(size - 1, 0) * step for size, step in zip(tensor.shape, strides, strict=True))
-    return (offset + last + 1) * tensor.element_size()

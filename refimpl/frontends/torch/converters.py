@@ -5,7 +5,8 @@ those that only describe the result. PyTorch has already worked out the result's
 casts what a converter returns, and adds or drops its axes of size one.
 """
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,8 @@ from refimpl.tensor import Tensor, constant, source
 
 Converter = Callable[..., Any]
 CONVERTERS: dict[str, Converter] = {}
+#: What stands in for an op while PyTorch traces. See `decomposing.py`.
+Wrapper = Callable[..., Any]
 
 
 def converts(names: str, namespace: str = "aten") -> Callable[[Converter], Converter]:
@@ -32,6 +35,17 @@ def converts(names: str, namespace: str = "aten") -> Callable[[Converter], Conve
         return converter
 
     return register
+
+
+def overloads(names: str) -> list[Any]:
+    """The ATen ops that `names` lists, spelt as for `converts`."""
+    spelt = (name if "." in name else f"{name}.default" for name in names.split())
+    return [operator.attrgetter(name)(torch.ops.aten) for name in spelt]
+
+
+def by_name(schema: Any, positional: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
+    names = (parameter.name for parameter in schema.arguments)
+    return {**dict(zip(names, positional, strict=False)), **named}
 
 
 def op_name(target: Any) -> str:
@@ -78,8 +92,14 @@ class Call:
 
     def promoted(self, operand: Any) -> Tensor:
         """`operand` as PyTorch computes with it: in the result's dtype, but float32 for a half."""
-        if isinstance(operand, Tensor):
-            operand = operand.astype(self.dtype)
+        return self.rounded(operand) if isinstance(operand, Tensor) else self.unrounded(operand)
+
+    def rounded(self, operand: Any) -> Tensor:
+        """The same, for kernels that first round even a number to the result's 16 bits."""
+        return self.tensor(operand, self.dtype).widened()
+
+    def unrounded(self, operand: Any) -> Tensor:
+        """The same, for kernels that do not round even a tensor."""
         return self.tensor(operand, accumulator_dtype(self.dtype))
 
 

@@ -11,18 +11,14 @@ from torch.export.graph_signature import InputKind, InputSpec, OutputKind, Outpu
 
 from refimpl.errors import InputError, UnsupportedError
 from refimpl.frontends.torch.arrays import array_from_torch
+from refimpl.frontends.torch.decomposing import decompositions
 from refimpl.frontends.torch.guards import check_guards
-from refimpl.frontends.torch.reader import (
-    decompositions,
-    labelled_constant,
-    read_module,
-    require_supported,
-)
+from refimpl.frontends.torch.ranges import check_ranges, check_small_sizes
+from refimpl.frontends.torch.reader import labelled_constant, read_module, require_supported
 from refimpl.frontends.torch.sizes import Symbols
 from refimpl.ir.builder import Builder
 from refimpl.ir.dims import Expr
 from refimpl.ir.graph import Graph, Value
-from refimpl.ir.op import Check
 from refimpl.ops.sources import Constant, Size
 from refimpl.passes.dead_code import remove_dead_code
 from refimpl.tensor import Tensor
@@ -30,7 +26,7 @@ from refimpl.tensor import Tensor
 _WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 
 
-def read_program(original: ExportedProgram) -> Graph:
+def read_program(original: ExportedProgram, trust_small_sizes: bool) -> Graph:
     if not isinstance(original, ExportedProgram):
         raise InputError(
             f"expected an exported program, not {type(original).__name__}. "
@@ -52,12 +48,14 @@ def read_program(original: ExportedProgram) -> Graph:
         _read_input(builder, symbols, program, spec, example, name in written)
         for name, spec, example in zip(names, signature.input_specs, examples, strict=True)
     ]
-    _check_ranges(builder, symbols, program)
+    check_ranges(builder, symbols, program)
     arguments = [x for (is_user, _), x in zip(names, inputs, strict=True) if is_user]
     check_guards(builder, original, arguments)
 
     outputs, updates = [], {}
     results = read_module(builder, symbols, program.graph_module, *inputs)
+    if not trust_small_sizes:
+        check_small_sizes(builder, symbols, original)
     for spec, result in zip(signature.output_specs, results, strict=True):
         if spec.kind == OutputKind.USER_OUTPUT:
             outputs += [] if result is None else [_as_value(builder, result)]
@@ -97,18 +95,6 @@ def _read_input(
     if isinstance(example, torch.Tensor):
         return Tensor(builder, builder.input(spec.arg.name, symbols.type_of(example)))
     return example  # exporting has fixed its value
-
-
-def _check_ranges(builder: Builder, symbols: Symbols, program: ExportedProgram) -> None:
-    """The program is right only for the sizes that it was exported for."""
-    builder.source, message = "", "a size is outside the range that was exported"
-    for symbol, size in symbols.items():
-        bounds = program.range_constraints.get(symbol)
-        # PyTorch traces every size as if it were at least 2, and still lets it be 0 or 1.
-        if bounds is not None and bounds.lower > 2:
-            builder.emit_many(Check(int(bounds.lower), "<=", size, message))
-        if bounds is not None and bounds.upper.is_Integer:
-            builder.emit_many(Check(size, "<=", int(bounds.upper), message))
 
 
 def _as_value(builder: Builder, result: Any) -> Value:

@@ -19,8 +19,9 @@ from refimpl.errors import UnsupportedError
 from refimpl.frontends.shared import windows
 from refimpl.frontends.shared.sampling import grid_sample
 from refimpl.frontends.shared.shapes import matmul
+from refimpl.frontends.torch.checks import require_nonzero
 from refimpl.frontends.torch.converters import Call, converts
-from refimpl.frontends.torch.pointwise import scaled
+from refimpl.ir.dims import product
 from refimpl.ir.types import FLOAT64, accumulator_dtype, float_info
 from refimpl.ops.pointwise import Sqrt
 from refimpl.tensor import Tensor
@@ -33,14 +34,15 @@ converts("gelu")(lambda call, x, approximate: x.then(Gelu(approximate == "tanh")
 def add_product(call: Call, bias: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Tensor:
     total = matmul(call.promoted(a), call.promoted(b))
     total = total if alpha == 1 else total * call.promoted(alpha)
-    return total if beta == 0 else total + scaled(call, bias, beta)
+    bias = call.promoted(bias) if beta == 1 else call.promoted(bias) * call.promoted(beta)
+    return total if beta == 0 else total + bias
 
 
 @converts("linear")
 def linear(call: Call, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
     w = w if w.rank == 2 else w.reshape((1, *w.shape))
     if bias is not None and bias.rank > 1:
-        return x.then(Linear(), w) + bias
+        return call.promoted(x).then(Linear(), call.promoted(w)) + call.promoted(bias)
     return x.then(Linear(), w, *filter(None, [bias]))
 
 
@@ -100,6 +102,8 @@ def batch_norm(call: Call, x: Tensor, scale: Any, bias: Any, *options: Any) -> l
 
 @converts("_native_batch_norm_legit.no_stats")
 def batch_norm_by_own_statistics(call: Call, x: Tensor, scale: Any, bias: Any, *rest: Any) -> Any:
+    if not isinstance(count := product(x.shape[:1] + x.shape[2:]), int):  # else tracing checked
+        require_nonzero(call, count - 1, "a norm needs more than one value for each channel")
     statistics = (it.reshape(x.shape[1:2]) for it in mean_and_variance(x, (0, *range(2, x.rank))))
     return batch_norm(call, x, scale, bias, *statistics, *rest[1:])
 

@@ -6,16 +6,19 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from refimpl.frontends.shared import arithmetic
+from refimpl.frontends.shared.assertions import assert_all
 from refimpl.frontends.torch.arrays import dtype_from_torch
 from refimpl.frontends.torch.converters import Call, converts
 from refimpl.ir.op import Op
 from refimpl.ir.types import BOOL, FLOAT64, INT64, is_float
 from refimpl.ops import pointwise, transcendental
+from refimpl.ops.sources import Constant
 from refimpl.ops.transcendental import Exp, Expm1, Log, Pow
-from refimpl.tensor import Tensor, apply, maximum, minimum, where
+from refimpl.tensor import Tensor, apply, broadcast, maximum, minimum, where
 
 Function = Callable[..., Tensor]
 
@@ -36,6 +39,23 @@ def raised(x: Tensor, exponent: Any) -> Tensor:
         return x.then(pointwise.Sqrt()) if exponent > 0 else 1 / x.then(pointwise.Sqrt())
     exponent = exponent if isinstance(exponent, Tensor) else x.scalar(exponent)
     return apply(Pow(), x, exponent) if is_float(x.dtype) else arithmetic.integer_power(x, exponent)
+
+
+def _require_divisor(x: Tensor, y: Tensor, message: str, error: str) -> None:
+    op = y.builder.producers[y.value].op if y.value in y.builder.producers else None
+    if not (isinstance(op, Constant) and op.value.all()):
+        assert_all(~broadcast(x, y)[1].equals(0), message, error)
+
+
+def _divide_tensors(function: Function, x: Tensor, y: Tensor) -> Tensor:
+    if not is_float(x.dtype):
+        _require_divisor(x, y, "ZeroDivisionError", "RuntimeError")  # as PyTorch raises it
+    return function(x, y)
+
+
+def _divide_numbers(function: Function, x: Tensor, y: Tensor) -> Tensor:
+    _require_divisor(x, y, "division by zero", "ZeroDivisionError")
+    return function(x, y)
 
 
 _TRANSCENDENTALS = "Exp Expm1 Log Log1p Sin Cos Tan Asin Acos Atan Atan2 Sinh Cosh Tanh"
@@ -63,11 +83,6 @@ _ARITHMETIC: Mapping[str, Function] = {
     "elu": lambda x, alpha, scale, inner: (
         scale * where(x > 0, x, alpha * (x * inner).then(Expm1()))
     ),
-    "mul.Tensor mul.Scalar": arithmetic.multiply,
-    "div.Tensor div.Scalar true_divide.Tensor true_divide.Scalar": operator.truediv,
-    "fmod.Tensor fmod.Scalar": _op(pointwise.Rem),
-    "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": arithmetic.modulo,
-    "floor_divide": arithmetic.floor_divide,
     "copysign.Tensor copysign.Scalar": arithmetic.copy_sign,
     "maximum": maximum,
     "minimum": minimum,
@@ -80,6 +95,15 @@ _ARITHMETIC: Mapping[str, Function] = {
     "__lshift__.Tensor __lshift__.Scalar": operator.lshift,
     "__rshift__.Tensor __rshift__.Scalar": operator.rshift,
 }
+_SCALINGS: Mapping[str, Function] = {
+    "mul.Tensor mul.Scalar": arithmetic.multiply,
+    "div.Tensor div.Scalar true_divide.Tensor true_divide.Scalar": operator.truediv,
+    "floor_divide": partial(_divide_tensors, arithmetic.floor_divide),
+}
+_REMAINDERS: Mapping[str, Function] = {
+    "fmod.Tensor fmod.Scalar": _op(pointwise.Rem),
+    "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": arithmetic.modulo,
+}
 _COMPARISONS: Mapping[str, Function] = {
     "eq": Tensor.equals,
     "ne": lambda x, y: ~x.equals(y),
@@ -87,11 +111,12 @@ _COMPARISONS: Mapping[str, Function] = {
 }
 #: Python's operators, on the numbers that come from sizes and from `item`.
 _ON_NUMBERS: Mapping[str, Function] = {
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "neg")},
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg")},
     **{name: getattr(operator, name) for name in ("and_", "or_")},
     **_COMPARISONS,
-    "floordiv": arithmetic.floor_divide,
-    "mod": arithmetic.modulo,
+    "truediv": partial(_divide_numbers, operator.truediv),
+    "floordiv": partial(_divide_numbers, arithmetic.floor_divide),
+    "mod": partial(_divide_numbers, arithmetic.modulo),
     "pow": raised,
     "sym_not": operator.invert,
     "sym_max": maximum,
@@ -105,6 +130,19 @@ _NUMBER_DTYPES |= {bool: BOOL, int: INT64, float: FLOAT64}
 
 def _arithmetic(function: Function) -> Function:
     return lambda call, *operands: function(*map(call.promoted, operands))
+
+
+def _factor(call: Call, y: Any) -> Tensor:
+    """A scalar that multiplies or divides 16-bit floats is not rounded to their dtype."""
+    return call.promoted(y) if isinstance(y, Tensor) and y.rank else call.unrounded(y)
+
+
+def _scaling(function: Function) -> Function:
+    return lambda call, x, y: function(call.promoted(x), _factor(call, y))
+
+
+def _remainder(function: Function) -> Function:
+    return lambda call, x, y: _divide_tensors(function, call.rounded(x), call.rounded(y))
 
 
 def _comparison(function: Function) -> Function:
@@ -133,6 +171,10 @@ def _on_numbers(function: Function) -> Function:
 
 for _names, _function in _ARITHMETIC.items():
     converts(_names)(_arithmetic(_function))
+for _names, _function in _SCALINGS.items():
+    converts(_names)(_scaling(_function))
+for _names, _function in _REMAINDERS.items():
+    converts(_names)(_remainder(_function))
 for _name, _function in _COMPARISONS.items():
     converts(f"{_name}.Tensor {_name}.Scalar")(_comparison(_function))
 for _names, _function in _ON_NUMBERS.items():
@@ -142,39 +184,43 @@ converts("isinf")(lambda call, x: arithmetic.is_infinite(x))
 converts("signbit")(lambda call, x: arithmetic.sign_bit(x) if is_float(x.dtype) else x < 0)
 
 
-def scaled(call: Call, x: Any, factor: Any) -> Tensor:
-    return (
-        call.promoted(x)
-        if factor == 1
-        else arithmetic.multiply(call.promoted(x), call.promoted(factor))
-    )
+def _scaled(call: Call, x: Any, factor: Any) -> Tensor:
+    x = call.rounded(x)
+    return x if factor == 1 else arithmetic.multiply(x, call.rounded(factor))
 
 
 @converts("add.Tensor add.Scalar")
 def add(call: Call, x: Any, y: Any, alpha: Any) -> Tensor:
-    return arithmetic.add(call.promoted(x), scaled(call, y, alpha))
+    return arithmetic.add(call.rounded(x), _scaled(call, y, alpha))
 
 
 @converts("sub.Tensor sub.Scalar")
 def subtract(call: Call, x: Any, y: Any, alpha: Any) -> Tensor:
-    return call.promoted(x) - scaled(call, y, alpha)
+    return call.rounded(x) - _scaled(call, y, alpha)
 
 
 @converts("div.Tensor_mode div.Scalar_mode")
 def divide(call: Call, x: Any, y: Any, rounding: str | None) -> Tensor:
-    x, y = call.promoted(x), call.promoted(y)
+    x, y = call.promoted(x), _factor(call, y)
     if rounding == "floor":
-        return arithmetic.floor_divide(x, y)
+        return _divide_tensors(arithmetic.floor_divide, x, y)
     if not is_float(x.dtype):
-        return apply(pointwise.Quot(), x, y)
-    quotient = (x / y).astype(call.dtype)
+        return _divide_tensors(_op(pointwise.Quot), x, y)
+    quotient = (x / y).astype(call.dtype) if y.rank else x / y
     return quotient.then(pointwise.Trunc()) if rounding else quotient
 
 
 @converts("pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar")
 def power(call: Call, x: Any, exponent: Any) -> Tensor:
     is_number = isinstance(exponent, int | float)
-    return raised(call.promoted(x), exponent if is_number else call.promoted(exponent))
+    may_be_negative = exponent < 0 if is_number else isinstance(call.example(1), torch.SymInt)
+    if may_be_negative and not is_float(call.dtype):  # a tensor of exponents may be
+        problem = "integers to negative integer powers are not allowed"
+        assert_all(call.tensor(exponent, INT64) >= 0, problem)
+    if is_number and is_float(call.dtype):
+        with np.errstate(over="ignore"):
+            exponent = float(call.dtype.type(exponent))
+    return raised(call.rounded(x), exponent if is_number else call.rounded(exponent))
 
 
 @converts("round.decimals")

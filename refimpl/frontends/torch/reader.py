@@ -9,12 +9,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._decomp import get_decompositions
 from torch.fx import GraphModule, Node
 
 from refimpl.errors import TruefoldError, UnsupportedError, locate
 from refimpl.frontends.torch.arrays import array_from_torch
-from refimpl.frontends.torch.converters import CONVERTERS, Call, op_name
+from refimpl.frontends.torch.checks import check_indices, require_nonzero
+from refimpl.frontends.torch.converters import CONVERTERS, Call, by_name, op_name
 from refimpl.frontends.torch.custom import called_op, convert_custom, custom_schema
 from refimpl.frontends.torch.sizes import Symbols
 from refimpl.ir.builder import Builder
@@ -27,22 +27,8 @@ from refimpl.tensor import Tensor, source
 #: Arguments that say only what the result's type does, or where the result is kept.
 _DESCRIPTIVE = {"dtype", "out_dtype", "output_dtype", "input_dtype", "layout", "device"}
 _DESCRIPTIVE |= {"pin_memory", "memory_format", "non_blocking"}
-#: Ops that Core ATen keeps, though PyTorch has a rule that spells each in simpler ones.
-_ALSO_DECOMPOSED = """
-    reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
-    replication_pad3d upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d
-    upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d _upsample_nearest_exact1d
-    _upsample_nearest_exact2d _upsample_nearest_exact3d col2im _native_batch_norm_legit_functional
-"""
-_FRAME = re.compile(r'File "(.*)", line (\d+)')
+_FRAME = re.compile(r'File "(.*)", line (\d+).*(\n    .*)?')
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
-
-
-def decompositions() -> dict[Any, Any]:
-    """PyTorch's own rules for reaching Core ATen, less those for ops that we convert whole."""
-    others = [getattr(torch.ops.aten, name) for name in _ALSO_DECOMPOSED.split()]
-    table = get_decompositions(others) | torch.export.default_decompositions().materialize()
-    return {op: rule for op, rule in table.items() if op_name(op) not in CONVERTERS}
 
 
 def require_supported(module: GraphModule) -> None:
@@ -68,6 +54,7 @@ def labelled_constant(builder: Builder, tensor: torch.Tensor, label: str) -> Ten
 def read_module(builder: Builder, symbols: Symbols, module: GraphModule, *inputs: Any) -> list[Any]:
     """The results of `module`, given a tensor, a size or a constant for each placeholder."""
     values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+    used = _used_nodes(module)
     for node in module.graph.nodes:
         if node.op == "get_attr":
             held = operator.attrgetter(node.target)(module)
@@ -76,21 +63,34 @@ def read_module(builder: Builder, symbols: Symbols, module: GraphModule, *inputs
             else:
                 values[node] = labelled_constant(builder, held, node.target)
         elif node.op == "call_function":
-            builder.source = _user_line(node)
+            builder.source, first = _user_line(node), len(builder.nodes)
             try:
                 values[node] = _convert(Call(builder, symbols, node), values)
             except TruefoldError as error:
                 locate(error, op_name(node.target), builder.source)
                 raise
+            if node not in used:
+                check_indices(builder, builder.nodes[first:])
     results: Any = torch.fx.node.map_arg(module.graph.output_node().args[0], values.__getitem__)
     return list(results) if isinstance(results, tuple | list) else [results]
+
+
+def _used_nodes(module: GraphModule) -> set[Node]:
+    """The nodes that the results depend on."""
+    used = {module.graph.output_node()}
+    for node in reversed(module.graph.nodes):
+        used.update(node.all_input_nodes if node in used else ())
+    return used
 
 
 def _convert(call: Call, values: dict[Node, Any]) -> Any:
     node = call.node
     if _is_size(node):
         with suppress(UnsupportedError):  # an integer that comes from data is a scalar tensor
-            return call.symbols.size_of(node.meta["val"])
+            size = call.symbols.size_of(node.meta["val"])
+            if node.target in (operator.floordiv, operator.mod):
+                require_nonzero(call, call.symbols.size_of(call.example(1)), "division by zero")
+            return size
     both: Any = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
     arguments, named = both
     if node.target is operator.getitem:
@@ -119,8 +119,7 @@ def _like(call: Call, results: Any, example: Any) -> Any:
 
 
 def _by_schema(schema: Any, positional: Sequence[Any], named: dict[str, Any]) -> list[Any]:
-    given = dict(zip((it.name for it in schema.arguments), positional, strict=False)) | named
-    arguments = []
+    given, arguments = by_name(schema, positional, named), []
     for parameter in (it for it in schema.arguments if it.name not in _DESCRIPTIVE):
         argument = given.get(parameter.name, parameter.default_value)
         parts = argument if isinstance(argument, list) else [argument]
@@ -145,12 +144,17 @@ def _is_size(node: Node) -> bool:
     return type(node.meta.get("val")) in (torch.SymInt, int)
 
 
-def _user_line(node: Node) -> str:
-    """The innermost line outside PyTorch that led to `node`, or else the node's name."""
+def user_frames(node: Node) -> list[tuple[str, int, str]]:
+    """The file, number and text of each line outside PyTorch that led to `node`."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    lines = [
-        f"{os.path.basename(path)}:{line}"
-        for path, line in frames
-        if not path.startswith(_TORCH_FOLDER)
+    return [
+        (path, int(line), text.strip())
+        for path, line, text in frames
+        if not path.startswith((_TORCH_FOLDER, "torch/"))
     ]
+
+
+def _user_line(node: Node) -> str:
+    """The innermost of those lines, or else the node's name."""
+    lines = [f"{os.path.basename(path)}:{line}" for path, line, _ in user_frames(node)]
     return lines[-1] if lines else node.name

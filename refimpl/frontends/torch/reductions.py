@@ -7,6 +7,7 @@ from typing import Any
 from refimpl.composites.statistics import Mean, Softmax
 from refimpl.frontends.shared.arithmetic import combiner
 from refimpl.frontends.shared.shapes import sorting_order, take_along_axis, take_slice
+from refimpl.frontends.torch.checks import require_nonzero
 from refimpl.frontends.torch.converters import Call, along, axes_of, converts
 from refimpl.frontends.torch.pointwise import raised
 from refimpl.ir.dims import Dim, product
@@ -16,7 +17,14 @@ from refimpl.ops.transcendental import Exp, Log
 from refimpl.tensor import Tensor, maximum
 
 
+def _require_elements(call: Call, x: Tensor, axes: tuple[int, ...]) -> None:
+    for axis in axes:
+        require_nonzero(call, x.shape[axis], "an empty axis has no largest or smallest element")
+
+
 def _reduce(kind: str, call: Call, x: Tensor, dims: Any = None, keepdim: bool = False) -> Tensor:
+    if kind in ("max", "min"):
+        _require_elements(call, x, axes_of(x, dims))
     return call.promoted(x).reduce(combiner(kind, call.dtype), axes_of(x, dims))
 
 
@@ -51,7 +59,7 @@ def any_of(call: Call, x: Tensor, dims: Any = None, keepdim: bool = False) -> Te
 
 @converts("mean mean.dim")
 def mean(call: Call, x: Tensor, dims: Any = None, keepdim: bool = False) -> Tensor:
-    return call.promoted(x).then(Mean(axes_of(x, dims)))
+    return call.unrounded(x).then(Mean(axes_of(x, dims)))
 
 
 @converts("var.correction")
@@ -72,6 +80,7 @@ def variance_and_mean(call: Call, x: Tensor, dims: Any, *options: Any) -> tuple[
 def norm(call: Call, x: Tensor, order: float, dims: Any, keepdim: bool) -> Tensor:
     sizes, axes = abs(call.promoted(x)), axes_of(x, dims)
     if math.isinf(order):
+        _require_elements(call, x, axes)
         return maximum(sizes.reduce("max" if order > 0 else "min", axes), 0)
     if order == 0:
         return (~sizes.equals(0)).astype(sizes.dtype).reduce("add", axes)

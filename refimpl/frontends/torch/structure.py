@@ -9,10 +9,10 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_kno
 from refimpl.errors import UnsupportedError
 from refimpl.frontends.shared import shapes
 from refimpl.frontends.shared.shapes import normal_axes, normal_axis, take_slice
+from refimpl.frontends.torch.checks import require_nonzero
 from refimpl.frontends.torch.converters import Call, converts
 from refimpl.ir import dims
 from refimpl.ir.dims import Dim, product
-from refimpl.ir.op import Check
 from refimpl.ir.types import FLOAT64, INT64, is_float
 from refimpl.ops.indexed import Gather, Scatter, UpdateSlice
 from refimpl.ops.movement import Pad, Slice, Window
@@ -43,8 +43,7 @@ def squeeze(call: Call, x: Tensor, axes: int | list[int]) -> Tensor:
     # PyTorch keeps an axis of dynamic size. Were that size 1, the result would have another rank.
     for axis in normal_axes(axes, x.rank) if x.rank else ():
         if not guard_or_false(call.example(0).shape[axis] == 1):
-            distance = dims.maximum(x.shape[axis] - 1, 1 - x.shape[axis])
-            call.builder.emit_many(Check(1, "<=", distance, "a dynamic axis to squeeze has size 1"))
+            require_nonzero(call, x.shape[axis] - 1, "a dynamic axis to squeeze has size 1")
     return x.reshape(call.shape)
 
 
@@ -200,19 +199,3 @@ def as_strided_scatter(call: Call, x: Tensor, new: Tensor, *layout: Any) -> Tens
     memory = stored.reshape([x.type.size])
     memory = memory.then(Scatter(0, "set"), new.astype(x.dtype), strided_addresses(call, *layout))
     return memory.reshape(stored.shape).transpose(map(order.index, range(x.rank)))
-
-
-@converts("_assert_scalar")
-def assert_sizes(call: Call, *_: Any) -> None:
-    """A claim that a size equals or bounds another is checked. Any other is taken on trust."""
-    claim = getattr(getattr(call.example(0), "node", None), "expr", None)
-    relation = getattr(claim, "rel_op", None)
-    if claim is not None and relation and claim.free_symbols <= call.symbols.keys():
-        left, right = map(call.symbols.size_of, claim.args)
-        gap = right - left
-        slacks = {"<=": gap, "<": gap - 1, ">=": -gap, ">": -gap - 1}
-        slacks |= {"==": dims.minimum(gap, -gap), "!=": dims.maximum(gap, -gap) - 1}
-        call.builder.emit_many(Check(0, "<=", slacks[relation], f"the program needs {claim}"))
-
-
-converts("_assert_tensor_metadata _assert_async.msg sym_constrain_range_for_size")(lambda *_: None)
