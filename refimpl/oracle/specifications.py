@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from refimpl.errors import InputError, TraceError, TruefoldError
+from refimpl.errors import InputError, TraceError
 from refimpl.frontends.numpy.recording import Recording
 from refimpl.frontends.numpy.tracing import positional_names, trace_call, type_of_example
 from refimpl.interpreter.executor import Executor
@@ -77,7 +77,7 @@ def _read_for_torch_tensors(function: Callable[..., Any], call: Call) -> Graph:
     except TraceError as refusal:
         try:
             graph = _traced(function, call)
-        except (TruefoldError, AttributeError, TypeError):
+        except Exception:  # whatever PyTorch code makes of a NumPy tracer
             raise refusal from refusal.__cause__
         if _means_something_else(function, graph, call):
             raise TraceError(

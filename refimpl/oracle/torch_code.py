@@ -1,12 +1,14 @@
 """A PyTorch function or module as a graph, whatever it takes besides tensors."""
 
 import dataclasses
+import inspect
+import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from refimpl.errors import TraceError
+from refimpl.errors import TraceError, TruefoldError
 from refimpl.ir.graph import Graph, Value
 from refimpl.ir.trees import flatten
 from refimpl.loading import from_torch
@@ -24,27 +26,31 @@ def export(function: Callable[..., Any], call: Call) -> Graph:
     class Flat(torch.nn.Module):
         function: Callable[..., Any]
 
-        def forward(self, *tensors: torch.Tensor) -> Any:
+        def run(self, *tensors: torch.Tensor) -> Any:
             # A module takes arrays for tensors. To a function, an array stays an array.
             traced = call.with_inputs(
                 tensor if is_module or is_torch_tensor(leaf) else _apart(leaf)
                 for tensor, leaf in zip(tensors, leaves, strict=True)
             )
-            returned = self.function(*traced.args, **traced.kwargs)
+            with torch.fx.traceback.preserve_node_meta(), _SourceLines():
+                returned = self.function(*traced.args, **traced.kwargs)
             structures.append(flatten(returned))
             return returned
+
+        forward = run  # under that name, PyTorch would take its lines for the user's
 
     flat = Flat()
     flat.function = function
     examples = tuple(_apart(to_torch(leaf).cpu()) for leaf in leaves)
     try:
-        program = torch.export.export(flat, examples)
+        graph = from_torch(torch.export.export(flat, examples))
+    except TruefoldError:
+        raise
     except Exception as error:  # PyTorch's errors, and the function's own, share no other base
         cause = str(error).strip().partition("\n")[0]
         raise TraceError(
             f"the specification cannot be read as PyTorch code: {type(error).__name__}: {cause}"
         ) from error
-    graph = from_torch(program)
     names = dict(zip(graph.parameters, call.inputs, strict=True))
     for value in graph.state:
         buffer = value.name.removeprefix("function.")
@@ -52,6 +58,26 @@ def export(function: Callable[..., Any], call: Call) -> Graph:
     graph, (outputs, structure) = _Renaming(names).rewrite(graph), structures[-1]
     is_whole = len(outputs) == len(graph.outputs)  # PyTorch also looks into registered classes
     return dataclasses.replace(graph, structure=structure) if is_whole else graph
+
+
+class _SourceLines(torch.overrides.TorchFunctionMode):
+    """Gives each op its lines. Exporting records only those of methods named `forward`."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not torch.compiler.is_dynamo_compiling():  # as it is in a branch of `torch.cond`
+            torch.fx.traceback.set_stack_trace(_calling_lines())
+        return func(*args, **(kwargs or {}))
+
+
+def _calling_lines() -> list[str]:
+    """The stack from the specification inwards, up to where it calls into this file."""
+    lines = []
+    for frame, line in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code.co_filename != __file__:
+            lines.append(f'File "{frame.f_code.co_filename}", line {line}\n')
+        elif lines:
+            break
+    return lines[::-1]
 
 
 def _apart(tensor: Any) -> Any:

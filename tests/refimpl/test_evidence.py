@@ -231,6 +231,17 @@ def test_a_function_of_torch_tensors_is_pytorch_code():
     assert_correct(lambda x: x.var(-1), lambda x: np.var(x, -1, ddof=0), X)
 
 
+def test_a_fault_is_blamed_on_a_line_of_a_torch_function():
+    def specification(x):
+        shifted = x - 1
+        return shifted.exp()
+
+    with pytest.raises(refimpl.CheckError) as caught:
+        assert_correct(specification, "tests.faulty_backends:swaps_a_subtraction", T)
+    line = specification.__code__.co_firstlineno + 1
+    assert caught.value.report.culprit.sources == (f"test_evidence.py:{line}",)
+
+
 def test_numpy_code_specifies_a_torch_kernel_only_if_it_has_no_other_meaning():
     assert_correct(lambda x: np.var(np.tanh(x), -1), lambda x: x.tanh().var(-1, correction=0), T)
     with pytest.raises(refimpl.TraceError, match=r"refimpl\.trace"):
