@@ -111,7 +111,7 @@ class CudaExecutor(Executor):
             elif isinstance(written := bound[target], DeviceArray):
                 written.assign(result)
             else:
-                arguments[graph.parameters.index(target)][...] = np.asarray(result)
+                arguments[graph.written[target]][...] = np.asarray(result)
 
     def _hand_over(self, results: Sequence[Any], example: Any) -> list[Any]:
         if example is None:

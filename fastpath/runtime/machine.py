@@ -89,10 +89,9 @@ class Machine:
                 workspace = Workspace(self._frame)
             if workspace.sizes != sizes:
                 self.prepare(workspace, sizes)
-            results = [
-                into[position] if position in into else np.empty(*result_type)
-                for position, result_type in enumerate(result_types)
-            ]
+            results = [*starmap(np.empty, result_types)]
+            for position in into:
+                results[position] = into[position]
             start, steps = partial(self._start, workspace.frame, *inputs, *results), commit(results)
             row = run_atomically([start, *steps])
             while row > 0:

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Mapping, Sequence
-from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -83,22 +82,22 @@ def bind_sizes(values: Sequence[Value], arrays: Sequence[Array]) -> dict[Symbol,
 
 
 def require_writable(graph: Graph, arguments: Sequence[Any]) -> None:
-    for value, argument in zip(graph.parameters, arguments, strict=True):
-        writable = isinstance(argument, np.ndarray) and argument.flags.writeable
-        if value in graph.updates and not writable:
+    for value, at in graph.written.items():
+        if not (isinstance(arguments[at], np.ndarray) and arguments[at].flags.writeable):
             raise InputError(f"input {value.name!r} is written to, so it must be a writable array")
     require_disjoint(graph, arguments)
 
 
 def require_disjoint(graph: Graph, arguments: Sequence[Any]) -> None:
     """The graph reads all before it writes, which is NumPy's order unless arguments overlap."""
-    pairs = zip(graph.parameters, arguments, strict=True)
-    for (first, a), (second, b) in combinations(pairs, 2):
-        if (first in graph.updates or second in graph.updates) and np.shares_memory(a, b):
-            raise InputError(
-                f"inputs {first.name!r} and {second.name!r} overlap in memory, and one of them "
-                "is written to. Pass a copy"
-            )
+    for at in graph.written.values():
+        for other, argument in enumerate(arguments):
+            if other != at and np.shares_memory(arguments[at], argument):
+                first, second = (graph.parameters[place].name for place in sorted((at, other)))
+                raise InputError(
+                    f"inputs {first!r} and {second!r} overlap in memory, and one of them "
+                    "is written to. Pass a copy"
+                )
 
 
 def _describe(array: Array) -> str:

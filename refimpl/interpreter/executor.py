@@ -64,11 +64,14 @@ class Executor:
         if not graph.updates and not graph.state:
             return map_leaves(self._run(bound, sizes).__getitem__, graph.structure)
 
-        require_writable(graph, arguments)
+        if graph.written:
+            require_writable(graph, arguments)
         commit = partial(self._commit_steps, arguments)
         with self._turn:
-            current = dict(zip(graph.parameters, bound, strict=True)) | self._state
-            given = [current[value] for value in graph.inputs]
+            given, state = bound, self._state
+            if state:
+                passed = iter(bound)
+                given = [state[value] if value in state else next(passed) for value in graph.inputs]
             if _watcher() is None:
                 results = self._execute_and_commit(given, sizes, commit)
             else:
@@ -107,12 +110,12 @@ class Executor:
     ) -> list[Callable[[], None]]:
         graph = self._interface
         steps: list[Callable[[], None]] = []
-        for target, result in zip(graph.updates, results[len(graph.outputs) :], strict=True):
-            if target in graph.state:
+        for position, target in enumerate(graph.updates, len(graph.outputs)):
+            result = results[position]
+            if target in self._state:
                 steps.append(partial(setitem, self._state, target, result))
-            else:
-                written: Any = np.asarray(arguments[graph.parameters.index(target)])
-                steps.append(partial(setitem, written, ..., result))
+            elif result is not (argument := arguments[graph.written[target]]):
+                steps.append(partial(np.asarray(argument).__setitem__, ..., result))
         return steps
 
     def _bind(self, arguments: Sequence[Any]) -> tuple[list[Array], Sizes]:

@@ -94,6 +94,11 @@ class Graph:
         return tuple(value for value in self.inputs if value not in self.state)
 
     @cached_property
+    def written(self) -> Mapping[Value, int]:
+        """The parameters that are updated, with their positions among all the parameters."""
+        return {value: at for at, value in enumerate(self.parameters) if value in self.updates}
+
+    @cached_property
     def results(self) -> tuple[Value, ...]:
         """All that a run must compute: the outputs, then the updates."""
         return (*self.outputs, *self.updates.values())
