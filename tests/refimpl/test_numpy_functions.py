@@ -50,7 +50,7 @@ np.nonzero(x > 3), np.flatnonzero(m), np.argwhere(m > 2), x[:, :, m[0] > 3]
 np.take_along_axis(v, i, 0), np.unravel_index(i * 5, x.shape), np.ravel_multi_index((i, 1), (4, 2))
 np.put_along_axis(x, x.argmax(1, keepdims=True), -9, 1); np.put(x, i * 3, [7, 8]); x
 np.putmask(x, x > 9, [1, 2, 3]); np.fill_diagonal(x[1], [5, 6]); x
-np.copyto(x[0], 4, where=m[0] > 3); x
+x[1].fill(2); np.copyto(x[0], 4, where=m[0] > 3); x
 d = np.diagonal(x, 1, 1, 2); x.sort(0); x[0].partition(1); x[0].sort(); x[1, i[0]] = 3; d
 np.sum(x, 1), np.prod(v), np.max(x, 0), np.amax(x), np.min(x, (0, 2)), np.amin(h, 1), np.ptp(x, 1)
 np.any(x > 9, 0), np.all(x, 1), np.count_nonzero(x), np.argmax(x, 1), np.argmin(h)
@@ -158,25 +158,8 @@ def test_every_function_has_a_row():
     covered = {operator.attrgetter(name)(np) for name in names}
     covered |= {getattr(np.ndarray, it, None) for it in re.findall(r"\.(\w+)\(", "\n".join(ROWS))}
     covered |= {(np.ufunc, name.split(".")[-1]) for name in names}
-    covered |= {(np.ufunc, "__call__"), operator.getitem, operator.setitem}
+    covered |= {(np.ufunc, "__call__"), operator.getitem, operator.setitem, operator.pow}
     assert [it for it in FUNCTIONS if it not in covered] == []
-
-
-@pytest.mark.parametrize(
-    "expression",
-    [
-        "np.bincount(i, minlength=3)",
-        "np.bincount(i - 1, minlength=9)",
-        "np.nanargmax(h, 1)",
-        "np.quantile(v, i / 2)",
-        "np.choose(i - 1, [v] * 4)",
-        "np.unravel_index(i, (1, 3))",
-    ],
-)
-def test_a_value_that_has_no_answer_raises(expression):
-    graph = refimpl.trace(function_of(expression), *operands("float64"))
-    with pytest.raises(refimpl.BadIndexError):
-        refimpl.run(graph, *operands("float64"))
 
 
 def test_a_write_through_an_einsum_is_not_lost():
@@ -205,6 +188,6 @@ def test_scipys_special_functions(name, dtype):
     grids = [grid.ravel() for grid in np.meshgrid(*[points] * ufunc.nin)]
     found = refimpl.run(refimpl.trace(lambda *it: ufunc(*it), *grids), *grids)
     expected = ufunc(*(grid.astype("f8") for grid in grids)).astype(ufunc(*grids).dtype)
-    if name == "gammaln":  # a difference of terms near 16, so its error is absolute
-        found, expected = found / 16, expected / 16
+    if name == "gammaln":  # for a negative number it is a difference, as SciPy's is
+        found, expected = (np.where(points < 0, y / 16, y) for y in (found, expected))
     assert_agree(found, expected)

@@ -274,7 +274,7 @@ def write_one_element_of_a_real_array(x):
 
 
 def write_through_an_uncertain_reshape(x):
-    y = x[:, None] * x[None].T.T
+    y = (x[:, None] * x).T * 2
     y.reshape(-1)[0] = 1
     return y
 

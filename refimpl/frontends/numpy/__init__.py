@@ -15,3 +15,6 @@ from refimpl.frontends.numpy import (  # noqa: F401 (each registers its function
     ufuncs,
     views,
 )
+from refimpl.frontends.numpy.rehearsal import rehearse_every_call
+
+rehearse_every_call()

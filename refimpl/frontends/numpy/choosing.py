@@ -1,21 +1,41 @@
 """Functions that compare, choose or place elements, written in NumPy itself."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from refimpl.errors import UnsupportedError
-from refimpl.frontends.numpy.promotion import is_weak, result_dtype
+from refimpl.frontends.numpy.numbers import Number
+from refimpl.frontends.numpy.promotion import (
+    is_weak,
+    require_all,
+    require_array,
+    require_cast,
+    result_dtype,
+    to_tensor,
+)
 from refimpl.frontends.numpy.recording import Recording
-from refimpl.frontends.numpy.tracer import FUNCTIONS, implements
-from refimpl.frontends.numpy.views import in_numpy, traced
+from refimpl.frontends.numpy.tracer import FUNCTIONS, Tracer, implements
+from refimpl.frontends.numpy.views import in_numpy, traced, writable_diagonal
 from refimpl.frontends.shared.shapes import normal_axis
 from refimpl.ir.op import require
 
 
-def checked_positions(positions: Any, is_valid: Any, size: Any) -> Any:
-    """Indices that are out of range wherever they are not valid: a graph's one way to raise."""
-    return np.where(is_valid, positions.astype(np.int64), size)
+def _python_bool(truth: Any) -> Any:
+    return (
+        Number(truth.recording, truth.tensor, frozenset())
+        if isinstance(truth, Tracer)
+        else bool(truth)
+    )
+
+
+def _checked_positions(positions: Any, size: Any) -> Any:
+    """For the functions in which a negative index does not count from the end."""
+    require(positions.dtype.kind in "biu", f"{positions.type} cannot be an index")
+    positions = positions.astype(np.int64)
+    require_all((positions >= 0) & (positions < size), "an index is out of range")
+    return positions
 
 
 @implements(np.isclose)
@@ -33,7 +53,7 @@ def isclose(
     return close | (np.isnan(x) & np.isnan(y)) if equal_nan else close
 
 
-FUNCTIONS[np.allclose] = lambda *args, **kwargs: isclose(*args, **kwargs).all()
+FUNCTIONS[np.allclose] = lambda *args, **kwargs: _python_bool(isclose(*args, **kwargs).all())
 in_numpy(np.isposinf)(lambda x: np.isinf(x) & (x > 0))
 in_numpy(np.isneginf)(lambda x: np.isinf(x) & (x < 0))
 
@@ -42,7 +62,8 @@ in_numpy(np.isneginf)(lambda x: np.isinf(x) & (x < 0))
 def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Any:
     if a1.shape != a2.shape:
         return False
-    return ((a1 == a2) | (np.isnan(a1) & np.isnan(a2)) if equal_nan else a1 == a2).all()
+    same = (a1 == a2) | (np.isnan(a1) & np.isnan(a2)) if equal_nan else a1 == a2
+    return _python_bool(same.all())
 
 
 @implements(np.select)
@@ -58,8 +79,7 @@ def select(recording: Recording, condlist: Any, choicelist: Any, default: Any = 
 def choose(a: Any, choices: Any) -> Any:
     xp, dtype = a.__array_namespace__(), result_dtype(*choices)
     index, *options = np.broadcast_arrays(a, *(xp.asarray(it, dtype) for it in choices))
-    require(a.dtype.kind in "biu", f"{a.type} cannot be an index")
-    index = checked_positions(index, index.astype(np.int64) >= 0, len(options))
+    index = _checked_positions(index, len(options))
     return np.take_along_axis(np.stack(options), index[None], 0)[0]
 
 
@@ -78,40 +98,52 @@ def _cycled(values: Any, count: Any) -> Any:
     return np.take(values, values.__array_namespace__().arange(count), mode="wrap")
 
 
-@in_numpy(np.put, arrays=3)
-def put(a: Any, ind: Any, v: Any) -> None:
+def _values_for(recording: Recording, destination: Any, values: Any) -> Any:
+    require_array(destination)
+    return traced(recording, Tracer.of(recording, to_tensor(recording, values, destination.dtype)))
+
+
+@implements(np.put)
+def put(recording: Recording, a: Any, ind: Any, v: Any) -> None:
+    values, positions = _values_for(recording, a, v), traced(recording, ind).flatten()
+    require(positions.dtype != bool, "a mask cannot be the indices")
     flat = a.flatten()
-    flat[ind.ravel()] = _cycled(v, ind.size)
+    flat[positions] = _cycled(values, positions.size)
     a[...] = flat.reshape(a.shape)
 
 
-@in_numpy(np.putmask, arrays=3)
-def putmask(a: Any, mask: Any, values: Any) -> None:
-    np.copyto(a, _cycled(values, a.size).reshape(a.shape), "unsafe", mask.reshape(a.shape))
+@implements(np.putmask)
+def putmask(recording: Recording, a: Any, mask: Any, values: Any) -> None:
+    if isinstance(values, np.ndarray):
+        require_cast(values.dtype, a.dtype, "safe")
+    cycled = _cycled(_values_for(recording, a, values), a.size).reshape(a.shape)
+    np.copyto(a, cycled, where=traced(recording, mask).astype(bool).reshape(a.shape))
 
 
-@in_numpy(np.fill_diagonal, arrays=2)
-def fill_diagonal(a: Any, val: Any) -> None:
+@implements(np.fill_diagonal)
+def fill_diagonal(recording: Recording, a: Any, val: Any) -> None:
+    values = _values_for(recording, a, val)
     if a.ndim != 2:
         raise UnsupportedError("only the diagonal of a matrix can be filled")
-    diagonal = np.diagonal(a)
-    diagonal[...] = _cycled(val, diagonal.size)
+    diagonal = writable_diagonal(a)
+    diagonal[...] = _cycled(values, diagonal.size)
 
 
 @in_numpy(np.unravel_index)
 def unravel_index(indices: Any, shape: Any) -> tuple[Any, ...]:
-    xp, rest, digits = indices.__array_namespace__(), indices, []
-    for size in shape[:0:-1]:
+    for size in shape:
+        require_all(size >= 0, "a size is negative")
+    rest, digits = _checked_positions(indices, math.prod(shape)), []
+    for size in shape[::-1]:
         rest, digit = divmod(rest, size)
-        digits.append(digit.astype(np.int64))
-    return xp.arange(shape[0])[checked_positions(rest, rest >= 0, shape[0])], *digits[::-1]
+        digits.append(digit)
+    # NumPy gives the columns of one table.
+    return tuple(np.moveaxis(np.stack(digits[::-1], -1), -1, 0))
 
 
 @implements(np.ravel_multi_index)
 def ravel_multi_index(recording: Recording, multi_index: Any, dims: Any) -> Any:
     flat = 0
     for index, size in zip(multi_index, dims, strict=True):
-        digit: Any = traced(recording, index)
-        digits = digit.__array_namespace__().arange(size)
-        flat = flat * size + digits[checked_positions(digit, digit >= 0, size)]
+        flat = flat * size + _checked_positions(traced(recording, index), size)
     return flat

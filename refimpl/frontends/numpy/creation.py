@@ -6,40 +6,52 @@ from typing import Any
 import numpy as np
 
 from refimpl import tensor
-from refimpl.frontends.numpy.memory import Cell, View
+from refimpl.errors import UnsupportedError
 from refimpl.frontends.numpy.promotion import (
     dtype_of,
     is_weak,
+    native_dtype,
+    new_array,
+    require_array,
     require_cast,
     result_dtype,
     store,
+    to_element,
     to_tensor,
 )
 from refimpl.frontends.numpy.recording import Recording
 from refimpl.frontends.numpy.sizes import Size, as_shape, as_size, present
 from refimpl.frontends.numpy.tracer import FUNCTIONS, Tracer, implements
-from refimpl.frontends.numpy.views import traced
+from refimpl.frontends.numpy.views import through, traced
 from refimpl.ir import dims
 from refimpl.ir.op import require
-from refimpl.ir.types import BOOL, FLOAT64, as_dtype, is_float
+from refimpl.ir.types import BOOL, FLOAT64
 from refimpl.ops.pointwise import Bitcast
 from refimpl.ops.sources import Iota
 from refimpl.tensor import Tensor, source
 
 
-def _array(recording: Recording, tensor: Tensor, like: Any = None) -> Tracer:
+def _array(recording: Recording, tensor: Tensor, *like: Any, device: Any = None) -> Tracer:
     """A new array, even if its rank is 0."""
-    row_major = not isinstance(like, Tracer) or like.view_of_memory.in_row_major_order
-    return Tracer(recording, View(Cell(tensor, row_major)))
+    _require_cpu(device)
+    return Tracer(recording, new_array(recording, tensor, *like).view_of_memory)
+
+
+def _require_cpu(device: Any) -> None:
+    require(device in (None, "cpu"), f"there is no device {device!r}")
 
 
 @implements(np.asarray, np.asanyarray)
 def asarray(
     recording: Recording, a: Any, dtype: Any = None, *, copy: Any = None, device: Any = None
 ) -> Tracer:
-    dtype = dtype_of(a) if dtype is None else as_dtype(dtype)
-    if isinstance(a, Tracer | np.ndarray) and dtype_of(a) == dtype and not copy:
+    _require_cpu(device)
+    if dtype is None:
+        dtype = a.dtype if isinstance(a, np.ndarray) else dtype_of(a)
+    dtype = native_dtype(dtype)
+    if isinstance(a, np.ndarray) and a.dtype == dtype and not copy:
         return traced(recording, a)
+    require(copy is None or copy, "it has to copy here, which copy=False forbids")
     return _array(recording, to_tensor(recording, a, dtype), a)
 
 
@@ -49,37 +61,34 @@ FUNCTIONS[np.copy] = lambda recording, a: asarray(recording, a, copy=True)
 
 @implements(np.ndarray.copy)
 def copy(recording: Recording, a: Tracer, order: str = "C") -> Tracer:
-    result = Tracer.of(recording, a.tensor) if a.is_scalar else _array(recording, a.tensor)
-    result.view_of_memory.cell.row_major = order == "C"
-    return result
-
-
-@implements(np.ndarray.flatten)
-def flatten(recording: Recording, a: Tracer, order: str = "C") -> Tracer:
-    return a.ravel(order).copy()
+    if order == "F":
+        return _array(recording, a.T.tensor).T
+    require(order in ("C", "A", "K", None), f"there is no order {order!r}")
+    return _array(recording, a.tensor, *([a] if order in ("A", "K") else []))
 
 
 @implements(np.astype)
 def astype(
     recording: Recording, x: Any, dtype: Any, *, copy: bool = True, device: Any = None
 ) -> Tracer:
-    result = asarray(recording, x, dtype, copy=copy)
-    return Tracer.of(recording, result.tensor) if getattr(x, "is_scalar", False) else result
+    return asarray(recording, x, native_dtype(dtype), copy=copy or None, device=device)
 
 
 @implements(np.ndarray.view)
-def view(recording: Recording, a: Tracer, dtype: Any = None) -> Tracer:
-    if dtype is None or as_dtype(dtype) == a.dtype:
-        return a
-    return Tracer(recording, a.view_of_memory.then(Bitcast(as_dtype(dtype))), a.is_scalar)
+def view(recording: Recording, a: Tracer, dtype: Any = ...) -> Tracer:
+    dtype = a.dtype if dtype is ... else dtype
+    if isinstance(dtype, type) and issubclass(dtype, np.ndarray):
+        raise UnsupportedError("a view as a class of array cannot be traced")
+    op = None if native_dtype(dtype) == a.dtype else Bitcast(native_dtype(dtype))
+    return Tracer(recording, a.view_of_memory.then(op), a.is_scalar)
 
 
 @implements(np.full)
 def full(
     recording: Recording, shape: Any, fill_value: Any, dtype: Any = None, *, device: Any = None
 ) -> Tracer:
-    value = to_tensor(recording, fill_value, None if dtype is None else as_dtype(dtype))
-    return _array(recording, value.broadcast_to(as_shape(shape)))
+    value = to_tensor(recording, fill_value, None if dtype is None else native_dtype(dtype))
+    return _array(recording, value.broadcast_to(as_shape(shape)), device=device)
 
 
 @implements(np.full_like)
@@ -93,14 +102,15 @@ def full_like(
     device: Any = None,
 ) -> Tracer:
     x = to_tensor(recording, a)
-    value = to_tensor(recording, fill_value, x.dtype if dtype is None else as_dtype(dtype))
-    return _array(recording, value.broadcast_to(x.shape if shape is None else as_shape(shape)), a)
+    value = to_tensor(recording, fill_value, x.dtype if dtype is None else native_dtype(dtype))
+    filled = value.broadcast_to(x.shape if shape is None else as_shape(shape))
+    return _array(recording, filled, a, device=device)
 
 
 def _filled(
     number: int, recording: Recording, shape: Any, dtype: Any = None, *, device: Any = None
 ) -> Tracer:
-    return full(recording, shape, number, FLOAT64 if dtype is None else dtype)
+    return full(recording, shape, number, FLOAT64 if dtype is None else dtype, device=device)
 
 
 def _filled_like(
@@ -112,7 +122,7 @@ def _filled_like(
     shape: Any = None,
     device: Any = None,
 ) -> Tracer:
-    return full_like(recording, a, number, dtype, shape=shape)
+    return full_like(recording, a, number, dtype, shape=shape, device=device)
 
 
 for _name, _number in {"zeros": 0, "ones": 1, "empty": 0}.items():
@@ -122,18 +132,22 @@ for _name, _number in {"zeros": 0, "ones": 1, "empty": 0}.items():
 
 @implements(np.arange)
 def arange(recording: Recording, *bounds: Any, dtype: Any = None, device: Any = None) -> Tracer:
+    _require_cpu(device)
     if not any(isinstance(bound, Size) for bound in bounds):
         return asarray(recording, np.arange(*bounds, dtype=dtype), copy=True)
+    require(len(bounds) <= 3, "give the dtype by name")
     start, stop, step = (
         (0, as_size(bounds[0]), 1) if len(bounds) == 1 else (*as_shape(bounds), 1)[:3]
     )
     distance, stride = (stop - start, step) if dims.never_negative(step) else (start - stop, -step)
     length = dims.maximum(distance + stride - 1, 0) // stride
     steps = source(recording.builder, Iota(length)) * step + start
-    return _array(recording, steps.astype(steps.dtype if dtype is None else as_dtype(dtype)))
+    return _array(recording, steps.astype(steps.dtype if dtype is None else native_dtype(dtype)))
 
 
-FUNCTIONS[np.imag] = partial(_filled_like, 0)
+@implements(np.imag)
+def imag(recording: Recording, val: Any) -> Tracer:
+    return through(full_like(recording, val, 0), None, read_only=True)
 
 
 @implements(np.linspace)
@@ -148,6 +162,7 @@ def linspace(
     axis: int = 0,
     device: Any = None,
 ) -> Any:
+    _require_cpu(device)
     wide = result_dtype(start, stop, 1.0)
     first, last = np.broadcast_arrays(*(asarray(recording, it, wide) for it in (start, stop)))
     count = as_size(num)
@@ -158,7 +173,7 @@ def linspace(
     points = np.moveaxis(np.where(positions == gaps, last, points), 0, axis)
     if dtype is None:
         return points
-    return (points if is_float(as_dtype(dtype)) else np.floor(points)).astype(dtype)
+    return (np.floor(points) if native_dtype(dtype).kind in "iu" else points).astype(dtype)
 
 
 @implements(np.logspace)
@@ -171,9 +186,10 @@ def logspace(
     base: Any = 10.0,
     dtype: Any = None,
 ) -> Any:
-    return asarray(
-        recording, np.power(base, linspace(recording, start, stop, num, endpoint)), dtype
-    )
+    if np.ndim(base):
+        raise UnsupportedError("only one base can be traced")
+    exponents = linspace(recording, start, stop, num, endpoint)
+    return asarray(recording, np.power(base, exponents), dtype)
 
 
 def _banded(
@@ -186,8 +202,14 @@ def _banded(
     *,
     device: Any = None,
 ) -> Any:
-    rows, columns = arange(recording, N), arange(recording, N if M is None else M)
-    return compare(columns - rows[:, None], k).astype(FLOAT64 if dtype is None else dtype)
+    # A negative size is an error in `eye`, and means 0 in `tri`.
+    positions = _positions if compare is np.equal else arange
+    rows, columns = positions(recording, N), positions(recording, N if M is None else M)
+    return astype(recording, compare(columns - rows[:, None], k), dtype, device=device)
+
+
+def _positions(recording: Recording, size: Any) -> Tracer:
+    return _array(recording, source(recording.builder, Iota(as_size(size))))
 
 
 FUNCTIONS |= {np.eye: partial(_banded, np.equal), np.tri: partial(_banded, np.less_equal)}
@@ -213,7 +235,8 @@ def meshgrid(recording: Recording, *xi: Any, sparse: bool = False, indexing: str
 
 @implements(np.indices)
 def indices(recording: Recording, dimensions: Any, dtype: Any = int) -> Any:
-    lines = (arange(recording, size, dtype=dtype) for size in dimensions)
+    require(native_dtype(dtype) != BOOL, "positions cannot be bools")
+    lines = (_positions(recording, size).astype(dtype) for size in dimensions)
     return np.stack(meshgrid(recording, *lines, indexing="ij"))
 
 
@@ -221,9 +244,17 @@ def indices(recording: Recording, dimensions: Any, dtype: Any = int) -> Any:
 def copyto(
     recording: Recording, dst: Any, src: Any, casting: str = "same_kind", where: Any = True
 ) -> None:
-    value = to_tensor(recording, src, dtype_of(dst) if is_weak(src) else None)
+    require_array(dst)
+    value = to_tensor(recording, src, dst.dtype if is_weak(src) else None)
     if where is not True:
         require_cast(value.dtype, dtype_of(dst), casting)
         old = to_tensor(recording, dst)
         value = tensor.where(to_tensor(recording, where, BOOL), value.astype(old.dtype), old)
     store(dst, value, casting)
+
+
+@implements(np.ndarray.fill)
+def fill(recording: Recording, a: Tracer, value: Any) -> None:
+    element = to_element(recording, value, a.dtype)
+    require(not element.rank, f"it needs one value, not {element.type}")
+    store(a, element)

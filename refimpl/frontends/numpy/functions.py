@@ -8,8 +8,21 @@ from typing import Any
 import numpy as np
 
 from refimpl import tensor
+from refimpl.errors import UnsupportedError
 from refimpl.frontends.numpy.indexing import take
-from refimpl.frontends.numpy.promotion import deliver, promoted, result_dtype, to_tensor
+from refimpl.frontends.numpy.promotion import (
+    deliver,
+    dtype_of,
+    is_weak,
+    native_dtype,
+    new_array,
+    promoted,
+    require_cast,
+    require_shape,
+    result_dtype,
+    store,
+    to_tensor,
+)
 from refimpl.frontends.numpy.recording import Recording
 from refimpl.frontends.numpy.sizes import as_shape, as_size, present
 from refimpl.frontends.numpy.tracer import FUNCTIONS, Tracer, implements
@@ -18,7 +31,7 @@ from refimpl.frontends.shared import shapes
 from refimpl.frontends.shared.shapes import normal_axes, normal_axis, take_slice
 from refimpl.ir import dims
 from refimpl.ir.op import require
-from refimpl.ir.types import BOOL, as_dtype, float_info, is_float
+from refimpl.ir.types import BOOL, float_info, is_float
 from refimpl.ops.pointwise import Rint
 from refimpl.tensor import Tensor
 
@@ -37,7 +50,7 @@ def where(recording: Recording, condition: Any, *arms: Any) -> Any:
     # NumPy has its own rule here for a Python int that does not fit the dtype.
     typed = (np.where(True, it, zero) if type(it) is int else it for it in (x, y))
     chosen = tensor.where(to_tensor(recording, condition, BOOL), *promoted(recording, *typed))
-    return traced(recording, Tracer.of(recording, chosen, condition, x, y))
+    return traced(recording, new_array(recording, chosen, condition, x, y))
 
 
 @implements(np.clip)
@@ -51,22 +64,29 @@ def clip(
     min: Any = None,
     max: Any = None,
 ) -> Any:
+    require((a_min is None or min is None) and (a_max is None or max is None), "a bound repeats")
+    a = traced(recording, a)  # a Python number is not weak here
     low, high = min if a_min is None else a_min, max if a_max is None else a_max
     dtype = result_dtype(*(it for it in (a, low, high) if it is not None))
     x = to_tensor(recording, a, dtype)
+    require(dtype != BOOL or low is not None or high is not None, "a mask needs a bound")
     for bound, limit, side in (low, tensor.maximum, "min"), (high, tensor.minimum, "max"):
         if type(bound) is int and dtype.kind in "iu":  # a bound past the dtype's own never binds
             edge = getattr(np.iinfo(dtype), side)
             bound = edge if (bound < edge if side == "min" else bound > edge) else bound
         if bound is not None:
             x = limit(x, to_tensor(recording, bound, dtype))
-    return deliver(recording, x, out, a)
+    return new_array(recording, x, a, low, high) if out is None else store(out, x)
 
 
 @implements(np.round, np.around)
 def round_(recording: Recording, a: Any, decimals: int = 0, out: Any = None) -> Any:
     x, scale = to_tensor(recording, a), 10.0 ** abs(operator.index(decimals))
-    if decimals < 0:
+    if x.dtype == BOOL and not decimals:
+        x = x.astype(np.dtype("float16"))
+    elif out is not None and decimals and dtype_of(out) != x.dtype:
+        raise UnsupportedError("it would compute in the dtype of `out`")
+    elif decimals < 0:
         wide = x if is_float(x.dtype) else x.astype(np.dtype("float64"))
         x = ((wide / scale).then(Rint()) * scale).astype(x.dtype)
     elif is_float(x.dtype):
@@ -85,16 +105,21 @@ def nan_to_num(
         for infinity, given, default in (np.inf, posinf, largest), (-np.inf, neginf, -largest):
             value = to_tensor(recording, default if given is None else given, old.dtype)
             result = tensor.where(old.equals(infinity), value, result)
-    return Tracer.of(recording, result, x)
+        require_shape(recording, result.shape, old.shape, "the replacements")
+    return new_array(recording, result, x)
 
 
 @implements(np.concatenate)
 def concatenate(
     recording: Recording, arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None
 ) -> Any:
-    pieces = [
-        x if dtype is None else x.astype(as_dtype(dtype)) for x in _as_arrays(recording, arrays)
-    ]
+    arrays = list(arrays)
+    if dtype is None:
+        dtype = result_dtype(*arrays) if out is None else dtype_of(out)
+    for piece in arrays:
+        if not is_weak(piece):
+            require_cast(dtype_of(piece), native_dtype(dtype), "same_kind")
+    pieces = [to_tensor(recording, piece, native_dtype(dtype)) for piece in arrays]
     if axis is None:
         pieces, axis = [x.reshape([x.type.size]) for x in pieces], 0
     return deliver(recording, shapes.concatenate(pieces, axis), out, *arrays)
@@ -125,7 +150,7 @@ def dstack(recording: Recording, tup: Any) -> Any:
 
 @implements(np.append)
 def append(recording: Recording, arr: Any, values: Any, axis: Any = None) -> Any:
-    return concatenate(recording, [arr, values], axis)
+    return concatenate(recording, [traced(recording, arr), traced(recording, values)], axis)
 
 
 @implements(np.column_stack)
@@ -138,7 +163,8 @@ def column_stack(recording: Recording, tup: Any) -> Any:
 def tile(recording: Recording, A: Any, reps: Any) -> Tracer:
     x, counts = to_tensor(recording, A), as_shape(reps)
     x = x.reshape((1,) * (len(counts) - x.rank) + x.shape)
-    return Tracer.of(recording, shapes.tile(x, (1,) * (x.rank - len(counts)) + counts))
+    tiled = shapes.tile(x, (1,) * (x.rank - len(counts)) + counts)
+    return new_array(recording, tiled, *([A] if set(counts) <= {1} else []))
 
 
 @implements(np.repeat)
@@ -163,12 +189,13 @@ def roll(recording: Recording, a: Any, shift: Any, axis: Any = None) -> Tracer:
     whole = to_tensor(recording, a)
     x = whole.reshape([whole.type.size]) if axis is None else whole
     shifts, axes = as_shape(shift), as_shape(0 if axis is None else axis)
+    require(x.rank, f"{x.type} has no axis")
     for which, place in np.broadcast(range(len(shifts)), range(len(axes))):
         at = normal_axis(axes[place], x.rank)
         cut = dims.modulo(-shifts[which], x.shape[at])
         x = shapes.concatenate([take_slice(x, at, cut, None), take_slice(x, at, 0, cut)], at)
         x = x.reshape(x.shape if axis is None else whole.shape)
-    return Tracer.of(recording, x.reshape(whole.shape), a)
+    return new_array(recording, x.reshape(whole.shape), a)
 
 
 @implements(np.diff)
@@ -192,11 +219,12 @@ def diff(
     for _ in range(n):
         later, earlier = take_slice(x, axis, 1, None), take_slice(x, axis, None, -1)
         x = later ^ earlier if x.dtype == BOOL else later - earlier
-    return Tracer.of(recording, x, a)
+    return new_array(recording, x, a, prepend, append)
 
 
 @in_numpy(np.fft.fftshift)
 def fftshift(x: Any, axes: Any = None, sign: int = 1) -> Any:
+    require(x.ndim and normal_axes(axes, x.ndim), "it needs an axis")
     for axis in normal_axes(axes, x.ndim):
         x = np.roll(x, sign * (x.shape[axis] // 2), axis)
     return x
@@ -208,7 +236,7 @@ FUNCTIONS[np.fft.ifftshift] = partial(FUNCTIONS[np.fft.fftshift], sign=-1)
 def _triangle(lower: bool, recording: Recording, m: Any, k: Any = 0) -> Tracer:
     x = to_tensor(recording, m)
     offsets = shapes.diagonal_offsets(x)
-    return Tracer.of(
+    return new_array(
         recording, tensor.where(offsets <= as_size(k) if lower else offsets >= as_size(k), x, 0), m
     )
 

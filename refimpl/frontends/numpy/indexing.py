@@ -10,18 +10,31 @@ from typing import Any
 
 import numpy as np
 
-from refimpl.errors import BadIndexError, TraceError, UnsupportedError
+from refimpl.errors import BadIndexError, UnsupportedError
 from refimpl.frontends.numpy.control import scan
 from refimpl.frontends.numpy.memory import Pick
-from refimpl.frontends.numpy.promotion import deliver, dtype_of, store, to_tensor
+from refimpl.frontends.numpy.promotion import (
+    deliver,
+    dtype_of,
+    in_any_order,
+    native_dtype,
+    new_array,
+    require_array,
+    require_cast,
+    store,
+    to_element,
+    to_tensor,
+)
 from refimpl.frontends.numpy.recording import Recording
 from refimpl.frontends.numpy.sizes import Size, as_size
 from refimpl.frontends.numpy.tracer import Tracer, implements
 from refimpl.frontends.numpy.views import reshaped, through, traced
 from refimpl.frontends.shared import shapes
+from refimpl.frontends.shared.assertions import assert_all
+from refimpl.ir import dims
 from refimpl.ir.dims import Dim
 from refimpl.ir.op import Check, require
-from refimpl.ir.types import BOOL, INT64, Shape, kind_of
+from refimpl.ir.types import BOOL, INT64, DType, Shape, is_float, kind_of
 from refimpl.ops.indexed import Gather, Scatter
 from refimpl.ops.movement import Slice, Transpose
 from refimpl.ops.pointwise import Rem
@@ -41,29 +54,45 @@ class _Selection:
 
     @property
     def shape(self) -> Shape:
+        if not self.indices:
+            return self.view.type.shape
         return Gather(self.axis).infer(self.view.type, *(it.type for it in self.indices)).shape
 
 
 @implements(operator.getitem)
 def get_item(recording: Recording, a: Tracer, key: Any) -> Tracer:
+    if not isinstance(a, Tracer):
+        native_dtype(np.asarray(a).dtype)
     selection = _select(recording, traced(recording, a), key)
-    x = selection.view.tensor
+    x, items = selection.view.tensor, key if isinstance(key, tuple) else [key]
     if selection.indices:
-        result = Tracer.of(recording, x.then(Gather(selection.axis), *selection.indices))
-        result.view_of_memory.cell.row_major = (
-            selection.axis == 0 and a.view_of_memory.in_row_major_order
-        )
-        return result
-    has_ellipsis = any(item is Ellipsis for item in (key if isinstance(key, tuple) else [key]))
+        result = x.then(Gather(selection.axis), *selection.indices)
+        if selection.axis:
+            return in_any_order(recording, result)
+        is_mask = (isinstance(item, np.ndarray) and item.dtype == BOOL for item in items)
+        made_from = [item for item, skip in zip(items, is_mask, strict=True) if not skip]
+        copy = new_array(recording, result, selection.view, *made_from)
+        return traced(recording, copy) if any(item is Ellipsis for item in items) else copy
+    has_ellipsis = any(item is Ellipsis for item in items)
     return selection.view if x.rank or has_ellipsis else Tracer.of(recording, x)
 
 
 @implements(operator.setitem)
 def set_item(recording: Recording, a: Tracer, key: Any, value: Any) -> None:
-    new = to_tensor(recording, value, a.dtype)
-    is_mask = isinstance(key, Tracer) and key.type.dtype == BOOL
+    require_array(a)
+    is_mask = isinstance(key, Tracer) and isinstance(key, np.ndarray) and key.dtype == BOOL
+    items = key if isinstance(key, tuple) else [key]
+    # Only basic indexing checks that a NumPy scalar fits.
+    is_advanced = any(_is_array(item) and np.ndim(item) for item in items)
+    new = (to_tensor if is_advanced else to_element)(recording, value, a.dtype)
+    if is_advanced and len(items) == 1 and _picks(key := items[0]) and dtype_of(key) == BOOL:
+        require(np.ndim(key) < a.ndim or new.rank <= 1, "a whole mask takes one value, or a vector")
     # One value, or one row, can be written without counting the mask.
-    if is_mask and _trimmed(new, a.ndim - key.ndim).rank <= a.ndim - key.ndim:
+    if (
+        is_mask
+        and key.ndim <= a.ndim
+        and _trimmed(new, a.ndim - key.ndim).rank <= a.ndim - key.ndim
+    ):
         mask, row = key.tensor, a.type.shape[key.ndim :]
         for own, size in zip(mask.shape, a.type.shape, strict=False):
             recording.builder.emit_many(Check(own, "==", size, "the mask does not fit the array"))
@@ -72,9 +101,11 @@ def set_item(recording: Recording, a: Tracer, key: Any, value: Any) -> None:
         )
         store(a, where(mask, _trimmed(new, len(row)), a.tensor))
         return
-    if a.is_scalar:
-        raise TraceError("a scalar cannot be written to")
     selection = _select(recording, a, key)
+    if not (selection.shape or any(item is Ellipsis for item in items)):
+        require(not new.rank, f"one element cannot be set to {new.type}")
+    elif isinstance(value, list | tuple) and not selection.indices:
+        require(new.rank <= len(selection.shape), "the lists are nested too deep")
     if selection.indices:
         updates = _trimmed(new, len(selection.shape)).broadcast_to(selection.shape)
         new = selection.view.tensor.then(
@@ -85,30 +116,61 @@ def set_item(recording: Recording, a: Tracer, key: Any, value: Any) -> None:
 
 @implements((np.ufunc, "at"))
 def combine_at(recording: Recording, ufunc: np.ufunc, a: Any, key: Any, *values: Any) -> None:
-    selection = _select(recording, traced(recording, a), key)
+    require_array(a)
+    require(ufunc.nout == 1 and not ufunc.signature, "it needs an elementwise ufunc of one result")
+    selection = _select(recording, a, key)
     view, indices = selection.view, selection.indices
     operands = [traced(recording, value) for value in values]
     if not indices:
         store(view, ufunc(view, *operands).tensor, "unsafe")
         return
-    updates = [it.tensor.broadcast_to(selection.shape) for it in operands]
-    wide = np.result_type(view.dtype, *(it.dtype for it in updates))
-    if ufunc in _SCATTERS and kind_of(wide) == kind_of(view.dtype) != "b":
-        update = -updates[0].astype(wide) if ufunc is np.subtract else updates[0].astype(wide)
+    updates = [operand.tensor.broadcast_to(selection.shape) for operand in operands]
+    if ufunc in _SCATTERS and _can_cast_first(ufunc, values[0], view.dtype):
+        update = updates[0].astype(view.dtype)
         scatter = Scatter(selection.axis, _SCATTERS[ufunc])
-        store(view, view.tensor.astype(wide).then(scatter, update, *indices), "unsafe")
+        update = -update if ufunc is np.subtract else update
+        store(view, view.tensor.then(scatter, update, *indices))
         return
-
-    def step(flat: Any, row: Any) -> tuple[Any, None]:
-        """With no scatter to do it, each result is cast and written before the next is read."""
-        flat = flat.copy()
-        flat[row[0]] = ufunc(flat[row[0]], *row[1:])
-        return flat, None
-
     positions = source(recording.builder, Iota(view.type.size)).reshape(view.type.shape)
     chosen = positions.then(Gather(selection.axis), *indices)
-    rows = [Tracer.of(recording, it.reshape([it.type.size])) for it in (chosen, *updates)]
-    store(view, scan(step, view.flatten(), rows)[0].tensor.reshape(view.type.shape))
+    rows = [Tracer.of(recording, row.reshape([row.type.size])) for row in (chosen, *updates)]
+    view[...] = _combined_in_turn(ufunc, view.flatten(), *rows).reshape(view.shape)
+
+
+def _combined_in_turn(ufunc: np.ufunc, flat: Any, positions: Any, *updates: Any) -> Any:
+    """`ufunc.at` where no scatter does it: each result is cast before the next update reads it.
+
+    A stable sort puts the updates of an element side by side, so the loop carries only one number.
+    """
+    order = np.argsort(positions, stable=True)
+    positions = positions[order]
+    is_first = np.diff(positions, prepend=-1) != 0
+
+    def step(previous: Any, row: Any) -> tuple[Any, Any]:
+        starts, old, *operands = row
+        new = ufunc(np.where(starts, old, previous), *operands).astype(flat.dtype)
+        return new, new
+
+    rows = [is_first, flat[positions], *(update[order] for update in updates)]
+    flat[positions] = scan(step, flat.dtype.type(0), rows)[1]  # the last write to each one wins
+    return flat
+
+
+def _can_cast_first(ufunc: np.ufunc, values: Any, dtype: DType) -> bool:
+    """NumPy computes each update in a dtype that holds both operands, and then casts the result.
+
+    This says whether it comes to the same to cast the values, and compute in `dtype`.
+    """
+    wide = np.result_type(dtype, dtype_of(values))
+    if wide == dtype or kind_of(wide) != kind_of(dtype):
+        return wide == dtype != BOOL
+    if (ufunc in (np.maximum, np.minimum)) == is_float(dtype):
+        return True  # rounding keeps order, and wrapping keeps sums and products
+    # A wider float has over twice the digits, so rounding its sum or product again does no harm.
+    if isinstance(values, Tracer | list | tuple):
+        return False
+    with np.errstate(over="ignore"):
+        return np.array_equal(np.asarray(values).astype(dtype), np.asarray(values))
 
 
 def _trimmed(value: Tensor, rank: int) -> Tensor:
@@ -125,6 +187,15 @@ def _select(recording: Recording, a: Tracer, key: Any) -> _Selection:
             view = through(view, Pick(axis, (position,)))
         return _Selection(view, [])
     indices = broadcast(*arrays.values())
+    if 0 in indices[0].shape:  # NumPy still checks an index that is one number
+        for axis, position in arrays.items():
+            if not position.rank:
+                size = view.type.shape[axis]
+                assert_all(
+                    (position >= -size) & (position < size),
+                    "an index is out of range",
+                    "IndexError",
+                )
     places = [at for at, item in enumerate(items) if _picks(item)]
     if places[-1] - places[0] + 1 == len(places):
         return _Selection(view, indices, min(arrays))
@@ -154,7 +225,9 @@ def _view_and_arrays(
             continue
         elif is_advanced or _is_unknown(item):
             arrays[len(kept)] = _index_tensor(recording, item)
-            kept.append(next(axes))
+            kept.append(axis := next(axes))
+            if not (_is_array(item) or _is_unknown(item)):
+                _checked_position(recording, as_size(item), a.type.shape[axis])
         else:
             axis = next(axes)
             fixed[axis] = _checked_position(recording, as_size(item), a.type.shape[axis])
@@ -214,9 +287,8 @@ def _is_unknown(item: Any) -> bool:
 
 def _index_tensor(recording: Recording, item: Any) -> Tensor:
     indices = to_tensor(recording, item)
-    require(
-        indices.dtype.kind in "iu" or indices.type.size == 0, f"{indices.type} cannot be an index"
-    )
+    is_empty_list = indices.type.size == 0 and not isinstance(item, np.ndarray)
+    require(indices.dtype.kind in "iu" or is_empty_list, f"{indices.type} cannot be an index")
     if indices.dtype == np.uint64:  # or the largest would wrap, and count from the end
         indices = minimum(indices, 2**63 - 1)
     return indices.astype(INT64)
@@ -245,18 +317,24 @@ def take(
     )
     positions, size = _index_tensor(recording, indices), x.shape[axis]
     require(mode in ("raise", "clip", "wrap"), f"there is no mode {mode!r}")
+    if mode != "raise":
+        x.builder.emit_many(
+            Check(dims.minimum(positions.type.size, 1), "<=", size, "the axis is empty")
+        )
     if mode == "clip":
         positions = minimum(maximum(positions, 0), size - 1)
     elif mode == "wrap":
         positions = apply(Rem(), positions, size)  # what is left negative counts from the end
+    if out is not None:  # NumPy reads `out` as well
+        require_cast(dtype_of(out), x.dtype, "safe")
     return deliver(recording, x.then(Gather(axis), positions), out)
 
 
 @implements(np.take_along_axis)
 def take_along_axis(recording: Recording, arr: Any, indices: Any, axis: Any = -1) -> Tracer:
     if axis is None:
+        require(np.ndim(indices) == 1, "with no axis, the indices must be a vector")
         return take(recording, arr, indices)
     x, positions = to_tensor(recording, arr), _index_tensor(recording, indices)
-    return Tracer.of(
-        recording, shapes.take_along_axis(x, positions, shapes.normal_axis(axis, x.rank))
-    )
+    taken = shapes.take_along_axis(x, positions, shapes.normal_axis(axis, x.rank))
+    return new_array(recording, taken, indices)

@@ -15,7 +15,7 @@ from refimpl.errors import TraceError
 from refimpl.ir.dims import Expr, Symbol, substitute
 from refimpl.ir.types import Array, Shape
 from refimpl.ops.indexed import Gather, Scatter, UpdateSlice
-from refimpl.ops.movement import Movement, Reshape, Slice, Transpose, concrete
+from refimpl.ops.movement import Broadcast, Movement, Reshape, Slice, Transpose, Window, concrete
 from refimpl.ops.pointwise import Bitcast
 from refimpl.tensor import Tensor
 
@@ -78,6 +78,7 @@ class View:
     cell: Cell
     parent: View | None = None
     op: Movement | Bitcast | Pick | None = None
+    is_read_only: bool = False
     #: The contents of the cell when this view was last read, and what it read.
     _cached: tuple[Tensor, Tensor] | None = None
 
@@ -99,6 +100,8 @@ class View:
         return tensor.then(self.op) if self.op else tensor
 
     def write(self, new: Tensor) -> None:
+        if self.is_read_only:
+            raise TraceError("the destination is a read-only view")
         view = self
         while view.parent:
             old = view.parent.read()
@@ -109,19 +112,16 @@ class View:
                     new = new.transpose(np.argsort(order).tolist())
                 case Slice(starts, steps, sizes) if sizes != old.shape or set(steps) - {1}:
                     new = old.then(UpdateSlice(starts, steps), new)
-                case Slice():
-                    pass
                 case Pick(axis, positions):
                     new = old.then(Scatter(axis, "set"), new, *positions)
                 case Bitcast():
                     new = new.then(Bitcast(old.dtype))
-                case _:
-                    raise TraceError("the destination is a read-only view")
             view = view.parent
         self.cell.write(new)
 
-    def then(self, op: Movement | Bitcast | Pick) -> View:
-        return View(self.cell, self, op)
+    def then(self, op: Movement | Bitcast | Pick | None, read_only: bool = False) -> View:
+        read_only = read_only or self.is_read_only or isinstance(op, Broadcast | Window)
+        return View(self.cell, self, op, read_only)
 
     def reshaped(self, shape: Shape) -> View:
         """A view if NumPy would give one, and otherwise a copy."""
@@ -130,7 +130,7 @@ class View:
             return self.then(Reshape(shape))
         copy = Cell(old.reshape(shape))
         try:
-            if self.cell.row_major and not self._strides_depend_on_sizes:
+            if self._has_known_strides:
                 layout = self._layout()
                 if layout.size == np.prod(wanted := _typical(shape)):
                     np.reshape(layout, wanted, copy=False)
@@ -139,27 +139,51 @@ class View:
             return View(copy)
         return self.twin(copy.contents)
 
-    def twin(self, contents: Tensor) -> View:
+    def raveled(self) -> View:
+        """Unlike a reshape, NumPy's `ravel` copies whatever has gaps."""
+        old = self.read()
+        shape = (old.type.size,)
+        if self.is_contiguous:
+            return self.then(Reshape(shape))
+        if self._has_known_strides:
+            return View(Cell(old.reshape(shape)))
+        return self.twin(old.reshape(shape), row_major=True)
+
+    def twin(self, contents: Tensor, row_major: bool = False) -> View:
         """An array that may share this one's memory. A write to one makes the other unreadable."""
-        copy = Cell(contents, row_major=False)
+        copy = Cell(contents, row_major)
         copy.twins = self.cell.twins = self.cell.twins or [self.cell]
         copy.twins.append(copy)
-        return View(copy)
+        return View(copy, is_read_only=self.is_read_only)
 
     @property
     def in_row_major_order(self) -> bool:
-        """Whether NumPy would lay out an elementwise result of this view in row-major order."""
-        return self.cell.row_major and not any(isinstance(it.op, Transpose) for it in self._path())
+        """Whether NumPy would lay out a copy of this view, or an elementwise result of it, in
+        row-major order."""
+        in_order, shape = self.cell.row_major, self.cell.contents.shape
+        for view in self._path():
+            if isinstance(view.op, Transpose):
+                order = [axis for axis in view.op.order if shape[axis] != 1]
+                in_order = in_order and order == sorted(order)
+            in_order = in_order and not isinstance(view.op, Broadcast | Window)
+            shape = view._shape
+        return in_order or has_one_order(shape)
 
     @property
-    def _strides_depend_on_sizes(self) -> bool:
+    def _shape(self) -> Shape:
+        return (self._cached[1] if self._cached else self.read()).shape
+
+    @property
+    def is_contiguous(self) -> bool:
+        """Whether NumPy's array is sure to be C-contiguous."""
+        return self._has_known_strides and self._layout().flags.c_contiguous
+
+    @property
+    def _has_known_strides(self) -> bool:
         """A slice may leave gaps, and a transpose may matter, for some sizes and not for others."""
         is_symbolic = any(isinstance(size, Expr) for size in self.cell.contents.shape)
-        return is_symbolic and not all(isinstance(it.op, Reshape | None) for it in self._path())
-
-    @property
-    def is_dense(self) -> bool:
-        return self._layout().flags.c_contiguous
+        is_whole = all(isinstance(view.op, Reshape | Bitcast | None) for view in self._path())
+        return self.cell.row_major and (is_whole or not is_symbolic)
 
     def _layout(self) -> Array:
         """An array with this view's strides, over memory that does not exist and is never read."""
@@ -196,6 +220,11 @@ class _TypicalSizes(dict[Symbol, int]):
 
 def _typical(shape: Shape) -> tuple[int, ...]:
     return tuple(substitute(dim, _TypicalSizes()) for dim in shape)
+
+
+def has_one_order(shape: Shape) -> bool:
+    """Whether every order of the axes is the same order of the elements."""
+    return len(_without_ones(shape)) <= 1
 
 
 def _without_ones(shape: Shape) -> Shape:

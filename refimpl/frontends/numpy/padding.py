@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from refimpl.errors import UnsupportedError
-from refimpl.frontends.numpy.promotion import to_tensor
+from refimpl.frontends.numpy.promotion import new_array, to_element, to_tensor
 from refimpl.frontends.numpy.recording import Recording
 from refimpl.frontends.numpy.sizes import as_size, present
 from refimpl.frontends.numpy.tracer import Tracer, implements
@@ -13,10 +13,17 @@ from refimpl.frontends.numpy.views import moveaxis, traced
 from refimpl.frontends.shared.padding import extended
 from refimpl.ir.dims import Dim
 from refimpl.ir.op import Check, require
+from refimpl.ir.types import DType
 from refimpl.ops.movement import Pad
+from refimpl.tensor import Tensor
 
 _STATISTICS: dict[str, Any] = {"maximum": np.max, "minimum": np.min}
 _STATISTICS |= {"mean": np.mean, "median": np.median}
+#: The one option that each mode takes.
+_OPTIONS = {"constant": "constant_values", "linear_ramp": "end_values"}
+_OPTIONS |= dict.fromkeys(_STATISTICS, "stat_length")
+_OPTIONS |= dict.fromkeys(["reflect", "symmetric"], "reflect_type")
+_DEFAULTS = {"stat_length": None, "reflect_type": "even"}
 
 
 @implements(np.pad)
@@ -25,36 +32,43 @@ def pad(
     array: Any,
     pad_width: Any,
     mode: str = "constant",
-    *,
-    constant_values: Any = 0,
-    end_values: Any = 0,
-    stat_length: Any = None,
-    reflect_type: str = "even",
+    **options: Any,
 ) -> Tracer:
+    name = _OPTIONS.get(mode, "")
+    for given in options.keys() - {name}:
+        raise UnsupportedError(f"mode {mode!r} takes no {given}")
+    option = options.get(name, _DEFAULTS.get(name, 0))
     x = to_tensor(recording, array)
+    require(x.rank, f"{x.type} has no axis to pad")
     widths = [(as_size(before), as_size(after)) for before, after in _pairs(pad_width, x.rank)]
-    if mode in ("constant", "empty") and not np.iterable(constant_values):
+    if mode in ("constant", "empty") and not np.iterable(option):
         before, after = (tuple(pair[side] for pair in widths) for side in (0, 1))
-        fill = to_tensor(recording, constant_values, x.dtype)
-        return Tracer.of(recording, x.then(Pad(before, after), fill), array)
-    option = {"constant": constant_values, "linear_ramp": end_values}.get(mode, stat_length)
-    for axis, (width, options) in enumerate(zip(widths, _pairs(option, x.rank), strict=True)):
+        fill = _constant(recording, option, x.dtype)
+        return new_array(recording, x.then(Pad(before, after), fill), array)
+    pairs = _pairs(0 if name == "reflect_type" else option, x.rank)
+    for axis, (width, sides) in enumerate(zip(widths, pairs, strict=True)):
         for it in width:
             x.builder.emit_many(Check(0, "<=", it, "a width is negative"))
         if width == (0, 0):
             continue
-        if mode in ("edge", "reflect", "symmetric", "wrap") and reflect_type == "even":
+        if mode != "constant":
+            x.builder.emit_many(Check(1, "<=", x.shape[axis], "an empty axis cannot be extended"))
+        if mode in ("edge", "wrap") or (name == "reflect_type" and option == "even"):
             x = extended(x, mode, axis, *width)
         elif mode in ("constant", "linear_ramp", *_STATISTICS):
             rows = moveaxis(recording, Tracer.of(recording, x), axis, 0)
-            first = _border(recording, mode, rows, width[0], options[0])
-            last = _border(recording, mode, rows[::-1], width[1], options[1])[::-1]
+            first = _border(recording, mode, rows, width[0], sides[0])
+            last = _border(recording, mode, rows[::-1], width[1], sides[1])[::-1]
             x = to_tensor(recording, np.moveaxis(np.concatenate([first, rows, last]), 0, axis))
         else:
-            raise UnsupportedError(
-                f"mode {mode!r}, with {reflect_type} reflection, cannot be traced"
-            )
-    return Tracer.of(recording, x, array)
+            raise UnsupportedError(f"mode {mode!r} cannot be traced, with these options")
+    return new_array(recording, x, array)
+
+
+def _constant(recording: Recording, value: Any, dtype: DType) -> Tensor:
+    """NumPy makes a scalar of it, and assigns that."""
+    scalar = traced(recording, value)[()] if isinstance(value, Tracer) else np.asarray(value)[()]
+    return to_element(recording, scalar, dtype)
 
 
 def _pairs(option: Any, rank: int) -> list[list[Any]]:
@@ -73,7 +87,11 @@ def _border(recording: Recording, mode: str, rows: Any, width: Dim, option: Any)
     count = present(recording, width)
     if mode == "linear_ramp":
         return np.linspace(option, rows[0], count, endpoint=False, dtype=rows.dtype)
-    value = option if mode == "constant" else _STATISTICS[mode](rows[:option], 0)
+    if mode == "constant":
+        value: Any = Tracer.of(recording, _constant(recording, option, rows.dtype))
+    else:
+        require(option is None or option >= 0, "stat_length is negative")
+        value = _STATISTICS[mode](rows[:option], 0)
     if mode in _STATISTICS and rows.dtype.kind in "iu":
         value = np.round(value)
     return np.broadcast_to(traced(recording, value).astype(rows.dtype), (count, *rows.shape[1:]))

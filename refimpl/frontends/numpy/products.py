@@ -7,16 +7,24 @@ from typing import Any
 import numpy as np
 
 from refimpl.errors import UnsupportedError
-from refimpl.frontends.numpy.promotion import deliver, promoted
+from refimpl.frontends.numpy.promotion import (
+    deliver,
+    in_any_order,
+    native_dtype,
+    promoted,
+    require_array,
+    result_dtype,
+    to_tensor,
+)
 from refimpl.frontends.numpy.recording import Recording
 from refimpl.frontends.numpy.tracer import FUNCTIONS, Tracer, implements
-from refimpl.frontends.numpy.views import at_least, in_numpy, traced
+from refimpl.frontends.numpy.views import at_least, in_numpy, traced, writable_diagonal
 from refimpl.frontends.shared import shapes
 from refimpl.frontends.shared.einsum import einsum as contract
 from refimpl.frontends.shared.shapes import normal_axes
 from refimpl.ir.dims import product
 from refimpl.ir.op import Check, require
-from refimpl.ir.types import BOOL, INT64, as_dtype, is_float
+from refimpl.ir.types import BOOL, INT64, is_float
 
 
 @implements(np.einsum)
@@ -31,18 +39,19 @@ def einsum(
     if not isinstance(subscripts, str):
         raise UnsupportedError("the subscripts must be one string")
     arrays = [traced(recording, it) for it in operands]
-    tensors = promoted(recording, *arrays)
-    dtype = tensors[0].dtype if dtype is None else as_dtype(dtype)
+    if dtype is None:
+        dtype = result_dtype(*arrays, *([] if out is None else [out]))
+    dtype = native_dtype(dtype)
     wide = INT64 if dtype == BOOL else dtype
-    result = contract(subscripts, *(it.astype(wide) for it in tensors)).astype(dtype)
+    tensors = (to_tensor(recording, array, dtype).astype(wide) for array in arrays)
+    result = contract(subscripts, *tensors).astype(dtype)
+    if optimize and not result.rank and len(arrays) > 1:
+        raise UnsupportedError("with `optimize`, the sizes decide whether the result is a scalar")
     given, arrow, kept = subscripts.replace(".", "").replace(" ", "").partition("->")
     sums = not set(given) <= set(kept) if arrow else len(set(given)) < len(given)
     if len(arrays) == 1 and not sums and out is None:
         return Tracer(recording, arrays[0].view_of_memory.twin(result))
-    delivered = deliver(recording, result, out)
-    if out is None:  # NumPy chooses the layout by its operands and its order of work
-        delivered.view_of_memory.cell.row_major = result.rank < 2
-    return delivered
+    return in_any_order(recording, result) if out is None else deliver(recording, result, out)
 
 
 @implements(np.tensordot, np.linalg.tensordot)
@@ -59,24 +68,46 @@ def tensordot(recording: Recording, a: Any, b: Any, axes: Any = 2) -> Any:
     height, width = [x.shape[at] for at in rows], [y.shape[at] for at in columns]
     x = x.transpose([*rows, *left]).reshape([product(height), product(summed[0])])
     y = y.transpose([*right, *columns]).reshape([product(summed[1]), product(width)])
-    return Tracer.of(recording, shapes.matmul(x, y).reshape(height + width))
+    return traced(recording, Tracer.of(recording, shapes.matmul(x, y).reshape(height + width)))
 
 
 @in_numpy(np.dot, arrays=2)
 def dot(a: Any, b: Any, out: Any = None) -> Any:
     result: Any = np.tensordot(a, b, (-1, max(b.ndim - 2, 0))) if a.ndim and b.ndim else a * b
-    return deliver(a.recording, result.tensor, out)
+    if out is not None:
+        require_array(out)
+        if out.dtype != result.dtype or not out.view_of_memory.is_contiguous:
+            raise UnsupportedError("`out` must be contiguous, and of the result's dtype")
+    return deliver(a.recording, result.tensor, out, result)
 
 
 @in_numpy(np.inner, arrays=2)
 def inner(a: Any, b: Any) -> Any:
-    return np.tensordot(a, b, (-1, -1)) if a.ndim and b.ndim else a * b
+    return dot(a, b.mT if a.ndim and b.ndim > 1 else b)
 
 
-in_numpy(np.outer, np.linalg.outer, arrays=2)(lambda a, b: a.ravel()[:, None] * b.ravel())
+@in_numpy(np.outer, arrays=2)
+def outer(a: Any, b: Any) -> Any:
+    return a.ravel()[:, None] * b.ravel()
+
+
+@in_numpy(np.linalg.outer, arrays=2)
+def outer_of_vectors(x1: Any, x2: Any) -> Any:
+    require(x1.ndim == x2.ndim == 1, "it needs two vectors")
+    return outer(x1, x2)
+
+
 in_numpy(np.vdot, arrays=2)(lambda a, b: a.ravel() @ b.ravel())
 in_numpy(np.linalg.matmul, arrays=2)(operator.matmul)
-FUNCTIONS[np.linalg.multi_dot] = lambda recording, arrays: reduce(np.dot, arrays)
+
+
+@implements(np.linalg.multi_dot)
+def multi_dot(recording: Recording, arrays: Any) -> Any:
+    arrays = [traced(recording, array) for array in arrays]
+    ranks = [array.ndim for array in arrays]
+    are_matrices = set(ranks[1:-1]) == {2} and {ranks[0], ranks[-1]} <= {1, 2}
+    require(len(ranks) == 2 or are_matrices, "it needs two arrays, or a chain of matrices")
+    return reduce(np.dot, arrays)
 
 
 @in_numpy(np.linalg.vecdot, arrays=2)
@@ -101,8 +132,8 @@ def matrix_power(a: Any, n: Any) -> Any:
 def kron(a: Any, b: Any) -> Any:
     rank = max(a.ndim, b.ndim)
     a, b = at_least(rank, a), at_least(rank, b)
-    outer, within = tuple(range(0, 2 * rank, 2)), tuple(range(1, 2 * rank, 2))
-    blocks = np.expand_dims(a, within) * np.expand_dims(b, outer)
+    blocks_at, within = tuple(range(0, 2 * rank, 2)), tuple(range(1, 2 * rank, 2))
+    blocks = np.expand_dims(a, within) * np.expand_dims(b, blocks_at)
     return blocks.reshape([m * n for m, n in zip(a.shape, b.shape, strict=True)])
 
 
@@ -111,7 +142,7 @@ def cross(a: Any, b: Any, *, axis: int = -1) -> Any:
     a, b = np.moveaxis(a, axis, -1), np.moveaxis(b, axis, -1)
     require(a.shape[-1] == b.shape[-1] == 3, "it needs vectors of 3 elements")
     parts = [a[..., i] * b[..., j] - a[..., j] * b[..., i] for i, j in [(1, 2), (2, 0), (0, 1)]]
-    return np.stack(parts, axis)
+    return np.moveaxis(np.stack(parts, -1), -1, axis)
 
 
 @in_numpy(np.diag)
@@ -123,8 +154,8 @@ def diag(v: Any, k: Any = 0) -> Any:
 @in_numpy(np.diagflat)
 def diagflat(v: Any, k: Any = 0) -> Any:
     k = operator.index(k)
-    matrix = np.zeros_like(v, shape=(v.size + abs(k),) * 2)
-    matrix.diagonal(k)[...] = v.ravel()
+    matrix: Any = np.zeros_like(v, shape=(v.size + abs(k),) * 2)
+    writable_diagonal(matrix, k)[...] = v.ravel()
     return matrix
 
 
@@ -155,6 +186,7 @@ def vector_norm(x: Any, *, axis: Any = None, keepdims: Any = False, ord: Any = 2
 @in_numpy(np.linalg.norm)
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Any:
     axes = normal_axes(axis, x.ndim)
+    require(axis is None or len(axes) in (1, 2), "it needs one axis or two")
     is_euclidean = ord is None or (ord == "fro" and len(axes) == 2)
     if is_euclidean or len(axes) == 1:
         return vector_norm(x, axis=axes, keepdims=keepdims, ord=2 if is_euclidean else ord)

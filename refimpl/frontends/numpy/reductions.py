@@ -8,8 +8,16 @@ import numpy as np
 from refimpl.composites.statistics import Mean
 from refimpl.errors import UnsupportedError
 from refimpl.frontends.numpy.control import scan
-from refimpl.frontends.numpy.promotion import deliver, to_tensor
+from refimpl.frontends.numpy.promotion import (
+    deliver,
+    dtype_of,
+    native_dtype,
+    new_array,
+    to_element,
+    to_tensor,
+)
 from refimpl.frontends.numpy.recording import Recording
+from refimpl.frontends.numpy.rehearsal import rehearse
 from refimpl.frontends.numpy.tracer import FUNCTIONS, Tracer, checked_call, implements
 from refimpl.frontends.shared.arithmetic import combiner
 from refimpl.frontends.shared.shapes import normal_axes, normal_axis
@@ -30,16 +38,30 @@ def _operand(recording: Recording, ufunc: np.ufunc, a: Any, dtype: Any) -> tuple
     """The kind of the reduction, and `a` in the dtype that NumPy reduces it in."""
     if ufunc not in _KINDS:
         raise UnsupportedError("its reduction cannot be traced with `initial` or `where`")
-    x = to_tensor(recording, a)
-    x = x.astype(as_dtype(ufunc.reduce(np.zeros(1, x.dtype), dtype=dtype).dtype))
+    x = _in_loop_dtype(ufunc, to_tensor(recording, a), dtype)
     return combiner(_KINDS[ufunc], x.dtype), x
+
+
+def _in_loop_dtype(ufunc: np.ufunc, x: Tensor, dtype: Any) -> Tensor:
+    dtype = None if dtype is None else native_dtype(dtype)
+    return x.astype(as_dtype(ufunc.reduce(np.zeros(1, x.dtype), dtype=dtype).dtype))
+
+
+def _dtype_for(out: Any, a: Any, dtype: Any, ufunc: np.ufunc) -> Any:
+    """With no dtype given, NumPy reduces in one that holds both the operand and `out`."""
+    out = out[0] if isinstance(out, tuple) else out
+    if out is None or dtype is not None:
+        return dtype
+    return ufunc.resolve_dtypes(
+        (dtype_of(out), dtype_of(a), None), casting="unsafe", reduction=True
+    )[0]
 
 
 def _one_by_one(
     recording: Recording, ufunc: np.ufunc, x: Tensor, axes: tuple[int, ...], dtype: Any
 ) -> tuple[Any, Any]:
     """A loop, for a ufunc that no primitive reduces. Gives its last value, and all as rows."""
-    x = x.astype(as_dtype(ufunc.reduce(np.zeros(1, x.dtype), dtype=dtype).dtype))
+    x = _in_loop_dtype(ufunc, x, dtype)
     others = [at for at in range(x.rank) if at not in axes]
     shape = [dims.product(x.shape[at] for at in axes), *(x.shape[at] for at in others)]
     rows: Any = Tracer.of(recording, x.transpose([*axes, *others]).reshape(shape))
@@ -67,6 +89,7 @@ def reduce(
     initial: Any = None,
     where: Any = True,
 ) -> Any:
+    dtype = _dtype_for(out, a, dtype, ufunc)
     if ufunc not in _KINDS and initial is None and where is True:
         x = to_tensor(recording, a)
         axes = _axes(x, axis)
@@ -81,13 +104,15 @@ def reduce(
         x = _masked(recording, x, where, identity(kind, x.dtype))
     result = x.reduce(kind, axes)
     if initial is not None:
-        result = apply(OPS[kind](), to_tensor(recording, initial, x.dtype), result)
+        first = to_element(recording, initial, x.dtype)
+        require(not first.rank, "`initial` must be one number")
+        result = apply(OPS[kind](), first, result)
     elif ufunc.identity is None:
         for at in axes:
             x.builder.emit_many(
                 Check(1, "<=", x.shape[at], f"an empty axis has no {ufunc.__name__}")
             )
-    return deliver(recording, result if keepdims else result.without_axes(axes), out, a)
+    return deliver(recording, result if keepdims else result.without_axes(axes), out, a, where)
 
 
 def _total(
@@ -113,12 +138,18 @@ FUNCTIONS |= {np.any: partial(_extreme, np.logical_or), np.all: partial(_extreme
 
 @implements(np.count_nonzero)
 def count_nonzero(recording: Recording, a: Any, axis: Any = None, keepdims: bool = False) -> Any:
-    nonzero = Tracer.of(recording, to_tensor(recording, a, BOOL), a)
+    nonzero = new_array(recording, to_tensor(recording, a, BOOL), a)
     return reduce(recording, np.add, nonzero, axis, keepdims=keepdims)
 
 
-def _float_dtype(x: Tensor, dtype: Any) -> DType:
-    return as_dtype(dtype) if dtype is not None else x.dtype if is_float(x.dtype) else FLOAT64
+def _float_dtype(x: Tensor, dtype: Any, out: Any) -> DType:
+    if dtype is not None:
+        if out is not None and not is_float(native_dtype(dtype)):
+            raise UnsupportedError("with `out`, only the dtype of a float can be traced")
+        return native_dtype(dtype)
+    if not is_float(x.dtype):
+        return FLOAT64
+    return x.dtype if out is None else np.result_type(x.dtype, dtype_of(out))
 
 
 @implements(np.mean)
@@ -133,9 +164,9 @@ def mean(
     where: Any = True,
 ) -> Any:
     x = to_tensor(recording, a)
-    axes, dtype = _axes(x, axis), _float_dtype(x, dtype)
+    axes, dtype = _axes(x, axis), _float_dtype(x, dtype, out)
     result = _mean(recording, x.astype(dtype), axes, where)
-    return deliver(recording, result if keepdims else result.without_axes(axes), out, a)
+    return deliver(recording, result if keepdims else result.without_axes(axes), out, a, where)
 
 
 def _mean(recording: Recording, x: Tensor, axes: tuple[int, ...], mask: Any) -> Tensor:
@@ -167,7 +198,9 @@ def _spread(
     correction: Any = None,
 ) -> Any:
     x = to_tensor(recording, a)
-    axes, dtype = _axes(x, axis), _float_dtype(x, dtype)
+    require(correction is None or ddof == 0, "give ddof or correction, not both")
+    axes, dtype = _axes(x, axis), _float_dtype(x, dtype, out)
+    rehearse(np.mean, a, axis, None, None, keepdims, where=where)  # which never warns of ddof
     x = x.astype(accumulator_dtype(dtype))
     require(is_float(dtype), "the dtype must be a float")
     deviation = x - _mean(recording, x, axes, where)
@@ -177,7 +210,7 @@ def _spread(
     count -= to_tensor(recording, ddof if correction is None else correction, x.dtype)
     result = squares.reduce("add", axes) / maximum(count, 0)
     result = (result.then(Sqrt()) if root else result).astype(dtype)
-    return deliver(recording, result if keepdims else result.without_axes(axes), out, a)
+    return deliver(recording, result if keepdims else result.without_axes(axes), out, a, where)
 
 
 FUNCTIONS |= {np.var: partial(_spread, False), np.std: partial(_spread, True)}
@@ -186,7 +219,7 @@ FUNCTIONS |= {np.var: partial(_spread, False), np.std: partial(_spread, True)}
 def along(x: Tensor, axis: Any) -> tuple[Tensor, int]:
     """`x` and an axis of it, where None means the one axis of the flattened array."""
     if axis is None or x.rank == 0:
-        x, axis = x.reshape([x.type.size]), axis or 0
+        x, axis = x.reshape([x.type.size]), 0 if axis is None else axis
     return x, normal_axis(axis, x.rank)
 
 
@@ -213,13 +246,8 @@ FUNCTIONS |= {np.argmax: partial(_position, "max"), np.argmin: partial(_position
 def accumulate(
     recording: Recording, ufunc: np.ufunc, a: Any, axis: Any = 0, dtype: Any = None, out: Any = None
 ) -> Any:
-    if ufunc not in _KINDS:
-        x, at = along(to_tensor(recording, a), axis)
-        rows = _one_by_one(recording, ufunc, x, (at,), dtype)[1]
-        return deliver(recording, to_tensor(recording, np.moveaxis(rows, 0, at)), out, a)
-    kind, whole = _operand(recording, ufunc, a, dtype)
-    x, at = along(whole, axis)
-    return deliver(recording, x.then(Cumulate(kind, at)), out, a)
+    require(axis is not None or np.ndim(a) <= 1, "an axis is needed")
+    return _running(ufunc, recording, a, axis, dtype, out)
 
 
 def _running(
@@ -230,7 +258,14 @@ def _running(
     dtype: Any = None,
     out: Any = None,
 ) -> Any:
-    return accumulate(recording, ufunc, a, axis, dtype, out)
+    dtype = _dtype_for(out, a, dtype, ufunc)
+    if ufunc not in _KINDS:
+        x, at = along(to_tensor(recording, a), axis)
+        rows = _one_by_one(recording, ufunc, x, (at,), dtype)[1]
+        return deliver(recording, to_tensor(recording, np.moveaxis(rows, 0, at)), out, a)
+    kind, whole = _operand(recording, ufunc, a, dtype)
+    x, at = along(whole, axis)
+    return deliver(recording, x.then(Cumulate(kind, at)), out, a)
 
 
 FUNCTIONS |= {np.cumsum: partial(_running, np.add), np.cumprod: partial(_running, np.multiply)}
@@ -245,7 +280,6 @@ def _cumulative(
     dtype: Any = None,
     include_initial: bool = False,
 ) -> Any:
-    require(axis is not None or np.ndim(x) <= 1, "an axis is needed")
     result = accumulate(recording, ufunc, x, axis, dtype)
     at = normal_axis(axis or 0, result.ndim)
     widths = [(int(include_initial and it == at), 0) for it in range(result.ndim)]

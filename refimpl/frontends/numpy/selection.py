@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from refimpl.frontends.numpy.memory import Cell, View
 from refimpl.frontends.numpy.promotion import to_tensor
 from refimpl.frontends.numpy.recording import Recording
 from refimpl.frontends.numpy.tracer import Tracer, implements
@@ -16,7 +17,9 @@ from refimpl.ir.types import BOOL
 def nonzero(recording: Recording, a: Any) -> tuple[Tracer, ...]:
     mask = to_tensor(recording, a, BOOL)
     require(mask.rank, "nonzero needs an array with at least one axis")
-    return tuple(Tracer.of(recording, it) for it in data_sizes.nonzero(mask))
+    # NumPy gives the columns of one table, which have gaps if there are several.
+    cells = (Cell(positions, row_major=mask.rank == 1) for positions in data_sizes.nonzero(mask))
+    return tuple(Tracer(recording, View(cell)) for cell in cells)
 
 
 @implements(np.flatnonzero)
@@ -26,4 +29,4 @@ def flatnonzero(recording: Recording, a: Any) -> Tracer:
 
 @implements(np.argwhere)
 def argwhere(recording: Recording, a: Any) -> Any:
-    return np.stack(nonzero(recording, a), axis=1)
+    return np.stack(nonzero(recording, a)).T

@@ -1,6 +1,7 @@
 """Calls of ufuncs, which all of an array's operators are."""
 
 import math
+import operator
 from collections.abc import Callable
 from fractions import Fraction
 from functools import partial
@@ -11,24 +12,30 @@ import numpy as np
 from refimpl.errors import GraphError, TraceError, UnsupportedError
 from refimpl.frontends.numpy import special
 from refimpl.frontends.numpy.promotion import (
-    deliver,
     dtype_of,
+    in_row_major_order,
     is_weak,
+    native_dtype,
+    new_array,
+    require_array,
     require_cast,
+    require_shape,
     store,
     to_tensor,
 )
 from refimpl.frontends.numpy.recording import Recording
 from refimpl.frontends.numpy.tracer import Tracer, implements
 from refimpl.frontends.shared import arithmetic, shapes
+from refimpl.frontends.shared.assertions import assert_all
 from refimpl.ir.op import OPS, require
 from refimpl.ir.types import BOOL, FLOAT64, INT64, as_dtype, is_float
 from refimpl.ops.indexed import Gather
 from refimpl.ops.pointwise import Bitcast, Ceil, Floor, Rint, Sqrt, Trunc
 from refimpl.ops.transcendental import Log, Pow
-from refimpl.tensor import Tensor, apply, constant, maximum, minimum, where
+from refimpl.tensor import Tensor, apply, broadcast, constant, maximum, minimum, where
 
 Rule = Callable[..., Any]
+_NEGATIVE_POWER = "integers to negative integer powers are not allowed"
 
 
 def _primitive(name: str) -> Rule:
@@ -45,7 +52,11 @@ def _logical(rule: Rule) -> Rule:
 
 
 def _power(x: Tensor, y: Tensor) -> Tensor:
-    return apply(Pow(), x, y) if is_float(x.dtype) else arithmetic.integer_power(x, y)
+    if is_float(x.dtype):
+        return apply(Pow(), x, y)
+    if y.dtype.kind == "i":
+        assert_all(broadcast(x, y)[1] >= 0, _NEGATIVE_POWER, "ValueError")
+    return arithmetic.integer_power(x, y)
 
 
 def _logarithm(base: int, x: Tensor) -> Tensor:
@@ -181,24 +192,57 @@ def call(
     if not _rule_for(ufunc) or options:
         raise UnsupportedError(f"{', '.join(options) or 'this ufunc'} cannot be traced")
     results = _compute(recording, ufunc, inputs, dtype, casting)
+    if mask is not True:
+        require(not ufunc.signature, "it takes no `where`")
+        if isinstance(mask, np.ndarray):
+            require_cast(mask.dtype, BOOL, "safe")
+        chosen = to_tensor(recording, mask, BOOL)
+        results = tuple(broadcast(result, chosen)[0] for result in results)
+    shapes_out = [
+        destination.type.shape for destination in out or () if isinstance(destination, Tracer)
+    ]
     delivered = []
     for result, destination in zip(results, out or [None] * ufunc.nout, strict=True):
         if destination is None:
-            delivered.append(Tracer.of(recording, result, *inputs))
+            result = result.broadcast_to(shapes_out[0]) if shapes_out else result
+            deciding = _deciding_layout(ufunc, result, (*inputs, mask, *(out or ())))
+            delivered.append(new_array(recording, result, *deciding))
             continue
+        require_array(destination)
+        if ufunc.signature:
+            require_shape(recording, destination.type.shape, result.shape, "`out`")
         if mask is not True:
             old = to_tensor(recording, destination)
             require_cast(result.dtype, old.dtype, casting)
-            result = where(to_tensor(recording, mask), result.astype(old.dtype), old)
+            result = where(chosen, result.astype(old.dtype), old)
         delivered.append(store(destination, result, casting))
     return delivered[0] if ufunc.nout == 1 else tuple(delivered)
+
+
+def _deciding_layout(ufunc: np.ufunc, result: Tensor, operands: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The operands that NumPy lays the result out like."""
+    if ufunc is np.matmul and result.rank - all(np.ndim(it) > 1 for it in operands[:2]) <= 2:
+        return ()  # they order only the axes of the batch
+    whole = (it for it in operands if isinstance(it, Tracer) and it.type.shape == result.shape)
+    # Where operands disagree, row-major order wins.
+    return () if not ufunc.signature and any(map(in_row_major_order, whole)) else operands
+
+
+@implements(operator.pow)
+def power_operator(recording: Recording, x: Any, exponent: Any) -> Any:
+    """`x ** 2` is `np.square(x)`, whose dtype for a mask is not that of `np.power(x, 2)`."""
+    if isinstance(x, np.ndarray) and x.dtype == BOOL and exponent.__class__ is int:
+        dtype = (np.ones(1, BOOL) ** operator.index(exponent)).dtype
+        return call(recording, np.power, x, exponent, dtype=dtype)
+    return call(recording, np.power, x, exponent)
 
 
 @implements((np.ufunc, "outer"))
 def outer(recording: Recording, ufunc: np.ufunc, a: Any, b: Any, out: Any = None) -> Any:
     x, y = to_tensor(recording, a), to_tensor(recording, b)
     columns = Tracer.of(recording, x.reshape(x.shape + (1,) * y.rank))
-    return deliver(recording, call(recording, ufunc, columns, Tracer.of(recording, y)).tensor, out)
+    result = call(recording, ufunc, columns, Tracer.of(recording, y), out=out)
+    return result if out else new_array(recording, result.tensor, a, b)
 
 
 def _rule_for(ufunc: np.ufunc) -> Any:
@@ -210,10 +254,13 @@ def _compute(
     recording: Recording, ufunc: np.ufunc, inputs: tuple[Any, ...], dtype: Any, casting: Any
 ) -> tuple[Tensor, ...]:
     given = tuple(it.__class__ if is_weak(it) else dtype_of(it) for it in inputs)
-    if ufunc in _COMPARISONS and all(np.dtype(it).kind in "iu" for it in given):
+    are_integers = all(np.dtype(it).kind in "iu" for it in given)
+    if ufunc in _COMPARISONS and are_integers and (dtype, casting) == (None, "same_kind"):
         return (_compare_integers(recording, ufunc, *inputs),)
     try:
-        signature = (None,) * ufunc.nin + (dtype and np.dtype(dtype),) * ufunc.nout
+        signature = (None,) * ufunc.nin + (
+            None if dtype is None else native_dtype(dtype),
+        ) * ufunc.nout
         loop = ufunc.resolve_dtypes(
             given + (None,) * ufunc.nout, signature=signature, casting=casting
         )
@@ -231,7 +278,7 @@ def _compute(
 def _fixed_power(x: Tensor, exponent: Any) -> Tensor:
     """NumPy takes these short cuts too, and they round differently from pow."""
     if not is_float(x.dtype) and exponent < 0:
-        raise GraphError("integers to negative integer powers are not allowed")
+        raise GraphError(_NEGATIVE_POWER)
     if not is_float(x.dtype) or exponent in (0, 1, 2):
         return arithmetic.power_by_squaring(x, int(exponent))
     return (

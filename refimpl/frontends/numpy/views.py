@@ -9,7 +9,8 @@ import numpy as np
 
 from refimpl.errors import UnsupportedError
 from refimpl.frontends.numpy.memory import Cell, Pick, View
-from refimpl.frontends.numpy.promotion import result_dtype, to_tensor
+from refimpl.frontends.numpy.numbers import Number
+from refimpl.frontends.numpy.promotion import new_array, to_tensor
 from refimpl.frontends.numpy.recording import Recording
 from refimpl.frontends.numpy.sizes import as_shape, as_size, present
 from refimpl.frontends.numpy.tracer import FUNCTIONS, Tracer, checked_call, implements
@@ -27,8 +28,10 @@ def traced(recording: Recording, a: Any) -> Tracer:
     """`a` itself if it is a traced array, and otherwise a traced copy."""
     if isinstance(a, Tracer) and not a.is_scalar and a.recording is recording:
         return a
-    is_captured = isinstance(a, np.ndarray)
-    return Tracer(recording, View(Cell(to_tensor(recording, a), is_captured=is_captured)))
+    contents = to_tensor(recording, a)
+    if isinstance(a, np.ndarray):
+        return Tracer(recording, View(Cell(contents, a.flags.c_contiguous, is_captured=True)))
+    return Tracer(recording, View(Cell(contents)))
 
 
 def in_numpy(*functions: Any, arrays: int = 1) -> Callable[[Callable[..., Any]], Any]:
@@ -51,8 +54,8 @@ def in_numpy(*functions: Any, arrays: int = 1) -> Callable[[Callable[..., Any]],
     return register
 
 
-def through(a: Tracer, op: Movement | Pick) -> Tracer:
-    return Tracer(a.recording, a.view_of_memory.then(op))
+def through(a: Tracer, op: Movement | Pick | None, read_only: bool = False) -> Tracer:
+    return Tracer(a.recording, a.view_of_memory.then(op, read_only))
 
 
 def reshaped(a: Tracer, shape: Shape) -> Tracer:
@@ -70,7 +73,9 @@ def size(recording: Recording, a: Tracer, axis: Any = None) -> Any:
 
 
 FUNCTIONS[np.ndim] = lambda recording, a: a.type.rank
-FUNCTIONS[np.real] = traced
+FUNCTIONS[np.real] = FUNCTIONS[np.ndarray.conj] = lambda recording, val: (
+    val if isinstance(val, Tracer) else traced(recording, val)
+)
 FUNCTIONS[np.iscomplexobj] = lambda recording, x: False
 FUNCTIONS[np.can_cast] = lambda recording, x, *args, **kwargs: np.can_cast(
     getattr(x, "dtype", x), *args, **kwargs
@@ -79,29 +84,48 @@ FUNCTIONS[np.can_cast] = lambda recording, x, *args, **kwargs: np.can_cast(
 
 @implements(np.result_type)
 def result_type(recording: Recording, *operands: Any) -> Any:
-    return np.result_type(*(result_dtype(it) if type(it) is Tracer else it for it in operands))
+    return np.result_type(*(map(_stand_in, operands)))
+
+
+def _stand_in(operand: Any) -> Any:
+    if isinstance(operand, Number):
+        return operand.__class__(0)
+    return operand.dtype if isinstance(operand, Tracer) else operand
 
 
 @implements(np.reshape)
 def reshape(
     recording: Recording, a: Any, shape: Any, order: str = "C", *, copy: Any = None
 ) -> Tracer:
-    if copy:
-        return reshape(recording, traced(recording, a).copy(), shape, order).copy()
-    if order == "F":
-        reversed_shape = list(shape)[::-1] if np.iterable(shape) else shape
-        return reshape(recording, traced(recording, a).T, reversed_shape).T
-    if order != "C":
-        raise UnsupportedError(f"order {order!r} depends on memory layout, and cannot be traced")
     x = traced(recording, a)
-    return reshaped(x, shapes.complete_shape(x.type.shape, as_shape(shape)))
+    if _is_column_major(order):
+        reversed_shape = list(shape)[::-1] if np.iterable(shape) else shape
+        return reshape(recording, x.T, reversed_shape, copy=copy).T
+    wanted = shapes.complete_shape(x.type.shape, as_shape(shape))
+    if copy:
+        return Tracer(recording, View(Cell(x.tensor.reshape(wanted))))
+    result = reshaped(x, wanted)
+    if copy is not None and result.view_of_memory.cell is not x.view_of_memory.cell:
+        raise UnsupportedError("it may have to copy here, which copy=False forbids")
+    return result
 
 
 @implements(np.ravel)
 def ravel(recording: Recording, a: Any, order: str = "C") -> Tracer:
-    flat = reshape(recording, a, -1, order)
-    # Unlike reshape, ravel copies whatever has gaps.
-    return flat if flat.view_of_memory.is_dense else flat.copy()
+    x = traced(recording, a)
+    return Tracer(recording, (x.T if _is_column_major(order) else x).view_of_memory.raveled())
+
+
+@implements(np.ndarray.flatten)
+def flatten(recording: Recording, a: Tracer, order: str = "C") -> Tracer:
+    x = traced(recording, a).T.tensor if _is_column_major(order) else a.tensor
+    return new_array(recording, x.reshape([x.type.size]))
+
+
+def _is_column_major(order: str) -> bool:
+    if order not in ("C", "F"):
+        raise UnsupportedError(f"order {order!r} depends on memory layout, and cannot be traced")
+    return order == "F"
 
 
 @implements(np.expand_dims)
@@ -114,7 +138,10 @@ def expand_dims(recording: Recording, a: Any, axis: Any) -> Tracer:
 def squeeze(recording: Recording, a: Any, axis: Any = None) -> Tracer:
     x = traced(recording, a)
     axes = shapes.unit_axes(x.tensor) if axis is None else normal_axes(axis, x.ndim)
-    return reshaped(x, tuple(dim for at, dim in enumerate(x.type.shape) if at not in axes))
+    for at in axes:
+        recording.builder.emit_many(Check(x.type.shape[at], "==", 1, "the axis is not of size 1"))
+    kept = tuple(dim for at, dim in enumerate(x.type.shape) if at not in axes)
+    return reshaped(x, kept) if axes else x
 
 
 FUNCTIONS[np.atleast_1d] = lambda recording, a: at_least(1, traced(recording, a))
@@ -122,7 +149,7 @@ FUNCTIONS[np.atleast_2d] = lambda recording, a: at_least(2, traced(recording, a)
 
 
 def at_least(rank: int, a: Tracer) -> Tracer:
-    return reshaped(a, (1,) * (rank - a.ndim) + a.type.shape)
+    return a if a.ndim >= rank else reshaped(a, (1,) * (rank - a.ndim) + a.type.shape)
 
 
 @implements(np.transpose)
@@ -168,7 +195,10 @@ def broadcast_to(recording: Recording, array: Any, shape: Any) -> Tracer:
 def broadcast_arrays(recording: Recording, *arrays: Any) -> tuple[Tracer, ...]:
     operands = [traced(recording, array) for array in arrays]
     common = broadcast_shapes(*(x.type.shape for x in operands))
-    return tuple(through(at_least(len(common), x), Broadcast(common)) for x in operands)
+    return tuple(
+        x if x.type.shape == common else through(at_least(len(common), x), Broadcast(common))
+        for x in operands
+    )
 
 
 def _sliced(x: Tracer, slices: dict[int, slice]) -> Tracer:
@@ -206,12 +236,19 @@ def array_split(
 def split(recording: Recording, ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Tracer]:
     x = traced(recording, ary)
     if not np.iterable(indices_or_sections) and indices_or_sections > 0:
-        left_over = x.type.shape[normal_axis(axis, x.ndim)] % int(indices_or_sections)
+        count = int(indices_or_sections)
+        require(count == indices_or_sections, "the number of sections must be whole")
+        left_over = x.type.shape[normal_axis(axis, x.ndim)] % count
         recording.builder.emit_many(Check(left_over, "==", 0, "the sections are not equal"))
     return array_split(recording, x, indices_or_sections, axis)
 
 
-FUNCTIONS[np.vsplit] = lambda recording, ary, parts: split(recording, ary, parts, 0)
+@in_numpy(np.vsplit)
+def vsplit(ary: Any, indices_or_sections: Any) -> list[Tracer]:
+    require(ary.ndim >= 2, f"{ary.type} has no rows")
+    return split(ary.recording, ary, indices_or_sections)
+
+
 FUNCTIONS[np.hsplit] = lambda recording, ary, parts: split(recording, ary, parts, int(ary.ndim > 1))
 FUNCTIONS[np.dsplit] = lambda recording, ary, parts: split(recording, ary, parts, 2)
 
@@ -228,30 +265,33 @@ def atleast_3d(a: Any) -> Any:
 
 @in_numpy(np.rot90)
 def rot90(m: Any, k: int = 1, axes: Any = (0, 1)) -> Any:
+    require(len(normal_axes(axes, m.ndim)) == 2, "it needs two axes")
     for _ in range(k % 4):
         m = np.flip(m, axes[1]).swapaxes(*axes)
-    return m
+    return m[...]
 
 
-@implements(np.diagonal)
-def diagonal(recording: Recording, a: Any, offset: Any = 0, axis1: int = 0, axis2: int = 1) -> Any:
-    x, above = moveaxis(recording, a, (axis1, axis2), (-2, -1)), as_size(offset)
+@in_numpy(np.diagonal)
+def diagonal(a: Any, offset: Any = 0, axis1: int = 0, axis2: int = 1) -> Tracer:
+    return through(writable_diagonal(a, offset, axis1, axis2), None, read_only=True)
+
+
+def writable_diagonal(a: Tracer, offset: Any = 0, axis1: int = 0, axis2: int = 1) -> Tracer:
+    x, above = moveaxis(a.recording, a, (axis1, axis2), (-2, -1)), as_size(offset)
     row, column = maximum(-above, 0), maximum(above, 0)
     length = maximum(minimum(x.type.shape[-2] - row, x.type.shape[-1] - column), 0)
-    steps = source(recording.builder, Iota(length))
+    steps = source(a.recording.builder, Iota(length))
     return through(x, Pick(x.ndim - 2, (steps + row, steps + column)))
 
 
-FUNCTIONS[np.linalg.diagonal] = lambda recording, x, offset=0: diagonal(
-    recording, x, offset, -2, -1
-)
+in_numpy(np.linalg.diagonal)(lambda x, *, offset=0: diagonal(x, offset, -2, -1))
 
 
 @implements(np.lib.stride_tricks.sliding_window_view)
 def sliding_window_view(
     recording: Recording, x: Any, window_shape: Any, axis: Any = None
 ) -> Tracer:
-    result = traced(recording, x)
+    result = through(traced(recording, x), None, read_only=True)
     axes = range(result.ndim) if axis is None else axis if np.iterable(axis) else [axis]
     axes, lengths = [normal_axis(at, result.ndim) for at in axes], as_shape(window_shape)
     require(len(axes) == len(lengths), "the window needs one size for each axis")

@@ -1,0 +1,106 @@
+"""NumPy's own verdict on a traced call, from the same call on arrays of one element.
+
+Whether the arguments are of the right kinds, which dtype the result has, and whether it is a scalar
+depend on neither sizes nor values, but do depend on NumPy's release. So NumPy is asked.
+"""
+
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from refimpl.errors import TraceError, UnsupportedError
+from refimpl.frontends.numpy.memory import Cell, View
+from refimpl.frontends.numpy.numbers import Number
+from refimpl.frontends.numpy.recording import Recording
+from refimpl.frontends.numpy.tracer import FUNCTIONS, Tracer, checked_call
+
+_NOT_REHEARSED = {
+    # These are the commonest calls, and check for themselves.
+    *(operator.getitem, operator.setitem, operator.pow, np.shape, np.ndim, (np.ufunc, "__call__")),
+    # As a method, it takes one bound alone.
+    np.clip,
+    # Their results are large, however small their operands.
+    *(np.zeros, np.ones, np.empty, np.full, np.eye, np.identity, np.tri, np.arange, np.indices),
+    # They would warn that one element is too few.
+    *(np.var, np.std, np.nanvar, np.nanstd, np.cov, np.corrcoef),
+    # Operands that do not fit each other can crash it.
+    (np.ufunc, "at"),
+}
+
+
+def rehearse_every_call() -> None:
+    for function in FUNCTIONS.keys() - _NOT_REHEARSED:
+        FUNCTIONS[function] = partial(_rehearsed, function, FUNCTIONS[function])
+
+
+def _rehearsed(
+    function: Any,
+    implementation: Callable[..., Any],
+    recording: Recording,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    result = checked_call(implementation, recording, *args, **kwargs)
+    if isinstance(function, tuple):  # a method of a ufunc
+        function, args = getattr(args[0], function[1]), args[1:]
+    elif getattr(function, "__objclass__", None) is np.ndarray:  # scalars have their own methods
+        function = partial(_call_method, function.__name__)
+    return _conformed(result, rehearse(function, *args, **kwargs))
+
+
+def _call_method(name: str, array: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(array, name)(*args, **kwargs)
+
+
+def rehearse(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """What NumPy gives for miniatures of the arrays. None if that takes their sizes."""
+    options = {name: _miniature(option) for name, option in kwargs.items()}
+    try:
+        with np.errstate(all="ignore"):
+            return function(*_miniature(args), **options)
+    except (TypeError, AttributeError, np.exceptions.AxisError) as error:
+        raise TraceError(str(error).rstrip(".")) from None
+    except (ValueError, IndexError, ArithmeticError):
+        return None
+
+
+def _miniature(argument: Any) -> Any:
+    if isinstance(argument, Tracer):
+        is_scalar, kind = argument.is_scalar, argument.type
+        return argument.__class__(1) if is_scalar else np.ones((1,) * kind.rank, kind.dtype)
+    if isinstance(argument, np.ndarray):
+        corner: Any = (*[slice(1)] * argument.ndim, ...)
+        return argument[corner]
+    if isinstance(argument, list | tuple):
+        return (list if isinstance(argument, list) else tuple)(map(_miniature, argument))
+    return argument
+
+
+def _conformed(result: Any, expected: Any) -> Any:
+    """`result`, with each value of rank 0 a scalar or an array, as in `expected`."""
+    if isinstance(result, list | tuple) and isinstance(expected, list | tuple):
+        return (
+            type(result)(map(_conformed, result, expected))
+            if len(result) == len(expected)
+            else result
+        )
+    if not isinstance(result, Tracer) or expected is None:
+        return result
+    if not isinstance(expected, np.ndarray | np.generic):
+        if not isinstance(result, Number):
+            raise UnsupportedError(f"NumPy gives a Python {type(expected).__name__} here")
+        return result
+    if result.type.dtype != expected.dtype:
+        raise UnsupportedError(f"NumPy gives {expected.dtype} here, which cannot be traced")
+    is_scalar = isinstance(expected, np.generic)
+    if (
+        result.type.rank
+        or expected.ndim
+        or (result.is_scalar == is_scalar and not isinstance(result, Number))
+    ):
+        return result
+    return Tracer(result.recording, View(Cell(result.tensor)), is_scalar)
