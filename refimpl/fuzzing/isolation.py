@@ -26,7 +26,7 @@ _CACHE_VARIABLES = ("TRUEFOLD_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_D
 _GRACE_SECONDS = 5
 _WATCHDOG_SAYS = "Timeout ("
 #: The exit status of a process that `_kill` has ended.
-_KILLED = 1 if sys.platform == "win32" else -signal.SIGKILL
+_KILLED = signal.SIGTERM if sys.platform == "win32" else -signal.SIGKILL
 #: A child is kept from Ctrl-C, which would look like a crash.
 if sys.platform == "win32":
     _OWN_GROUP: dict[str, Any] = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
@@ -130,11 +130,11 @@ def _send(pipe: IO[bytes], message: bytes) -> None:
 
 
 def _kill(leader: int) -> None:
-    """End a child, and the compilers that it has started."""
-    if sys.platform == "win32":
-        subprocess.run(["taskkill", "/F", "/T", "/PID", str(leader)], capture_output=True)
-    else:
-        with suppress(ProcessLookupError, PermissionError):
+    """End a child and, but for on Windows, the compilers that it has started."""
+    with suppress(OSError):  # it has already ended
+        if sys.platform == "win32":
+            os.kill(leader, signal.SIGTERM)
+        else:
             os.killpg(leader, signal.SIGKILL)
 
 
