@@ -107,7 +107,7 @@ def test_a_python_assert_raises_in_compiled_code():
         assert (x > 0).all(), "no root"
         return x.abs().sqrt()
 
-    compiled = torch.compile(root, backend="truefold", fullgraph=True)
+    compiled = interpreted(root, fullgraph=True)
     assert compiled(tensor([4.0, 9])).tolist() == [2, 3]
     with pytest.raises(AssertionError, match="no root, at test_torch_meaning"):
         compiled(tensor([4.0, -9]))
@@ -152,6 +152,20 @@ def test_strides_are_eagers_in_results_and_on_the_way(dynamic):
     tensors = ramp(4, 3).t(), ramp(3, 4), ramp(2, 3, 5, 4).permute(0, 3, 1, 2)
     found = interpreted(function, dynamic=dynamic)(*tensors)
     assert_same(found, function(*tensors), check_stride=True)
+
+
+def test_an_exported_program_sees_eagers_strides():
+    def function(x):
+        signed = torch.copysign(x.t(), x)
+        signed.reshape(-1).add_(100)
+        return signed, torch.baddbmm(x.t()[None], x[None], x[None]).as_strided((2,), (1,))
+
+    assert_same(run(read(function, ramp(3, 3)), ramp(3, 3)), function(ramp(3, 3)))
+
+
+def test_tensors_without_strides_of_their_own_are_left_alone():
+    function = torch.vmap(lambda matrix: matrix.t() * 2)
+    assert_same(interpreted(function)(ramp(2, 3, 4)), function(ramp(2, 3, 4)))
 
 
 @pytest.mark.parametrize(

@@ -37,6 +37,13 @@ def test_only_the_size_that_a_branch_reads_is_refused(size):
             run(graph, torch.ones(2, 1))
 
 
+def test_an_export_that_records_its_branches_needs_no_doubts():
+    with torch.fx.experimental._config.patch(backed_size_oblivious=True):
+        program = export(Centre(), (torch.ones(3, 4),), dynamic_shapes=[{1: Dim("length")}])
+    with pytest.raises(refimpl.InputError, match=r"exported for .* > 1"):
+        run(refimpl.from_torch(program, trust_small_sizes=True), torch.ones(3, 1))
+
+
 def test_code_that_cannot_be_read_is_doubted_unless_it_is_trusted():
     source = "class Hidden(nn.Module):\n    def forward(self, x): return -x"
     exec(compile(source, "/nowhere/hidden.py", "exec"), scope := {"nn": nn, "__name__": __name__})

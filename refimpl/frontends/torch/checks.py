@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._mode_utils import no_dispatch
 
 from refimpl.frontends.shared.assertions import assert_all
@@ -20,6 +21,7 @@ from refimpl.ops.indexed import Indexed, Scatter
 from refimpl.tensor import Tensor
 
 aten = torch.ops.aten
+_FILLS = aten.fill.Scalar, aten.full.default, aten.full_like.default
 
 
 @converts("_assert_async.msg")
@@ -108,11 +110,13 @@ def _probabilities(op: Any, x: torch.Tensor, target: torch.Tensor, *rest: Any) -
 def _in_range(names: Iterable[str], op: Any, *arguments: Any, **named: Any) -> Any:
     """These arguments must fit the result's dtype: -1e9 is no way to fill a float16 tensor."""
     result, given = op(*arguments, **named), by_name(op._schema, arguments, named)
+    if op in _FILLS and statically_known_true(result.numel() == 1):  # their kernel only casts
+        return result
     problem = f"value cannot be converted to type {result.dtype} without overflow"
     for value in map(given.get, names):
         if isinstance(value, torch.Tensor) and result.is_floating_point():
             _require(value.isinf() | ~value.to(result.dtype).isinf(), problem)
-        elif isinstance(value, int | float) and result.ndim and _overflows(value, result.dtype):
+        elif isinstance(value, int | float) and _overflows(value, result.dtype):
             aten._assert_scalar(False, problem)
     return result
 
@@ -138,7 +142,8 @@ CHECKED: Mapping[str, Wrapper] = {
     "_pad_circular": partial(_padding_fits, 0),
     "binary_cross_entropy": _probabilities,
     "masked_fill.Scalar masked_fill.Tensor fill.Scalar": partial(_in_range, ["value"]),
-    "index_fill.int_Scalar scatter.value constant_pad_nd": partial(_in_range, ["value"]),
+    "index_fill.int_Scalar scatter.value constant_pad_nd threshold": partial(_in_range, ["value"]),
     "full full_like": partial(_in_range, ["fill_value"]),
     "clamp": partial(_in_range, ["min", "max"]),
+    "hardtanh": partial(_in_range, ["min_val", "max_val"]),
 }

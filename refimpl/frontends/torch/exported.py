@@ -16,6 +16,7 @@ from refimpl.frontends.torch.guards import check_guards
 from refimpl.frontends.torch.ranges import check_ranges, check_small_sizes
 from refimpl.frontends.torch.reader import labelled_constant, read_module, require_supported
 from refimpl.frontends.torch.sizes import Symbols
+from refimpl.frontends.torch.strides import keep_eager_strides
 from refimpl.ir.builder import Builder
 from refimpl.ir.dims import Expr
 from refimpl.ir.graph import Graph, Value
@@ -34,6 +35,9 @@ def read_program(original: ExportedProgram, trust_small_sizes: bool) -> Graph:
         )
     program = copy.copy(original)
     program._guards_code = []  # decomposing would run their text as Python
+    if any(map(_can_tell_strides, program.graph.nodes)):
+        program._graph_module = copy.deepcopy(program.graph_module)
+        keep_eager_strides(program.graph_module)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # PyTorch's, about its own internals
         program = program.run_decompositions(decompositions())
@@ -65,6 +69,12 @@ def read_program(original: ExportedProgram, trust_small_sizes: bool) -> Graph:
         else:
             raise UnsupportedError(f"an output of kind {spec.kind.name} is not supported")
     return remove_dead_code(builder.finish(tuple(outputs), updates))
+
+
+def _can_tell_strides(node: torch.fx.Node) -> bool:
+    """A write can, since strides decide whether a `reshape` before it was a view or a copy."""
+    schema = getattr(node.target, "_schema", None)
+    return schema is not None and (schema.is_mutable or "as_strided" in schema.name)
 
 
 def _target(spec: InputSpec | OutputSpec) -> tuple[bool, str]:
