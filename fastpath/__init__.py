@@ -1,5 +1,6 @@
 """truefold's fast path: the graphs of `refimpl`, compiled with Numba."""
 
+from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
@@ -13,19 +14,17 @@ with needs_extra("fast", "the fast path"):
     from fastpath.programs import compile
     from fastpath.runtime.program import Program
 
-__all__ = ["Program", "compile", "export", "jit"]
+__all__ = ["Program", "compile", "explain", "export", "jit"]
 
 if TYPE_CHECKING:
-    from fastpath.tracing import jit
+    from fastpath.tracing import explain, jit
 else:
 
     def __getattr__(name):
         """The tracer is imported when `jit` is first used."""
-        if name != "jit":
+        if name not in ("explain", "jit"):
             raise AttributeError(f"module 'fastpath' has no attribute {name!r}")
-        from fastpath.tracing import jit
-
-        return jit
+        return getattr(import_module("fastpath.tracing"), name)
 
     def __dir__():
         return list({*globals(), *__all__})

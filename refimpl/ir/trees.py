@@ -9,7 +9,7 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     if isinstance(tree, dict):
         return {key: map_leaves(function, item) for key, item in tree.items()}
     if isinstance(tree, tuple | list):
-        rebuild = getattr(tree, "_make", type(tree))  # named tuples stay named
+        rebuild = getattr(tree, "_make", tree.__class__)  # named tuples stay named
         return rebuild([map_leaves(function, item) for item in tree])
     return None if tree is None else function(tree)
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from refimpl.errors import InputError, TraceError
-from refimpl.frontends.numpy.recording import Recording
-from refimpl.frontends.numpy.tracing import positional_names, trace_call, type_of_example
+from refimpl.frontends.numpy.arguments import positional_names
+from refimpl.frontends.numpy.tracing import trace_call, type_of_example
 from refimpl.interpreter.executor import Executor
 from refimpl.ir.graph import Graph
 from refimpl.ir.types import TensorType
@@ -61,7 +61,7 @@ def _traced(function: Callable[..., Any], call: Call) -> Graph:
         return type_of_example(name, leaf) if call.is_input(leaf) else None
 
     on_host = call.with_inputs(map(to_numpy, call.inputs.values()))
-    return trace_call(Recording(), function, on_host.args, on_host.kwargs, input_type)
+    return trace_call(function, on_host.args, on_host.kwargs, input_type)
 
 
 def _exported(function: Callable[..., Any], call: Call) -> Graph:

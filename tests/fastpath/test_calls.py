@@ -37,7 +37,7 @@ def test_a_repeated_call_skips_python_and_any_other_is_told_apart(monkeypatch):
         for y in -X, *others:
             assert_same_bits(function(X, y, 0.5), scaled(X, y, 0.5))
         assert_same_bits(function(X, -X, scale=3), scaled(X, -X, 3))
-    monkeypatch.setattr(fastpath.tracing._Specialisations, "call", None)
+    monkeypatch.setattr(fastpath.Program, "__call__", None)
     assert_same_bits(function(X + 1, X * 2, -7.0), scaled(X + 1, X * 2, -7.0))
 
 
@@ -61,10 +61,10 @@ def test_a_call_may_have_more_arguments_than_a_description_holds():
 
 
 def test_results_are_the_callers_own_and_a_failure_leaves_no_trace():
-    function = fastpath.jit(lambda x, at: (x, x[at], x[at]))
+    function = fastpath.jit(lambda x, at: (x.copy(), x[at], x[at]))
     for at in 0, 1, 3, 2, 3, 1:
         if at == 3:
-            with pytest.raises(refimpl.BadIndexError, match="index 3"):
+            with pytest.raises(IndexError, match="index 3"):
                 function(X, np.array(at))
         else:
             results = function(X, np.array(at))

@@ -40,17 +40,12 @@ def test_strided_read_only_unaligned_and_swapped_arrays():
 
 
 def test_numbers_are_inputs_until_their_values_are_needed():
-    traces = []
-
-    def function(x, rate, axis, negate=False):
-        traces.append(axis)
-        return (-x if negate else x).sum(axis) * rate
-
-    compiled = fastpath.jit(function)
+    compiled = fastpath.jit(
+        lambda x, rate, axis, negate=False: (-x if negate else x).sum(axis) * rate, strict=True
+    )
     compiled(X, 0.5, 0)
-    traces.clear()
     assert_same_bits(compiled(X, 0.1, 0), X.sum(0) * 0.1)
-    assert traces == []
+    assert len(fastpath.explain(compiled).compiled) == 1
     assert_same_bits(compiled(X, 3, 1, negate=True), -X.sum(1) * 3)
     assert_same_bits(compiled(X, np.float64(0.1), (0, 1)), X.sum() * np.float64(0.1))
 
@@ -85,7 +80,7 @@ def test_a_written_view_is_written_in_the_callers_array():
         (lambda: fastpath.jit(np.exp, X), "second argument is the device"),
         (lambda: fastpath.jit("cpu"), "expected a function"),
         (lambda: fastpath.compile(np.exp), "expected a graph"),
-        (lambda: fastpath.jit(lambda x: x)(np.ones(2, complex)), "argument 'x': dtype complex128"),
+        (lambda: fastpath.jit(np.exp, strict=True)(X * 1j), "dtype complex128"),
     ],
 )
 def test_what_is_refused(call, message):

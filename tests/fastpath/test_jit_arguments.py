@@ -12,21 +12,11 @@ import refimpl
 from tests.contract import assert_same_bits
 from tests.refimpl.test_numpy_tracing import whole_numbers
 
+pytestmark = pytest.mark.usefixtures("compiled")
+
 X = np.arange(6, dtype=np.float32)
+strict = fastpath.jit(strict=True)
 Pair = collections.namedtuple("Pair", "weight bias")
-
-
-@pytest.fixture(autouse=True)
-def compiled(monkeypatch):
-    """The graphs that have been compiled."""
-    graphs = []
-
-    def compile(graph, **_):
-        graphs.append(graph)
-        return refimpl.Interpreter(graph)
-
-    monkeypatch.setattr("fastpath.tracing.compile", compile)
-    return graphs
 
 
 @pytest.mark.parametrize(
@@ -44,10 +34,8 @@ def compiled(monkeypatch):
     """.strip().splitlines(),
 )
 def test_a_traced_number_acts_as_a_python_number(expression):
-    def function(x, n, k):
-        return eval(expression, {"np": np, "math": math, "x": x, "n": n, "k": k})
-
-    jitted = fastpath.jit(function)
+    function = eval(f"lambda x, n, k: ({expression})", {"np": np, "math": math})
+    jitted = fastpath.jit(function, strict=True)
     for n, k in (2, 2.5), (3, 4.0), (2, -10.0):
         assert_same_bits(jitted(X, n, k), function(X, n, k))
 
@@ -59,9 +47,10 @@ def test_a_handler_cannot_swallow_the_request_for_a_value():
         except Exception:
             return x
 
-    assert_same_bits(fastpath.jit(function)(X, 3.5), X * 3)
+    assert_same_bits(fastpath.jit(function, strict=True)(X, 3.5), X * 3)
+    assert_same_bits(fastpath.jit(function)(X, np.float32(3.5)), X * 3)
     with pytest.raises(refimpl.TraceError, match="is needed"):
-        fastpath.jit(function)(X, np.float32(3.5))
+        refimpl.trace(function, X, np.float32(3.5))
 
 
 class Model:
@@ -116,10 +105,10 @@ def test_static_arguments_are_passed_as_they_are(static):
     ("call", "message"),
     [
         (lambda: fastpath.jit(lambda x: x, static_argnames="y"), r"\['y'\] are not among"),
-        (lambda: fastpath.jit(lambda it: it.update(x=it["x"] + 1))({"x": X}), "sets or removes"),
-        (lambda: fastpath.jit(lambda it: it.random())(np.random.default_rng()), "cannot be seen"),
-        (lambda: fastpath.jit(lambda it: it * it)(np.eye(2).view(np.matrix)), "not matrix"),
-        (lambda: fastpath.jit(len)((loop := [], loop.append(loop))), "holds itself"),
+        (lambda: strict(lambda it: it.update(x=it["x"] + 1))({"x": X}), "changes it"),
+        (lambda: strict(lambda it: it.random())(np.random.default_rng()), "call of it.random"),
+        (lambda: strict(lambda it: it * it)(np.eye(2).view(np.matrix)), r"matrix.*np\.asarray"),
+        (lambda: refimpl.trace(len, (loop := [], loop.append(loop))), "holds itself"),
     ],
 )
 def test_what_is_refused(call, message):
@@ -215,10 +204,13 @@ def test_an_array_that_is_passed_twice_is_one_array():
     assert compiled(x, x).tolist() == [2, 2] and compiled(x, x.copy()).tolist() == [0, 0]
 
 
-def test_sets_that_compare_equal_are_told_apart_and_items_with_attributes_are_refused():
-    compiled = fastpath.jit(lambda x, numbers: x * max(numbers))
+def test_sets_that_compare_equal_are_told_apart():
+    compiled = strict(lambda x, numbers: x * max(numbers))
     assert [compiled(np.int8([1]), frozenset([it])).dtype for it in (1, 1.0)] == ["int8", "float64"]
-    tagged = type("Tagged", (dict,), {})()
-    tagged.scale = 2
-    with pytest.raises(refimpl.InputError, match="items and attributes"):
-        compiled(np.ones(1), tagged)
+
+
+def test_a_container_may_hold_itself_or_have_attributes_too():
+    tagged = type("Tagged", (dict,), {})(x=X)
+    tagged.scale, tagged["loop"] = 2, []
+    tagged["loop"].append(tagged["loop"])
+    assert_same_bits(strict(lambda it: it["x"] * it.scale + len(it["loop"][0]))(tagged), X * 2 + 1)

@@ -1,5 +1,6 @@
 """Traced functions against NumPy itself: results, dtypes, and the arguments afterwards."""
 
+import collections
 import math
 import subprocess
 import sys
@@ -282,7 +283,7 @@ def write_through_an_uncertain_reshape(x):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: np.asarray(x), "__array_namespace__"),
+        (lambda x: np.float32(x), "__array_namespace__"),
         (lambda x: REAL[x.argmax()], "as an argument"),
         (lambda x: x if x.sum() > 0 else -x, "np.where"),
         (lambda x: math.exp(x[0]), "not math's"),
@@ -330,7 +331,7 @@ def test_a_number_whose_value_is_needed_is_named():
 
 
 def test_a_tracer_cannot_outlive_its_trace():
-    leaked = []
+    leaked = collections.deque()
     refimpl.trace(leaked.append, np.ones(2))
     with pytest.raises(refimpl.TraceError, match="outlived"):
         leaked[0] + 1

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from types import MethodType, SimpleNamespace
 from typing import Any
@@ -69,3 +70,18 @@ def replace_leaves(function: Callable[[str, Any], Any], name: str, argument: Any
     for key, part in new.items():
         object.__setattr__(result, key, part)
     return result
+
+
+def positional_names(function: Callable[..., Any], count: int) -> list[str]:
+    """The names of the first `count` positional arguments. Those in `*args` are numbered."""
+    if not callable(function):
+        raise InputError(f"expected a function to trace, not {type(function).__name__}")
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except ValueError:  # a built-in
+        parameters = []
+    names = [
+        it.name for it in parameters if it.kind in (it.POSITIONAL_ONLY, it.POSITIONAL_OR_KEYWORD)
+    ]
+    rest = next((it.name for it in parameters if it.kind is it.VAR_POSITIONAL), "args")
+    return names[:count] + [f"{rest}{number}" for number in range(count - len(names))]

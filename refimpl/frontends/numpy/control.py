@@ -178,7 +178,9 @@ def _region(
         tracers = _tracers(recording, parameters, arrays)
         for tracer in tracers:
             tracer.view_of_memory.cell.depth = -1  # untraced, it would be the caller's own array
-        return _values(recording, function(*tracers))[0]
+        recording.is_in_step = False  # what the function does are steps of their own
+        returned, recording.is_in_step = function(*tracers), True
+        return _values(recording, returned)[0]
 
     source = recording.builder.source
     region = record_region(recording.builder, types, body)

@@ -11,6 +11,7 @@ from refimpl.errors import TraceError
 from refimpl.frontends.numpy.memory import Cell, View
 from refimpl.frontends.numpy.recording import NeedsValueError, Recording, Unknowns
 from refimpl.frontends.numpy.tracer import Tracer
+from refimpl.frontends.shared.assertions import assert_all
 from refimpl.tensor import Tensor
 
 #: `jit` fixes an int argument that is this large, which leaves room for arithmetic on the others.
@@ -35,7 +36,8 @@ class Number(Tracer):
     def __class__(self) -> Any:
         return {"b": bool, "i": int, "f": float}[self.type.dtype.kind]
 
-    def __repr__(self) -> str:
+    @property
+    def description(self) -> str:
         return f"<traced {self.__class__.__name__}>"
 
     def __getattribute__(self, name: str) -> Any:
@@ -53,6 +55,9 @@ class Number(Tracer):
 
     def __rdivmod__(self, other: Any) -> Any:
         return other // self, other % self
+
+    def require_nonzero(self) -> None:
+        assert_all(~self.tensor.equals(0), "division by zero", "ZeroDivisionError")
 
     def _in_python(self, *_: Any) -> NoReturn:
         self.needs_value("a key, a string or a rounded number")
@@ -83,9 +88,25 @@ def _stays_python(name: str) -> Any:
         if not is_plain or (limit := _limit(name, operands)) > 2**53:
             self.needs_value("Python's own arithmetic")
         unknowns = frozenset().union(*(it.unknowns for it in operands if isinstance(it, Number)))
-        return Number(self.recording, getattr(Tracer, name)(*operands).tensor, unknowns, limit)
+        result = getattr(Tracer, name)(*operands)
+        with self.recording.step(name.strip("_")):
+            _raise_as_python_does(name, operands[:: -1 if name.startswith("__r") else 1], result)
+        return Number(self.recording, result.tensor, unknowns, limit)
 
     return method
+
+
+def _raise_as_python_does(name: str, operands: tuple[Any, ...], result: Any) -> None:
+    """Where NumPy gives an infinity or a NaN, Python raises, or gives a complex number."""
+    if name.endswith(("div__", "mod__")):
+        if isinstance(divisor := operands[1], Number):
+            divisor.require_nonzero()
+        elif divisor == 0:
+            raise ZeroDivisionError("division by zero")
+    elif name.endswith("pow__"):
+        is_ordinary = np.isfinite(operands[0]) & np.isfinite(operands[1])
+        is_real = np.isfinite(result) | ~is_ordinary
+        assert_all(is_real.tensor, "a power of Python numbers is not a float", "ValueError")
 
 
 def _limit(name: str, operands: tuple[Any, ...]) -> int:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator, Mapping
+import traceback
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
-from refimpl.errors import TraceError, TruefoldError, locate
+from refimpl.errors import TraceError, TruefoldError, UnsupportedError, locate
+from refimpl.frontends.numpy.traps import TRAPS, errstate, has_traps
 from refimpl.ir.builder import Builder
 from refimpl.ir.dims import Symbol
 from refimpl.ir.types import read_only_copy
@@ -30,20 +32,35 @@ class NeedsValueError(TraceError):
         self.unknowns = unknowns
 
 
+_OURS = ("refimpl.", "fastpath.", "numpy.", "contextlib")
 _active: ContextVar[Recording | None] = ContextVar("recording", default=None)
+#: A trace of more steps than this is in a loop or a recursion that Python runs better.
+_MAX_STEPS = 20_000
 
 
 class Recording:
-    """Open for the length of a `with` block."""
+    """Open for the length of a `with` block.
 
-    def __init__(self, sizes: Mapping[Symbol, int] | None = None) -> None:
+    `jit` records *speculatively*: any error ends the trace, and Python then runs the code instead.
+    """
+
+    def __init__(self, is_speculative: bool = False) -> None:
         self.builder = Builder()
+        self.is_speculative = is_speculative
+        #: Whether Python could run the code. It cannot compute on arrays that are on a GPU.
+        self.has_python = is_speculative
         #: The sizes of the call being traced, if the graph need only hold for calls like it.
-        self.sizes = sizes or {}
+        self.sizes: dict[Symbol, int] = {}
+        #: The library of an input that is not NumPy's, and whose methods mean what it says.
+        self.dialect = ""
+        #: The classes of the input arrays that are not plain ones.
+        self.array_classes: set[type] = set()
         #: An error that only tracing causes. It ends the trace, even if the user's code catches it.
-        self.refusal: TruefoldError | None = None
+        self.refusal: Exception | None = None
         self.finished = False
-        self._outer_precision = len(names_given.get())
+        #: How many steps the user's code has taken, and whether one is under way.
+        self.steps, self.is_in_step = 0, False
+        self._outer_precision, self._outer_errstate = len(names_given.get()), errstate(None)
         self._constants: dict[Constant, Tensor] = {}
 
     def __enter__(self) -> Recording:
@@ -60,6 +77,14 @@ class Recording:
     def active() -> Recording | None:
         return _active.get()
 
+    def refuse(self, cause: str | TraceError, advice: str = "") -> NoReturn:
+        error = TraceError(cause) if isinstance(cause, str) else cause
+        locate(error, "", user_line())
+        if advice and not self.has_python:
+            error.args = (f"{error}. {advice}",)
+        self.refusal = self.refusal or error
+        raise error
+
     def constant(self, array: Any) -> Tensor:
         """A captured array, as it is now. Equal ones are stored once."""
         op = Constant(read_only_copy(array))
@@ -71,31 +96,56 @@ class Recording:
     @contextmanager
     def step(self, name: str) -> Iterator[None]:
         """One thing that the user's code does. Its nodes and its errors get the user's line."""
-        self.builder.source = user_line()
+        self.builder.source, is_nested = user_line(), self.is_in_step
         try:
             if self.finished:
                 raise TraceError("this traced array has outlived its trace. Return it instead")
-            start = len(self.builder.nodes)
+            if not is_nested:
+                self._count_step()
+            start, self.is_in_step = len(self.builder.nodes), True
             yield
             if names := names_given.get()[self._outer_precision :]:  # from inside the function
                 self.builder.nodes[start:] = [
                     stamp_node(node) if is_decided_by(names, node) else node
                     for node in self.builder.nodes[start:]
                 ]
-        except TruefoldError as error:
-            locate(error, name, self.builder.source)
-            if self.sizes or isinstance(error, NeedsValueError):
-                self.refusal = error
+        except Exception as error:
+            if isinstance(error, TruefoldError):
+                locate(error, name, self.builder.source)
+            is_ours = isinstance(error, TraceError | UnsupportedError)
+            if self.is_speculative or (is_ours and not isinstance(error, AttributeError)):
+                self.refusal = self.refusal or error
             raise
+        finally:
+            self.is_in_step = is_nested
+
+    def _count_step(self) -> None:
+        self.steps += 1
+        if self.has_python and self.steps > _MAX_STEPS:
+            raise TraceError(f"a trace takes at most {_MAX_STEPS:,} steps")
+        if (state := errstate(None)) is not self._outer_errstate and has_traps(state):
+            raise TraceError(TRAPS)
 
 
 def user_line() -> str:
     """The innermost line on the stack that belongs to neither truefold nor NumPy."""
-    frame: FrameType | None = sys._getframe(1)
-    libraries = ("refimpl.", "fastpath.", "numpy.", "contextlib")
-    while frame and frame.f_globals.get("__name__", "").startswith(libraries):
-        frame = frame.f_back
-    return f"{_short_name(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
+    return _first_line(traceback.walk_stack(sys._getframe(1)))
+
+
+def line_of(error: BaseException) -> str:
+    """As `user_line`, for where `error` was raised."""
+    return _first_line(reversed(list(traceback.walk_tb(error.__traceback__))))
+
+
+def _first_line(frames: Iterable[tuple[FrameType, int]]) -> str:
+    for frame, line in frames:
+        if not frame.f_globals.get("__name__", "").startswith(_OURS):
+            return line_name(frame.f_code.co_filename, line)
+    return ""
+
+
+def line_name(path: str, line: int) -> str:
+    return f"{_short_name(path)}:{line}"
 
 
 def _short_name(path: str) -> str:

@@ -23,11 +23,19 @@ _SIZE_LIMIT = 2**40
 
 def _arithmetic(name: str) -> Callable[[Size, Any], Any]:
     def method(self: Size, other: Any) -> Any:
-        if not isinstance(other, Size) and type(other) is not int:
+        if not isinstance(other, Size) and (type(other) is not int or abs(other) > _SIZE_LIMIT):
             return getattr(Number, name)(self, other)
-        return present(self.recording, getattr(self.dim, name)(as_size(other)))
+        return _computed(self.recording, getattr(self.dim, name)(as_size(other)), name)
 
     return method
+
+
+def _computed(recording: Recording, dim: Dim, name: str) -> Any:
+    """A product of sizes is an int64 when the graph runs, where Python's int would not wrap."""
+    if name.endswith(("mul__", "pow__")):
+        for side in dim, -dim:
+            recording.builder.emit_many(Check(side, "<=", 2**62, "a product of sizes is too large"))
+    return present(recording, dim)
 
 
 def _comparison(name: str, claim: Callable[[Dim, Dim], tuple[Dim, str, Dim]]) -> Any:
@@ -62,10 +70,15 @@ class Size(Number):
         )
         self.dim = dim
 
-    def __repr__(self) -> str:
-        if self.recording.sizes:  # the text of a shape may decide something, so `jit` fixes it
-            self.recording.refusal = self._error("the text of a size is needed")
+    @property
+    def description(self) -> str:
         return f"<size {self.dim}>"
+
+    def require_nonzero(self) -> None:
+        if (verdict := _decide(self.recording, self.dim, "==", 0)) is None:
+            super().require_nonzero()
+        elif verdict:
+            raise ZeroDivisionError("division by zero")
 
     def __neg__(self) -> Any:
         return self * -1
@@ -78,7 +91,7 @@ class Size(Number):
             return super().__pow__(exponent)
         if exponent < 0:
             return super().__pow__(float(exponent))
-        return present(self.recording, product([self.dim] * exponent))
+        return _computed(self.recording, product([self.dim] * exponent), "__pow__")
 
     __add__ = __iadd__ = _arithmetic("__add__")
     __sub__ = __isub__ = _arithmetic("__sub__")

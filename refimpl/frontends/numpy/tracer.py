@@ -6,20 +6,27 @@ import inspect
 import operator
 from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from refimpl.errors import TraceError, UnsupportedError, locate
+from refimpl.errors import TraceError, UnsupportedError
+from refimpl.frontends.numpy.dialects import require_same_meaning
 from refimpl.frontends.numpy.memory import Cell, View
-from refimpl.frontends.numpy.recording import Recording, user_line
+from refimpl.frontends.numpy.recording import Recording
+from refimpl.ir.trees import map_leaves
 from refimpl.ir.types import DType
 from refimpl.tensor import Tensor
 
 #: For each NumPy function, what does its work on tracers. It gets the recording first.
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 
+#: Under `jit`, a loop of more steps stays in Python, and its body is compiled.
+MAX_UNROLLED = 64
+LONG_LOOP = f"a loop of more than {MAX_UNROLLED} steps is not unrolled"
+
+_PARTITIONS = np.partition, np.argpartition, np.ndarray.partition
 _signature = cache(inspect.signature)
 _NAMESPACE_ADVICE = "use xp = t.__array_namespace__() with xp.asarray and xp.zeros"
 
@@ -32,11 +39,45 @@ def implements(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., 
     return register
 
 
+class ViewCall(NamedTuple):
+    """The call that made a view. On real arrays, it makes the real view."""
+
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    #: Which of the results the view is, if the call gives several.
+    position: int | None
+    base: Tracer
+
+
 def dispatch(recording: Recording, function: Any, args: Any, kwargs: Any) -> Any:
     with recording.step(function.__name__):
         if function not in FUNCTIONS:
             raise UnsupportedError("this NumPy function cannot be traced")
-        return checked_call(FUNCTIONS[function], recording, *args, **kwargs)
+        if function in _PARTITIONS and recording.has_python:
+            raise UnsupportedError("only NumPy knows the order that it leaves")
+        if recording.has_python and any(map(_holds_many, args)):
+            raise UnsupportedError(f"more than {MAX_UNROLLED} arrays are not joined in one graph")
+        result = checked_call(FUNCTIONS[function], recording, *args, **kwargs)
+    if recording.has_python and not recording.is_in_step:
+        _note_views(function, args, kwargs, result)
+    return result
+
+
+def _holds_many(operand: Any) -> bool:
+    items = operand if issubclass(type(operand), list | tuple) else ()
+    return sum(issubclass(type(item), Tracer) for item in items) > MAX_UNROLLED
+
+
+def _note_views(function: Any, args: Any, kwargs: Any, result: Any) -> None:
+    operands = [it for it in (*args, *kwargs.values()) if type(it) is Tracer]
+    results = enumerate(result) if type(result) in (list, tuple) else [(None, result)]
+    for position, view in results:
+        if type(view) is Tracer and not any(view is operand for operand in operands):
+            base = next((it for it in operands if it.storage is view.storage), None)
+            if base is not None:  # a list of axes is copied, since it may be changed later
+                given, named = map_leaves(lambda leaf: leaf, (tuple(args), kwargs))
+                view.made_by = ViewCall(function, given, named, position, base)
 
 
 def checked_call(implementation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -53,14 +94,30 @@ def _method(function: Any, gathers: bool = False) -> Any:
 
     def method(self: Tracer, *args: Any, **kwargs: Any) -> Any:
         args = (args,) if gathers and len(args) > 1 else args
-        return dispatch(self.recording, function, (self, *args), kwargs)
+        result = dispatch(self.recording, function, (self, *args), kwargs)
+        return require_same_meaning(function.__name__, (self, *args), kwargs, result)
+
+    return method
+
+
+def _operator(name: str) -> Any:
+    def method(self: Tracer, *others: Any) -> Any:
+        if (
+            self.is_scalar
+            and name in ("__mul__", "__rmul__")
+            and isinstance(others[0], list | tuple)
+        ):
+            self.needs_value("repeating a list")
+        result = getattr(NDArrayOperatorsMixin, name)(self, *others)
+        return require_same_meaning(name, (self, *others), {}, result)
 
     return method
 
 
 def _in_place(ufunc: np.ufunc) -> Any:
     def method(self: Tracer, other: Any) -> Any:
-        return ufunc(self, other) if self.is_scalar else ufunc(self, other, out=(self,))
+        result = ufunc(self, other) if self.is_scalar else ufunc(self, other, out=(self,))
+        return require_same_meaning("in place", (self, other), {}, result)
 
     return method
 
@@ -73,6 +130,7 @@ class Tracer(NDArrayOperatorsMixin):
         #: NumPy's scalars, unlike its arrays of rank 0, never change.
         self.is_scalar = is_scalar
         self.type = view.read().type
+        self.made_by: ViewCall | None = None
 
     @classmethod
     def of(cls, recording: Recording, tensor: Tensor, *made_from: Any) -> Tracer:
@@ -85,12 +143,24 @@ class Tracer(NDArrayOperatorsMixin):
     def tensor(self) -> Tensor:
         return self.view_of_memory.read()
 
+    @property
+    def storage(self) -> Cell:
+        """The same for all arrays that may share memory."""
+        cell = self.view_of_memory.cell
+        return cell.twins[0] if cell.twins else cell
+
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
         """What `isinstance` sees, so that the user's code takes the branch it takes untraced."""
         return self.dtype.type if self.is_scalar else np.ndarray
 
     def __repr__(self) -> str:
+        if self.recording.is_speculative and not self.recording.finished:
+            self.needs_value("a string")
+        return self.description
+
+    @property
+    def description(self) -> str:
         return f"<traced {self.type}>"
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
@@ -133,8 +203,8 @@ class Tracer(NDArrayOperatorsMixin):
     flatten, view = _method(np.ndarray.flatten), _method(np.ndarray.view)
     astype, fill = _method(np.astype), _method(np.copyto)
     copy, sort = _method(np.ndarray.copy), _method(np.ndarray.sort)
-    partition, conj = _method(np.ndarray.partition), copy
-    __copy__ = copy
+    partition, __copy__ = _method(np.ndarray.partition), _method(np.copy)
+    conj = conjugate = _method(np.ndarray.conj)
     __getitem__, __setitem__ = _method(operator.getitem), _method(operator.setitem)
     __iadd__, __isub__ = _in_place(np.add), _in_place(np.subtract)
     __imul__, __itruediv__ = _in_place(np.multiply), _in_place(np.divide)
@@ -160,11 +230,14 @@ class Tracer(NDArrayOperatorsMixin):
         return operator.index(self.shape[0])
 
     def __iter__(self) -> Iterator[Any]:
-        return iter([self[position] for position in range(len(self))])
+        length = len(self)
+        if self.recording.has_python and length > MAX_UNROLLED:
+            self.recording.refuse(LONG_LOOP)
+        return map(self.__getitem__, range(length))  # lazily, since the loop may write ahead
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
         self.needs_value(
-            "np.asarray(t), np.array([t]), W[t] or a write into a real array",
+            "W[t], a write into a real array, or a conversion to one",
             f"Pass that array as an argument, join with np.stack, or {_NAMESPACE_ADVICE}",
         )
 
@@ -203,15 +276,16 @@ class Tracer(NDArrayOperatorsMixin):
     __int__ = __float__ = __complex__ = __index__
 
     def needs_value(self, use: str, advice: str = "Return it instead") -> NoReturn:
-        error = self._error(f"the value of {self!r} is needed for {use}, but is not known yet")
-        locate(error, "", user_line())
-        error.args = (f"{error}. {advice}",)
-        if not self.type.rank:  # untraced it would have a value, so a handler must not run
-            self.recording.refusal = error
-        raise error
+        cause = f"the value of {self.description} is needed for {use}, but is not known yet"
+        self.recording.refuse(self._error(cause), advice)
 
     def _error(self, message: str) -> TraceError:
         return TraceError(message)
+
+
+for _name in vars(NDArrayOperatorsMixin).keys() - vars(Tracer).keys():
+    if inspect.isfunction(getattr(Tracer, _name)):
+        setattr(Tracer, _name, _operator(_name))
 
 
 class _NoSuchMethodError(UnsupportedError, AttributeError):

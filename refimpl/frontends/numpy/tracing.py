@@ -1,18 +1,20 @@
 """Running a function on tracers, to get its graph."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from refimpl.errors import InputError, TraceError, TruefoldError, locate
-from refimpl.frontends.numpy.arguments import replace_leaves, walk
+from refimpl.frontends.numpy.arguments import positional_names, replace_leaves, walk
+from refimpl.frontends.numpy.dialects import dialect_of
 from refimpl.frontends.numpy.memory import Cell, View
 from refimpl.frontends.numpy.numbers import Number
 from refimpl.frontends.numpy.promotion import has_own_meaning, to_tensor
 from refimpl.frontends.numpy.recording import Recording
 from refimpl.frontends.numpy.tracer import Tracer
+from refimpl.frontends.python.proxies import unwrapped
+from refimpl.frontends.python.snapshots import Snapshot
 from refimpl.ir.graph import Graph, Value
 from refimpl.ir.trees import map_leaves
 from refimpl.ir.types import TensorType, type_of
@@ -27,63 +29,50 @@ def trace(function: Callable[..., Any], /, *examples: Any, **named: Any) -> Grap
     """The graph of `function`, for arguments like these.
 
     An example is an array, a Python number, a `TensorType`, or a container of them, whose leaves
-    become inputs in order. Arrays that the function captures are fixed as they are now.
+    become inputs in order. What the function reads from outside is fixed as it is now.
     """
 
     def input_type(name: str, leaf: Any) -> TensorType | None:
         is_input = type(leaf) in _PYTHON_NUMBERS or isinstance(leaf, TensorType) or is_array(leaf)
         return type_of_example(name, leaf) if is_input or "." not in name else None
 
-    return trace_call(Recording(), function, examples, named, input_type)
+    return trace_call(function, examples, named, input_type)
 
 
 def trace_call(
-    recording: Recording,
     function: Callable[..., Any],
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     input_type: Callable[[str, Any], TensorType | None],
-    twins: Mapping[str, str] = {},
 ) -> Graph:
-    """As `trace`. A leaf for which `input_type` gives None is passed as it is.
-
-    `twins` names the leaves that are the very same array as an earlier one.
-    """
+    """As `trace`. A leaf for which `input_type` gives None is passed as it is."""
+    recording = Recording()
     cells: dict[Value, Cell] = {}
-    tracers: dict[str, Tracer] = {}
 
     def stand_in(name: str, example: Any) -> Any:
-        if name in twins:
-            return tracers[twins[name]]
         if (tensor_type := input_type(name, example)) is None:
             return example
-        tensor = Tensor(recording.builder, recording.builder.input(name, tensor_type))
+        value = recording.builder.input(name, tensor_type)
+        tensor = Tensor(recording.builder, value)
         if type(example) in _PYTHON_NUMBERS:
             return Number(recording, tensor, frozenset([name]))
-        row_major = not isinstance(example, np.ndarray) or example.flags.c_contiguous
-        cells[tensor.value] = Cell(tensor, row_major, is_argument=True)
-        tracers[name] = Tracer(
-            recording, View(cells[tensor.value]), isinstance(example, np.generic)
-        )
-        return tracers[name]
+        recording.dialect = recording.dialect or dialect_of(example)
+        cells[value] = Cell(tensor, _is_row_major(example), is_argument=True)
+        return Tracer(recording, View(cells[value]), isinstance(example, np.generic))
 
     def output(leaf: Any) -> Value:
         if not isinstance(leaf, Tracer | np.ndarray | np.generic | bool | int | float):
-            raise TraceError(f"a traced function returns arrays, not {type(leaf).__name__}")
+            raise TraceError(
+                f"a traced function returns arrays, not {type(unwrapped(leaf)).__name__}"
+            )
         return to_tensor(recording, leaf).value
 
     given = [*zip(positional_names(function, len(args)), args, strict=True), *kwargs.items()]
     _contents(given)  # refuses what holds itself
-    try:
-        with recording:
-            passed = [(name, replace_leaves(stand_in, name, it)) for name, it in given]
-            before = _contents(passed)
-            returned = function(*(it for _, it in passed[: len(args)]), **dict(passed[len(args) :]))
-            outputs = map_leaves(output, returned)
-    except ValueError as error:
-        if isinstance(error.__cause__, TraceError):  # NumPy rewords what it meets in an assignment
-            raise error.__cause__ from None
-        raise
+    with recording:
+        passed = [(name, replace_leaves(stand_in, name, it)) for name, it in given]
+        before = _contents(passed)
+        outputs = map_leaves(output, Snapshot(recording).run(function, passed, len(args)))
     _require_unchanged(before, _contents(passed))
     updates = {
         value: cell.contents.value
@@ -91,6 +80,10 @@ def trace_call(
         if cell.contents.value is not value
     }
     return verify(remove_dead_code(recording.builder.finish(outputs, updates)))
+
+
+def _is_row_major(example: Any) -> bool:
+    return isinstance(example, TensorType) or np.asarray(example).flags.c_contiguous
 
 
 def _contents(arguments: Sequence[tuple[str, Any]]) -> dict[str, Any]:
@@ -108,21 +101,6 @@ def _require_unchanged(before: Mapping[str, Any], after: Mapping[str, Any]) -> N
 
 def is_array(leaf: Any) -> bool:
     return hasattr(type(leaf), "__array__")
-
-
-def positional_names(function: Callable[..., Any], count: int) -> list[str]:
-    """The names of the first `count` positional arguments. Those in `*args` are numbered."""
-    if not callable(function):
-        raise InputError(f"expected a function to trace, not {type(function).__name__}")
-    try:
-        parameters = list(inspect.signature(function).parameters.values())
-    except ValueError:  # a built-in
-        parameters = []
-    names = [
-        it.name for it in parameters if it.kind in (it.POSITIONAL_ONLY, it.POSITIONAL_OR_KEYWORD)
-    ]
-    rest = next((it.name for it in parameters if it.kind is it.VAR_POSITIONAL), "args")
-    return names[:count] + [f"{rest}{number}" for number in range(count - len(names))]
 
 
 def type_of_example(name: str, example: Any) -> TensorType:

@@ -1,0 +1,129 @@
+"""The function that a call of compiled code goes through: guards, the program, and its results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from refimpl.errors import InputError
+from refimpl.frontends.numpy.traps import errstate, has_traps
+from refimpl.frontends.python.inputs import Guarded, Input
+from refimpl.frontends.python.results import Results
+from refimpl.frontends.python.target import Run, Target
+from refimpl.ir.dims import Symbol, as_atom
+from refimpl.ir.graph import Graph
+from refimpl.ir.op import Check
+from refimpl.ops.precision import settings
+
+#: Takes the values of a site. Gives the result, `MISS` if a guard fails, or another `Refusal`.
+Entry = Callable[[tuple[Any, ...]], Any]
+
+
+@dataclass(eq=False)
+class Refusal:
+    """Nothing has been done, and Python is to run the code."""
+
+    #: Empty if it is not worth telling the user.
+    cause: str
+    #: The statement that could not be traced. If there is one, the others may still be compiled.
+    position: int | None = None
+    #: What a program raised, if that is the cause.
+    error: InputError | None = None
+    #: How often the code has been split in vain, or None once that has reached compiled code.
+    vain_runs: int | None = 0
+
+
+MISS = Refusal("a guard failed")
+
+_TEMPLATE = """\
+def entry(values):
+    try:
+        ({values}) = values
+        if has_traps(errstate(None)) or settings() != precision: return MISS
+        {guards}
+    except Exception:
+        return MISS
+    try:
+        run = find(({inputs})) or admit({inputs})
+        if run is None: return MISS
+        results = run({taken})
+    except InputError as error:
+        return failure(error)
+    {results}
+    return {result}
+"""
+
+
+def write_entry(
+    reader: Guarded, results: Results, graph: Graph, program: Run | None, count: int
+) -> Entry:
+    """`count` is the number of the site's values, whose variables are a0, a1 and so on."""
+    admission = _Admission(reader.inputs, graph, program or _nothing, reader.target)
+    reader.require_distinct(left_out={it.variable for it in reader.inputs})
+    text = _TEMPLATE.format(
+        values="".join(f"a{number}, " for number in range(count)),
+        guards="\n        ".join(reader.guards.lines),
+        inputs="".join(f"{it.variable}, " for it in reader.inputs),
+        taken=", ".join(reader.inputs[position].variable for position in admission.taken),
+        results="\n    ".join(results.lines),
+        result=results.variable,
+    )
+    names = {"MISS": MISS, "InputError": InputError, "asarray": np.asarray, "failure": _failure}
+    names |= {"has_traps": has_traps, "errstate": errstate}
+    names |= {"settings": settings.get, "precision": settings.get()}
+    names |= {"find": admission.cache.find, "admit": admission, **reader.guards.constants}
+    exec(compile(text, "<guards>", "exec"), names)
+    entry: Entry = names.pop("entry")  # type: ignore[assignment]
+    return entry
+
+
+def _nothing(*_: Any) -> tuple[()]:
+    return ()
+
+
+def _failure(error: InputError) -> Refusal:
+    """A program that raises has written nothing, so Python can find out what NumPy does."""
+    return Refusal(f"its program raised {type(error).__name__}: {error}", error=error)
+
+
+class _Admission:
+    """The guards on the inputs. The target's cache remembers the verdict for their like."""
+
+    def __init__(self, inputs: list[Input], graph: Graph, program: Run, target: Target) -> None:
+        self._inputs, self._program, self._target = inputs, program, target
+        self._checks = [node.op for node in graph.walk() if isinstance(node.op, Check)]
+        read = set(graph.inputs)
+        #: The positions of the inputs that the program takes.
+        self.taken = [position for position, it in enumerate(inputs) if it.value in read]
+        self.cache = target.dispatch_cache()
+
+    def __call__(self, *given: Any) -> Run | None:
+        sizes: dict[Symbol, int] = {}
+        if not all(self._fits(*pair, sizes) for pair in zip(self._inputs, given, strict=True)):
+            return None
+        arrays = [id(it) for it in given if type(it) is not float]
+        if len(set(arrays)) < len(arrays):
+            return None
+        if sizes and any(check.with_sizes(sizes).verdict() is False for check in self._checks):
+            return None
+        self.cache.remember(given, self._program, [given[position] for position in self.taken])
+        return self._program
+
+    def _fits(self, expected: Input, given: Any, sizes: dict[Symbol, int]) -> bool:
+        if type(given) is not expected.kind:
+            return False
+        if type(given) is float:
+            return True
+        wanted = expected.value.type
+        array: Any = given if isinstance(given, np.ndarray) else self._target.outline("", given)
+        if array is None or array.dtype != wanted.dtype or array.ndim != wanted.rank:
+            return False
+        for dim, size in zip(wanted.shape, array.shape, strict=True):
+            if isinstance(symbol := as_atom(dim), Symbol):
+                dim = sizes.setdefault(symbol, max(size, 2))
+            if dim != size:
+                return False
+        return bool(array.flags.c_contiguous == expected.is_row_major)

@@ -1,0 +1,212 @@
+"""Outlining: any run of a function's statements, as a function of its own.
+
+The variables become cells that all such functions share. Each returns an *exit*, which says how it
+ended: None, `BREAK`, `CONTINUE`, or a tuple of the one value that the whole function returns.
+"""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import itertools
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from types import CodeType
+from typing import Any
+
+from refimpl.frontends.python import hooks, scopes
+from refimpl.frontends.python.flattening import Flattener
+from refimpl.frontends.python.source import (
+    at,
+    clone,
+    compile_like,
+    definition_of,
+    function_of,
+    parsed,
+)
+
+BREAK, CONTINUE = 1, 2
+#: Parameters of outlined code: `BLOCK(n)` runs an inner block, and `CALLEE(f)` is called for `f`.
+BLOCK, CALLEE = "__truefold_block__", "__truefold_callee__"
+_EXIT = "__truefold_exit__"
+
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+#: A function that names one of these could tell that it had been taken apart.
+_INTROSPECTION = {"locals", "vars", "dir", "eval", "exec", "UnboundLocalError"}
+_SCOPES = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.Lambda
+
+
+class Statement:
+    """One statement of a flattened block. It may be part of many stretches."""
+
+    def __init__(self, node: ast.stmt, position: int, add_hooks: hooks.AddHooks) -> None:
+        self.node, self._position, self._add_hooks = node, position, add_hooks
+        self.assigned, self.killed = scopes.assigned(node), scopes.killed(node)
+        self.exposed, self.mentioned = scopes.exposed([node]), scopes.read(node) | self.assigned
+
+    @cached_property
+    def with_exits(self) -> ast.stmt:
+        node: ast.stmt = _Exits().visit(clone(self.node))
+        return node
+
+    @cached_property
+    def with_hooks(self) -> list[ast.stmt]:
+        first = parsed(self.node, f"{hooks.POSITION}({self._position})")
+        return [*first, *self._add_hooks.visit(clone(self.with_exits))]
+
+
+class Outliner:
+    def __init__(self, code: CodeType, function: ast.FunctionDef) -> None:
+        self.code, self.function = code, function
+        nodes = list(scopes.own_nodes(*function.body))
+        self._globals = scopes.declared(ast.Global, nodes)
+        self.parameters = [it.arg for it in ast.walk(function.args) if isinstance(it, ast.arg)]
+        own = {*self.parameters, *scopes.assigned(*function.body), *code.co_freevars}
+        self.variables = own - self._globals
+        #: For each temporary, the text of what it holds.
+        self.temporaries: dict[str, str] = {}
+        self._numbers = itertools.count()
+        texts = (it.value for it in nodes if isinstance(it, ast.Constant) and type(it.value) is str)
+        #: A library may look up the variables that a string names, as in `frame.query("a < @b")`.
+        self.quoted = self.variables & {word for text in texts for word in re.findall(r"\w+", text)}
+        #: Code elsewhere may read these at any time, so only Python assigns them.
+        self._outer = scopes.captured(*function.body) & self.variables
+        self._outer |= {*code.co_freevars, *scopes.declared(ast.Global, ast.walk(function))}
+        self._outer |= {
+            it.id for it in nodes if isinstance(it, ast.Name) and isinstance(it.ctx, ast.Del)
+        }
+        first = [*function.args.posonlyargs, *function.args.args][:1]
+        _Simplify(first[0].arg if first else "").generic_visit(function)
+
+    @classmethod
+    def of(cls, code: CodeType) -> Outliner | str:
+        """An outliner, or else why the function cannot be taken apart."""
+        if code.co_flags & _SUSPENDS:
+            return "it is a generator or a coroutine"
+        if (function := definition_of(code)) is None:
+            return "its source cannot be found, or has changed"
+        if names := scopes.read(function) & _INTROSPECTION - {*code.co_varnames}:
+            return f"it uses {min(names)}"
+        return cls(code, function)
+
+    def is_variable(self, name: str) -> bool:
+        return name in self.variables or name in self.temporaries
+
+    def flattened(self, statements: Sequence[ast.stmt]) -> list[Statement]:
+        flattener = Flattener(self._numbers, self.temporaries)
+        for statement in statements:
+            flattener.add(statement)
+        hooked = hooks.AddHooks(self.code.co_filename, self._outer)
+        return [Statement(it, position, hooked) for position, it in enumerate(flattener.statements)]
+
+    def binder(self) -> CodeType:
+        """Code that takes the function's arguments, and gives them by name."""
+        items = ", ".join(f"{name!r}: {name}" for name in self.parameters)
+        body = parsed(self.function, f"return {{{items}}}")
+        return compile_like(self.code, function_of(self.function, body, self.function.args), ())
+
+    def plain(self, statements: Sequence[Statement]) -> CodeType:
+        return self._outline([it.with_exits for it in statements], statements)
+
+    def traced(self, statements: Sequence[Statement]) -> CodeType:
+        return self._outline([node for it in statements for node in it.with_hooks], statements)
+
+    def opened(self, whole: Statement) -> tuple[CodeType, list[list[ast.stmt]]]:
+        """Code that does only the statement's own work, and the blocks that it leaves to `BLOCK`.
+
+        The first block of a loop is its body. What the statement calls goes through `CALLEE`.
+        """
+        statement = clone(whole.node)
+        if isinstance(statement, ast.While) and not statement.orelse:  # so that the test compiles
+            test = at(statement.test, ast.If(statement.test, [ast.Pass()], [ast.Break()]))
+            statement.test, statement.body = at(test, ast.Constant(True)), [test, *statement.body]
+        blocks: list[list[ast.stmt]] = []
+        places = _blocks_of(statement)
+        for owner, field in places:
+            blocks.append(getattr(owner, field))
+            setattr(owner, field, [])
+        statement = _Exits().visit(_ThroughCallee().visit(statement))
+        for number, (owner, field) in enumerate(places):
+            text = f"if ({_EXIT} := {BLOCK}({number})) is not None:\n"
+            if number == 0 and isinstance(statement, ast.For | ast.While):
+                text += f" if {_EXIT} == {BREAK}: break\n if {_EXIT} == {CONTINUE}: continue\n"
+            setattr(owner, field, parsed(blocks[number][0], f"{text} return {_EXIT}"))
+        return self._outline([statement], [whole], f"{BLOCK}, {CALLEE}"), blocks
+
+    def _outline(
+        self, body: list[ast.stmt], statements: Sequence[Statement], parameters: str = ""
+    ) -> CodeType:
+        mentioned = self.quoted.union(*(it.mentioned for it in statements))
+        free = sorted(filter(self.is_variable, mentioned))
+        (function,) = parsed(body[0], f"def __truefold_function__({parameters}): pass")
+        assert isinstance(function, ast.FunctionDef)
+        declarations: list[Any] = [ast.Nonlocal(free), ast.Global(sorted(self._globals))]
+        function.body = [at(body[0], it) for it in declarations if it.names] + body
+        return compile_like(self.code, function, free)
+
+
+def _blocks_of(statement: ast.stmt) -> list[tuple[ast.AST, str]]:
+    if isinstance(statement, _SCOPES | ast.TryStar):  # nothing may return from an `except*`
+        return []
+    owners = statement, *getattr(statement, "handlers", ()), *getattr(statement, "cases", ())
+    fields = "body", "orelse", "finalbody"
+    return [(owner, field) for owner in owners for field in fields if getattr(owner, field, None)]
+
+
+class _InOneScope(ast.NodeTransformer):
+    def visit(self, node: ast.AST) -> Any:
+        return node if isinstance(node, _SCOPES) else super().visit(node)
+
+
+class _Simplify(_InOneScope):
+    """Removes what only makes sense in the function as a whole."""
+
+    def __init__(self, first_parameter: str) -> None:
+        self._first_parameter = first_parameter
+
+    def visit_Global(self, node: ast.Global | ast.Nonlocal) -> ast.AST:
+        return at(node, ast.Pass())
+
+    visit_Nonlocal = visit_Global
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
+        self.generic_visit(node)
+        return at(node, ast.Assign([node.target], node.value) if node.value else ast.Pass())
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        match self.generic_visit(node):
+            case ast.Call(ast.Name("super"), []) if self._first_parameter:
+                names = "__class__", self._first_parameter
+                node.args = [at(node, ast.Name(name, ast.Load())) for name in names]
+        return node
+
+
+class _ThroughCallee(_InOneScope):
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        self.generic_visit(node)
+        node.func = at(node.func, ast.Call(ast.Name(CALLEE, ast.Load()), [node.func], []))
+        return node
+
+
+class _Exits(_InOneScope):
+    def __init__(self) -> None:
+        self._is_in_loop = False
+
+    def visit_Return(self, node: ast.Return) -> ast.AST:
+        return at(node, ast.Return(ast.Tuple([node.value or ast.Constant(None)], ast.Load())))
+
+    def visit_Break(self, node: ast.Break | ast.Continue) -> ast.AST:
+        exit = BREAK if isinstance(node, ast.Break) else CONTINUE
+        return node if self._is_in_loop else at(node, ast.Return(ast.Constant(exit)))
+
+    visit_Continue = visit_Break
+
+    def visit_For(self, node: ast.For | ast.While) -> ast.AST:
+        node.orelse = list(map(self.visit, node.orelse))
+        was_in_loop, self._is_in_loop = self._is_in_loop, True
+        node.body = list(map(self.visit, node.body))
+        self._is_in_loop = was_in_loop
+        return node
+
+    visit_While = visit_For

@@ -1,0 +1,149 @@
+"""Code that builds what traced code returned, from the results of a program and the real inputs."""
+
+from __future__ import annotations
+
+from collections import Counter, OrderedDict
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from refimpl.errors import TraceError
+from refimpl.frontends.numpy.numbers import Number
+from refimpl.frontends.numpy.tracer import Tracer
+from refimpl.frontends.python import purity
+from refimpl.frontends.python.inputs import Guarded
+from refimpl.frontends.python.proxies import Proxy, attributes_of, handle_of
+from refimpl.ir.graph import Value
+
+
+class NotDataError(TraceError):
+    """Only Python can make such a thing as a closure or an iterator."""
+
+
+@dataclass
+class Variable:
+    """The value that a stretch leaves in a variable, and the statement that put it there."""
+
+    value: Any
+    position: int
+
+
+class Results:
+    def __init__(self, reader: Guarded, returned: Any) -> None:
+        self._reader, self._constant = reader, reader.guards.constant
+        self.outputs: list[Value] = []
+        #: They read `results`, and leave the value in `self.variable`.
+        self.lines: list[str] = []
+        self._variables: dict[int, tuple[Any, str]] = {}
+        self._real_arrays: list[Any] = []
+        #: Whether Python code will go on with what is being built, and so may see its layout.
+        self._is_variable = False
+        self._sharers = Counter(array.storage for array in _arrays_in(returned, reader, set()))
+        self.variable = self._build(returned)
+
+    def _build(self, value: Any) -> str:
+        """Each object is built once, so that `is` holds between results as it did in the trace."""
+        if id(value) in self._reader.origins:
+            return self._reader.origins[id(value)][1].variable
+        if id(value) not in self._variables:
+            expression = self._expression(value)
+            self._variables[id(value)] = value, f"r{len(self._variables)}"
+            self.lines.append(f"{self._variables[id(value)][1]} = {expression}")
+        return self._variables[id(value)][1]
+
+    def _expression(self, value: Any) -> str:
+        kind = type(value)
+        if kind is Variable:
+            self._reader.position, self._is_variable = value.position, True
+            return self._build(value.value)
+        if issubclass(kind, Tracer):
+            return self._traced(value)
+        if purity.is_immutable(value) or (kind is not Proxy and purity.is_pure(value)):
+            return self._constant(value)
+        if kind is np.ndarray and not value.dtype.hasobject:
+            return self._real(value)
+        if (parts := _parts(value)) is None:
+            raise NotDataError(f"a {kind.__name__} cannot come out of compiled code")
+        items = "".join(f"{self._build(part)}, " for part in parts)
+        if kind in (tuple, list):
+            return f"({items})" if kind is tuple else f"[{items}]"
+        real_kind = handle_of(value).kind if kind is Proxy else kind
+        return f"{self._constant(_assemble)}({self._constant(real_kind)}, ({items}))"
+
+    def _traced(self, tracer: Any) -> str:
+        recording = self._reader.recording
+        if tracer.recording is not recording:
+            raise TraceError("this traced array belongs to another trace")
+        tensor = tracer.tensor
+        if not tracer.is_scalar and (view := self._as_view(tracer)):
+            return view
+        self.outputs.append(tensor.value)
+        result = f"results[{len(self.outputs) - 1}]"
+        if issubclass(type(tracer), Number):
+            return f"asarray({result}).item()"
+        return f"{result}[()]" if tracer.is_scalar and recording.has_python else result
+
+    def _as_view(self, array: Tracer) -> str | None:
+        """If anyone could tell a copy from a view, NumPy makes the view, by the user's own call."""
+        memory, call = array.view_of_memory, array.made_by
+        is_shared = array.storage.is_argument or self._sharers[array.storage] > 1
+        if call and not call.base.view_of_memory.cell.stale and (is_shared or self._is_variable):
+            args, kwargs = self._build(call.args), self._build(call.kwargs)
+            made = f"{self._constant(call.function)}(*{args}, **{kwargs})"
+            return made if call.position is None else f"{made}[{call.position}]"
+        if self._is_variable and array.type.rank > 1 and not memory.in_row_major_order:
+            raise TraceError(
+                "only NumPy knows how it lays out this array, which Python goes on with"
+            )
+        return None
+
+    def _real(self, array: Any) -> str:
+        """An array that was computed from constants alone. Each call gets its own."""
+        is_shared = any(np.may_share_memory(array, other) for other in self._real_arrays)
+        if is_shared or not (array.flags.writeable and array.flags.forc):
+            raise TraceError("a view of a constant array cannot come out of compiled code")
+        self._real_arrays.append(array)
+        return f"{self._constant(array)}.copy('K')"
+
+
+def _parts(value: Any) -> list[Any] | None:
+    """What a container that the traced code made holds: keys and values in turn, if it has keys."""
+    kind = type(value)
+    if kind in (list, set) or (issubclass(kind, tuple) and (kind is tuple or purity.is_pure(kind))):
+        return list(value)
+    if kind is slice:
+        return [value.start, value.stop, value.step]
+    if kind is Variable:
+        return [value.value]
+    if kind is Proxy and handle_of(value).source is None:
+        value = attributes_of(value)
+    elif kind is SimpleNamespace:
+        value = vars(value)
+    elif kind not in (dict, OrderedDict):
+        return None
+    return [part for pair in value.items() for part in pair]
+
+
+def _assemble(kind: Any, parts: tuple[Any, ...]) -> Any:
+    if issubclass(kind, tuple):
+        return tuple.__new__(kind, parts)
+    if kind in (set, slice):
+        return set(parts) if kind is set else slice(*parts)
+    pairs = zip(parts[::2], parts[1::2], strict=True)
+    if kind in (dict, OrderedDict):
+        return kind(pairs)
+    instance = kind.__new__(kind)
+    for name, attribute in pairs:
+        object.__setattr__(instance, name, attribute)
+    return instance
+
+
+def _arrays_in(value: Any, reader: Guarded, seen: set[int]) -> list[Tracer]:
+    if id(value) in seen or id(value) in reader.origins:
+        return []
+    seen.add(id(value))
+    if type(value) is Tracer:
+        return [value]
+    return [array for part in _parts(value) or () for array in _arrays_in(part, reader, seen)]

@@ -1,0 +1,233 @@
+"""Compiling one piece of code for each kind of inputs that it meets, and choosing among those."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from itertools import starmap
+from typing import Any
+
+import numpy as np
+
+from refimpl.errors import TraceError, TruefoldError
+from refimpl.frontends.numpy.recording import NeedsValueError, line_of
+from refimpl.frontends.numpy.traps import TRAPS, errstate, has_traps
+from refimpl.frontends.python.entries import MISS, Entry, Refusal, write_entry
+from refimpl.frontends.python.explaining import Journal
+from refimpl.frontends.python.guards import Source
+from refimpl.frontends.python.inputs import Guarded, History
+from refimpl.frontends.python.results import NotDataError, Results
+from refimpl.frontends.python.target import Run, Target
+from refimpl.frontends.python.work import work_saved
+from refimpl.ir.graph import Graph, Node
+from refimpl.ir.types import Array
+from refimpl.ir.verify import verify
+from refimpl.locks import fork_safe_lock
+from refimpl.ops.precision import settings
+from refimpl.ops.sources import Constant
+from refimpl.passes.dead_code import remove_dead_code
+
+#: The most specialisations that are kept where there is no other limit.
+_REMEMBERED = 1024
+
+
+class Session:
+    """What the pieces of one jitted function share."""
+
+    def __init__(self, target: Target, is_strict: bool) -> None:
+        self.target, self.is_strict = target, is_strict
+        self.journal, self.lock = Journal(), fork_safe_lock()
+        #: Goes up whenever compiled code runs in a function that was split.
+        self.compiled_runs = 0
+        self._programs: dict[Hashable, Run] = {}
+
+    def program_for(self, graph: Graph, where: str) -> tuple[Run, bool]:
+        """A program, and whether it is new. Traces under other guards often give the same graph."""
+        key = _structure(graph), *settings.get().items()
+        if is_new := key not in self._programs:
+            if len(self._programs) >= _REMEMBERED:
+                self._programs.clear()
+            self._programs[key] = self.target.compile(graph)
+            self.journal.compiled(where, graph)
+        return self._programs[key], is_new
+
+
+@dataclass(frozen=True)
+class Policy:
+    #: How many values of one thing are compiled, and how many specialisations in all.
+    patience: float
+    limit: float
+    #: The least time that compiling must save, in nanoseconds, or None to compile anything.
+    least_work: int | None
+
+
+class Site:
+    """A function or a stretch of one, and its specialisations.
+
+    `code` runs it in a trace, given the reader and a stand-in for each of `sources`.
+    """
+
+    def __init__(
+        self,
+        session: Session,
+        where: str,
+        code: Callable[..., Any],
+        sources: Sequence[Source],
+        policy: Policy,
+    ) -> None:
+        self.session, self.where, self._code = session, where, code
+        self._sources, self._policy = sources, policy
+        #: The newest is first. The tuple is replaced whole, so that calls need no lock.
+        self.entries: tuple[Entry, ...] = ()
+        self._refusals: dict[Hashable, Refusal] = {}
+        self._history = History(policy.patience)
+        self._facts: dict[str, tuple[str, str]] = {}
+        self._attempts = 0
+
+    def __call__(self, values: tuple[Any, ...]) -> Any:
+        """What the code gives for these values, or else a `Refusal`, if nothing has been done."""
+        entries = self.entries
+        for entry in entries:
+            if (result := entry(values)) is not MISS:
+                return result
+        if has_traps(errstate(None)):
+            return Refusal(f"{TRAPS}, at {self.where}")
+        kinds = tuple(map(_kind, values))
+        if refusal := self._refusals.get(kinds):
+            return refusal
+        with self.session.lock:  # another thread may have compiled meanwhile
+            found = self._specialise(values) if self.entries is entries else self
+        if not isinstance(found, Refusal):
+            if (result := found(values)) is not MISS:
+                return result
+            self.entries = entries
+            found = Refusal(f"what it reads changes as it is read, at {self.where}")
+        self._refusals[kinds] = found
+        return found
+
+    def forget(self, refusal: Refusal) -> None:
+        """Python raised too, so the fault was in the call, and a like call may well compile."""
+        self._attempts += 1
+        if self._attempts <= self._policy.limit:
+            self._refusals = {key: it for key, it in self._refusals.items() if it is not refusal}
+
+    def _specialise(self, values: tuple[Any, ...]) -> Entry | Refusal:
+        if len(self.entries) >= self._policy.limit:
+            return Refusal(f"it has been compiled {len(self.entries)} times, at {self.where}")
+        has_symbols = True
+        while True:
+            reader = Guarded(self._history, self.session.target, has_symbols)
+            try:
+                results, graph = self._trace(reader, values)
+                break
+            except Exception as error:
+                unknowns = error.unknowns if isinstance(error, NeedsValueError) else frozenset()
+                if self._history.need(reader.places_of(unknowns)):
+                    continue
+                if reader.recording.sizes and not unknowns:  # it may be the fault of the symbols
+                    has_symbols = False
+                    continue
+                if self.session.is_strict or not reader.recording.has_python:
+                    raise
+                is_trivial = isinstance(error, NotDataError) and self._policy.least_work is not None
+                return Refusal("" if is_trivial else _cause(error, self.where), reader.position)
+        least_work = self._policy.least_work
+        if (
+            least_work is not None
+            and (saved := work_saved(graph, reader.recording.sizes)) <= least_work
+        ):
+            cause = f"there is too little work to gain by compiling, at {self.where}"
+            return Refusal(cause if saved else "")
+        entry = write_entry(reader, results, graph, self._program(reader, graph), len(values))
+        self.entries = (entry, *self.entries[:_REMEMBERED])
+        return entry
+
+    def _trace(self, reader: Guarded, values: tuple[Any, ...]) -> tuple[Results, Graph]:
+        with reader.recording as recording:
+            stand_ins = starmap(reader.lift, zip(values, self._sources, strict=True))
+            try:
+                returned = self._code(reader, *stand_ins)
+            except Exception as error:
+                str(error)  # if that needs a number, a trace with its value gives the true message
+                raise
+            if recording.refusal:
+                raise recording.refusal
+            results = Results(reader, returned)
+        reader.require_unchanged()
+        updates = {
+            value: cell.contents.value
+            for value, cell in reader.cells.items()
+            if cell.contents.value is not value
+        }
+        if not updates.keys().isdisjoint(reader.frozen):
+            raise TraceError("the function writes to a read-only array")
+        graph = recording.builder.finish(tuple(results.outputs), updates)
+        graph = remove_dead_code(_with_constants(graph, reader.frozen))
+        sizes = recording.sizes
+        if any(node.op.with_sizes(sizes).verdict() is False for node in _checks(graph)):
+            raise TraceError("these sizes need a program of their own")
+        return results, verify(_without_unread(graph, keeps_all=not recording.has_python))
+
+    def _program(self, reader: Guarded, graph: Graph) -> Run | None:
+        if not graph.results and not graph.has_effect:
+            return None
+        program, is_new = self.session.program_for(graph, self.where)
+        if is_new and self.entries:
+            self.session.journal.recompiled(self.where, self._facts, reader.facts)
+        self._facts = reader.facts
+        return program
+
+
+def _with_constants(graph: Graph, frozen: dict[Any, Array]) -> Graph:
+    constants = (Node(Constant(array, value.name), (), (value,)) for value, array in frozen.items())
+    inputs = tuple(value for value in graph.inputs if value not in frozen)
+    return dataclasses.replace(graph, inputs=inputs, nodes=(*constants, *graph.nodes))
+
+
+def _without_unread(graph: Graph, keeps_all: bool) -> Graph:
+    """An input that only gives a symbol its value stays. On a GPU, any may say where results go."""
+    inputs = [
+        value
+        for value in graph.inputs
+        if keeps_all or value in graph.reads or value in graph.updates or not _is_static(value)
+    ]
+    return dataclasses.replace(graph, inputs=tuple(inputs))
+
+
+def _is_static(value: Any) -> bool:
+    return all(isinstance(size, int) for size in value.type.shape)
+
+
+def _checks(graph: Graph) -> list[Any]:
+    return [node for node in graph.walk() if node.op.name == "check"]
+
+
+def _structure(graph: Graph) -> Hashable:
+    """Equal for graphs that differ only in the names of their inputs."""
+    values = (*graph.inputs, *(value for node in graph.nodes for value in node.outputs))
+    number = {value: position for position, value in enumerate(values)}.__getitem__
+    return (
+        tuple(value.type for value in graph.inputs),
+        tuple((_op_key(node), node.source, *map(number, node.inputs)) for node in graph.nodes),
+        *(tuple(map(number, it)) for it in (graph.outputs, graph.updates, graph.updates.values())),
+    )
+
+
+def _op_key(node: Node) -> object:
+    return (type(node.op), str(node.op.attributes)) if node.op.name == "custom_call" else node.op
+
+
+def _kind(value: Any) -> object:
+    """A rough description. Python is always right, so a refusal needs no exact guards."""
+    if type(value) is np.ndarray:
+        return value.dtype, value.ndim, value.size.bit_length() // 2, value.flags.c_contiguous
+    return value if value is None or type(value) is bool else type(value)
+
+
+def _cause(error: Exception, where: str) -> str:
+    if getattr(error, "located", False):
+        return str(error)
+    line = line_of(error) or where
+    what = "" if isinstance(error, TruefoldError) else f"its trace raises {type(error).__name__}: "
+    return f"{what}{error}, at {line}"

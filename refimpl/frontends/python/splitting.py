@@ -1,0 +1,254 @@
+"""Running a function of which only parts can be compiled.
+
+Each block is tried as one *stretch*. If a statement is refused, the statements before it are a
+stretch, and so are those from it on. A statement that is refused at the start of its stretch runs
+in Python, and the blocks in it and the functions that it calls are treated in the same way.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from types import CellType, CodeType, FunctionType
+from typing import Any
+
+from refimpl.frontends.numpy.recording import line_name
+from refimpl.frontends.python import scopes
+from refimpl.frontends.python.entries import Refusal
+from refimpl.frontends.python.guards import Source
+from refimpl.frontends.python.inputs import UNBOUND, Guarded
+from refimpl.frontends.python.outlining import Outliner, Statement
+from refimpl.frontends.python.results import Variable
+from refimpl.frontends.python.specialising import Policy, Session, Site
+
+#: The cell of each variable, during one call.
+Frame = defaultdict[str, CellType]
+#: Given a callable and whether a Python loop is around the call: what to call in its place.
+Callee = Callable[[bool, Any], Any]
+
+_RETRIES = {0, *(16**power for power in range(1, 8))}
+
+
+def policy_for_part(session: Session, is_in_loop: bool) -> Policy:
+    """A part must earn its compiles, and in a loop a counter must not use them up."""
+    if is_in_loop:
+        return Policy(patience=1, limit=8, least_work=session.target.least_work)
+    return Policy(patience=4, limit=32, least_work=0)
+
+
+def run_refused(
+    site: Site, refusal: Refusal, plain: Callable[[], Any], split: Callable[[], Any]
+) -> Any:
+    """Splitting costs a little at each statement, so it is given up while it gains nothing."""
+    session, runs = site.session, refusal.vain_runs
+    before = session.compiled_runs
+    try:
+        if refusal.position is None:
+            session.journal.in_python(refusal.cause)
+            return plain()
+        # The path through the code may change, so it is tried again, but ever more seldom.
+        return split() if runs is None or runs in _RETRIES else plain()
+    except Exception:
+        site.forget(refusal)
+        raise
+    finally:
+        refusal.vain_runs = None if runs is None or session.compiled_runs > before else runs + 1
+
+
+class SplitFunction:
+    """The code of one function, in one module."""
+
+    def __init__(
+        self,
+        session: Session,
+        outliner: Outliner,
+        module: dict[str, Any],
+        callee: Callee,
+        is_in_loop: bool,
+    ) -> None:
+        self.session, self.outliner, self.module, self.callee = session, outliner, module, callee
+        self._binder = outliner.binder()
+        self._body = _Block(self, outliner.function.body, outliner.quoted, is_in_loop)
+
+    def __call__(self, function: FunctionType, args: Any, kwargs: Any) -> Any:
+        bind = FunctionType(self._binder, self.module, None, function.__defaults__)
+        bind.__kwdefaults__ = function.__kwdefaults__
+        frame: Frame = defaultdict(CellType)
+        frame.update(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        frame.update((name, CellType(value)) for name, value in bind(*args, **kwargs).items())
+        try:
+            exit = self._body.run(frame)
+        except NameError as error:  # here every variable is a cell, which Python words otherwise
+            is_local = error.name in self.outliner.variables - set(function.__code__.co_freevars)
+            if is_local and type(error) is NameError and "free variable" in str(error):
+                message = f"cannot access local variable {error.name!r} where it has no value"
+                raise UnboundLocalError(message).with_traceback(error.__traceback__) from None
+            raise
+        return exit and exit[0]
+
+    def execute(self, code: CodeType, frame: Frame, *args: Any) -> Any:
+        cells = tuple(map(frame.__getitem__, code.co_freevars))
+        return FunctionType(code, self.module, None, None, cells)(*args)
+
+
+class _Block:
+    def __init__(
+        self, owner: SplitFunction, statements: list[ast.stmt], live: set[str], is_in_loop: bool
+    ) -> None:
+        """`live` are the variables that may be read once the block is left, in whatever way."""
+        self.owner, self.is_in_loop = owner, is_in_loop
+        self.statements = owner.outliner.flattened(statements)
+        #: The variables that are live before each statement, and after the last.
+        self.live = [own | live for own in _liveness(self.statements)]
+        self._stretch = functools.cache(functools.partial(_Stretch, self))
+        self._in_python = functools.cache(functools.partial(_InPython, self))
+
+    def temporaries_ended(self, start: int, stop: int) -> list[str]:
+        """Those that these statements are the last to use, and whose arrays can then be freed."""
+        mentioned = {name for it in self.statements[start:stop] for name in it.mentioned}
+        return sorted((mentioned - self.live[stop]) & self.owner.outliner.temporaries.keys())
+
+    def run(self, frame: Frame, stop: int | None = None, start: int = 0) -> Any:
+        stretch = self._stretch(start, len(self.statements) if stop is None else stop)
+        if type(outcome := stretch.attempt(frame)) is not Refusal:
+            return outcome
+        plain = functools.partial(stretch.run_plain, frame)
+        return run_refused(
+            stretch.site, outcome, plain, lambda: self._split(frame, stretch, outcome)
+        )
+
+    def _split(self, frame: Frame, stretch: _Stretch, refusal: Refusal) -> Any:
+        """A loop, since a block may have more statements in Python than the stack has room for."""
+        start, stop = stretch.start, stretch.stop
+        while (position := refusal.position) is not None:
+            if position > start:
+                exit, start = self.run(frame, position, start), position
+            else:
+                self.owner.session.journal.in_python(refusal.cause)
+                exit, start = self._in_python(start).run(frame), start + 1
+            if exit is not None or start == stop:
+                return exit
+            stretch = self._stretch(start, stop)
+            if type(refusal := stretch.attempt(frame)) is not Refusal:
+                return refusal
+        self.owner.session.journal.in_python(refusal.cause)
+        return stretch.run_plain(frame)
+
+
+class _Stretch:
+    def __init__(self, block: _Block, start: int, stop: int) -> None:
+        self._owner = owner = block.owner
+        self.start, self.stop = start, stop
+        outliner, self._statements = owner.outliner, block.statements[start:stop]
+        self._inputs = sorted(filter(outliner.is_variable, _liveness(self._statements)[0]))
+        #: Each variable that it leaves for later code, and the last statement that may assign it.
+        self._outputs = {
+            name: position
+            for position, statement in enumerate(self._statements, start)
+            for name in sorted(statement.assigned & block.live[stop])
+            if outliner.is_variable(name)
+        }
+        self._ended = block.temporaries_ended(start, stop)
+        sources = [
+            Source(f"a{number}", name, outliner.temporaries.get(name, name), is_argument=True)
+            for number, name in enumerate(self._inputs)
+        ]
+        lines = [
+            line or 0 for it in self._statements for line in (it.node.lineno, it.node.end_lineno)
+        ]
+        where = line_name(outliner.code.co_filename, min(lines))
+        where += f"-{max(lines)}" * (max(lines) > min(lines))
+        policy = policy_for_part(owner.session, block.is_in_loop)
+        self.site = Site(owner.session, where, self._trace, sources, policy)
+
+    @functools.cached_property
+    def _traced(self) -> CodeType:
+        return self._owner.outliner.traced(self._statements)
+
+    @functools.cached_property
+    def _plain(self) -> CodeType:
+        return self._owner.outliner.plain(self._statements)
+
+    def _trace(self, reader: Guarded, *values: Any) -> tuple[Any, ...]:
+        reader.position = self.start
+        frame: Frame = defaultdict(CellType)
+        for name, value in zip(self._inputs, values, strict=True):
+            if value is not UNBOUND:
+                frame[name].cell_contents = value
+        cells = tuple(map(frame.__getitem__, self._traced.co_freevars))
+        exit = FunctionType(self._traced, reader.namespace(self._owner.module), None, None, cells)()
+        return exit, *(Variable(_contents(frame[name]), at) for name, at in self._outputs.items())
+
+    def attempt(self, frame: Frame) -> Any:
+        """The exit, once compiled code has done the work, or else a refusal."""
+        outcome = self.site(tuple([_contents(frame[name]) for name in self._inputs]))
+        if type(outcome) is Refusal:
+            return outcome
+        self._owner.session.compiled_runs += 1
+        for name, value in zip(self._outputs, outcome[1:], strict=True):
+            if value is not UNBOUND:
+                frame[name].cell_contents = value
+        _drop(frame, self._ended)
+        return outcome[0]
+
+    def run_plain(self, frame: Frame) -> Any:
+        exit = self._owner.execute(self._plain, frame)
+        _drop(frame, self._ended)
+        return exit
+
+
+class _InPython:
+    """One statement that Python runs."""
+
+    def __init__(self, block: _Block, position: int) -> None:
+        self._owner, statement = block.owner, block.statements[position].node
+        self._code, blocks = block.owner.outliner.opened(block.statements[position])
+        self._ended = block.temporaries_ended(position, position + 1)
+        is_loop = isinstance(statement, ast.For | ast.While)
+        live = set(block.live[position + 1])
+        if not isinstance(statement, ast.If):  # any of its blocks may run after any other
+            later = blocks if is_loop else blocks[1:]
+            live |= {name for statements in later for name in scopes.exposed(statements)}
+            live |= scopes.read(*_headers(statement))
+        self._blocks = [_Block(block.owner, it, live, block.is_in_loop or is_loop) for it in blocks]
+        repeats = any(isinstance(it, ast.comprehension) for it in scopes.own_nodes(statement))
+        self._callee = functools.partial(block.owner.callee, block.is_in_loop or repeats)
+
+    def run(self, frame: Frame) -> Any:
+        def run_block(number: int) -> Any:
+            return self._blocks[number].run(frame)
+
+        exit = self._owner.execute(self._code, frame, run_block, self._callee)
+        _drop(frame, self._ended)
+        return exit
+
+
+def _liveness(statements: Sequence[Statement]) -> list[set[str]]:
+    """What these statements themselves may read, from each on, before they assign it."""
+    live: list[set[str]] = [set()]
+    for statement in reversed(statements):
+        live.append(live[-1] - statement.killed | statement.exposed)
+    return live[::-1]
+
+
+def _headers(statement: ast.stmt) -> list[ast.AST]:
+    """The parts that Python may evaluate after one of the statement's blocks."""
+    if isinstance(statement, ast.Try):
+        return [handler.type for handler in statement.handlers if handler.type]
+    if isinstance(statement, ast.For | ast.While):
+        return [statement.target if isinstance(statement, ast.For) else statement.test]
+    return []
+
+
+def _contents(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return UNBOUND
+
+
+def _drop(frame: Frame, names: list[str]) -> None:
+    for name in names:
+        frame.pop(name, None)
