@@ -120,9 +120,9 @@ class Reader(Membrane):
         if callee not in self._functions:
             function, guards = callee.value, self.guards
             guards.require(f"{source.variable}.__code__ is {guards.constant(function.__code__)}")
-            guards.require(
-                f"{source.variable}.__globals__ is {guards.constant(function.__globals__)}"
-            )
+            if source.variable not in guards.constants:
+                module = guards.constant(function.__globals__)
+                guards.require(f"{source.variable}.__globals__ is {module}")
             self.note(source, function.__code__, f"the function {function.__qualname__}")
             code = self._with_hooks(function)
             cells = tuple(self._cell(function, source, name) for name in code.co_freevars)

@@ -42,7 +42,8 @@ _TEMPLATE = """\
 def entry(values):
     try:
         ({values}) = values
-        if has_traps(errstate(None)) or settings() != precision: return MISS
+        if errstate(None) is not calm and has_traps(errstate(None)): return MISS
+        if settings() is not precision and settings() != precision: return MISS
         {guards}
     except Exception:
         return MISS
@@ -72,7 +73,7 @@ def write_entry(
         result=results.variable,
     )
     names = {"MISS": MISS, "InputError": InputError, "asarray": np.asarray, "failure": _failure}
-    names |= {"has_traps": has_traps, "errstate": errstate}
+    names |= {"has_traps": has_traps, "errstate": errstate, "calm": errstate(None)}
     names |= {"settings": settings.get, "precision": settings.get()}
     names |= {"find": admission.cache.find, "admit": admission, **reader.guards.constants}
     exec(compile(text, "<guards>", "exec"), names)

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from refimpl.frontends.python.purity import is_mutable_class
+
 
 @dataclass(frozen=True)
 class Source:
@@ -60,7 +62,8 @@ class Guards:
             self.require(f"{source.variable} is {self.constant(value)}")
 
     def require_type(self, source: Source, kind: type) -> None:
-        self.require(f"type({source.variable}) is {self.constant(kind)}")
+        if source.variable not in self.constants or is_mutable_class(kind):
+            self.require(f"type({source.variable}) is {self.constant(kind)}")
 
     def require_equal(self, expression: str, value: Any) -> None:
         if type(value) in (int, str):

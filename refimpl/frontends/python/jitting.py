@@ -19,6 +19,7 @@ from refimpl.frontends.python.calls import Wrapper
 from refimpl.frontends.python.entries import MISS, Refusal
 from refimpl.frontends.python.explaining import Explanation
 from refimpl.frontends.python.guards import Source
+from refimpl.frontends.python.inputs import Guarded
 from refimpl.frontends.python.outlining import Outliner
 from refimpl.frontends.python.proxies import find
 from refimpl.frontends.python.specialising import Policy, Session, Site
@@ -53,19 +54,17 @@ class Jitted(Wrapper):
         self._package = _package(_resolved(function, (), {})[0])
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        values = self.function, *args
         for entry in () if kwargs else self._entries:
-            if type(result := entry(values)) is not Refusal:
+            if type(result := entry(args)) is not Refusal:
                 return result
             if result is not MISS:
                 break
         if Recording.active():  # a library that is being traced has called it
             return self.function(*args, **kwargs)
-        site = self._site(None, self.function, len(args), tuple(kwargs))
-        try:
-            return self._call(site, False, self.function, args, kwargs)
-        finally:
-            self._entries = self._entries if kwargs else site.entries
+        site = self._own_site(len(args), tuple(kwargs))
+        outcome = site((*args, *kwargs.values()))
+        self._entries = self._entries if kwargs else site.entries
+        return self._finish(site, outcome, False, self.function, args, kwargs)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -82,32 +81,40 @@ class Jitted(Wrapper):
         return type(self), (function, session.target, self._static, session.is_strict)
 
     def explain(self) -> Explanation:
-        return self._session.journal.explanation(getattr(self, "__name__", "It"))
+        return self._session.journal.explanation(_name(self.function))
 
-    def _site(
-        self, is_in_loop: bool | None, function: Any, count: int, keywords: tuple[str, ...]
-    ) -> Site:
-        """`is_in_loop` is None for the jitted function itself, and not for those that it calls."""
-        key = is_in_loop, None if is_in_loop is None else id(function.__code__), count, keywords
-        if key not in self._sites:
-            static = self._static if is_in_loop is None else ()
-            names = [*positional_names(function, count), *keywords]
-            sources = [Source("a0", "", getattr(function, "__name__", "the function"))] + [
-                Source(f"a{number}", name, name, is_argument=True, is_static=name in static)
-                for number, name in enumerate(names, 1)
-            ]
-            if is_in_loop is not None:
-                policy = policy_for_part(self._session, is_in_loop)
-            elif self._session.is_strict:
+    def _own_site(self, count: int, keywords: tuple[str, ...]) -> Site:
+        if (key := (count, keywords)) not in self._sites:
+            function, limit = self.function, math.inf if self._static else 64
+            policy = Policy(patience=8, limit=limit, least_work=None)
+            if self._session.is_strict:
                 policy = Policy(patience=math.inf, limit=math.inf, least_work=None)
-            else:
-                policy = Policy(patience=8, limit=math.inf if static else 64, least_work=None)
-            code = functools.partial(_trace_call, count, keywords)
+
+            def code(reader: Guarded, *values: Any) -> Any:
+                callee = reader.lift(function, reader.guards.fixed(function, _name(function)))
+                return _trace_call(count, keywords, reader, *values, callee)
+
+            sources = _arguments(function, count, keywords, self._static)
             self._sites[key] = Site(self._session, _where(function), code, sources, policy)
         return self._sites[key]
 
-    def _call(self, site: Site, is_in_loop: bool, function: Any, args: Any, kwargs: Any) -> Any:
-        if type(result := site((function, *args, *kwargs.values()))) is not Refusal:
+    def _inner_site(
+        self, is_in_loop: bool, function: FunctionType, count: int, keywords: tuple[str, ...]
+    ) -> Site:
+        """Closures of one function share a site, so the function is the last of its values."""
+        if (key := (function.__code__, is_in_loop, count, keywords)) not in self._sites:
+            sources = _arguments(function, count, keywords, frozenset())
+            sources.append(Source(f"a{len(sources)}", "", function.__name__))
+            code = functools.partial(_trace_call, count, keywords)
+            policy = policy_for_part(self._session, is_in_loop)
+            self._sites[key] = Site(self._session, _where(function), code, sources, policy)
+        return self._sites[key]
+
+    def _finish(
+        self, site: Site, result: Any, is_in_loop: bool, function: Any, args: Any, kwargs: Any
+    ) -> Any:
+        """What a call gives, after its site has given `result`."""
+        if type(result) is not Refusal:
             self._session.compiled_runs += 1
             return result
         if self._session.is_strict:
@@ -151,8 +158,9 @@ class Jitted(Wrapper):
 
         def call(*given: Any, **named: Any) -> Any:
             function, args, kwargs = _resolved(callable, given, named)
-            site = self._site(is_in_loop, function, len(args), tuple(kwargs))
-            return self._call(site, is_in_loop, function, args, kwargs)
+            site = self._inner_site(is_in_loop, function, len(args), tuple(kwargs))
+            outcome = site((*args, *kwargs.values(), function))
+            return self._finish(site, outcome, is_in_loop, function, args, kwargs)
 
         return call
 
@@ -167,10 +175,22 @@ class Jitted(Wrapper):
         return not is_installed or _package(function) == self._package
 
 
-def _trace_call(
-    count: int, keywords: tuple[str, ...], _: Any, function: Any, /, *values: Any
-) -> Any:
-    return function(*values[:count], **dict(zip(keywords, values[count:], strict=True)))
+def _trace_call(count: int, keywords: tuple[str, ...], _: Guarded, /, *values: Any) -> Any:
+    *arguments, function = values
+    return function(*arguments[:count], **dict(zip(keywords, arguments[count:], strict=True)))
+
+
+def _arguments(
+    function: Any, count: int, keywords: tuple[str, ...], static: frozenset[str]
+) -> list[Source]:
+    return [
+        Source(f"a{number}", name, name, is_argument=True, is_static=name in static)
+        for number, name in enumerate([*positional_names(function, count), *keywords])
+    ]
+
+
+def _name(function: Any) -> str:
+    return str(getattr(function, "__name__", type(function).__name__))
 
 
 def _resolved(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
@@ -194,7 +214,7 @@ def _package(function: Any) -> str:
 def _where(callable: Any) -> str:
     function = _resolved(callable, (), {})[0]
     if type(function) is not FunctionType:
-        return str(getattr(function, "__name__", type(function).__name__))
+        return _name(function)
     code = function.__code__
     return f"{code.co_name} ({line_name(code.co_filename, code.co_firstlineno)})"
 
