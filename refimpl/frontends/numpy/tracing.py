@@ -15,6 +15,7 @@ from refimpl.frontends.numpy.recording import Recording
 from refimpl.frontends.numpy.tracer import Tracer
 from refimpl.frontends.python.proxies import unwrapped
 from refimpl.frontends.python.snapshots import Snapshot
+from refimpl.frontends.shared.index_checks import keep_index_checks
 from refimpl.ir.graph import Graph, Value
 from refimpl.ir.trees import map_leaves
 from refimpl.ir.types import TensorType, type_of
@@ -79,7 +80,7 @@ def trace_call(
         for value, cell in cells.items()
         if cell.contents.value is not value
     }
-    return verify(remove_dead_code(recording.builder.finish(outputs, updates)))
+    return verify(remove_dead_code(keep_index_checks(recording.builder.finish(outputs, updates))))
 
 
 def _is_row_major(example: Any) -> bool:

@@ -20,6 +20,7 @@ from refimpl.frontends.python.inputs import Guarded, History
 from refimpl.frontends.python.results import NotDataError, Results
 from refimpl.frontends.python.target import Run, Target
 from refimpl.frontends.python.work import work_saved
+from refimpl.frontends.shared.index_checks import keep_index_checks
 from refimpl.ir.graph import Graph, Node
 from refimpl.ir.types import Array
 from refimpl.ir.verify import verify
@@ -163,7 +164,7 @@ class Site:
         if not updates.keys().isdisjoint(reader.frozen):
             raise TraceError("the function writes to a read-only array")
         graph = recording.builder.finish(tuple(results.outputs), updates)
-        graph = remove_dead_code(_with_constants(graph, reader.frozen))
+        graph = remove_dead_code(keep_index_checks(_with_constants(graph, reader.frozen)))
         sizes = recording.sizes
         if any(node.op.with_sizes(sizes).verdict() is False for node in _checks(graph)):
             raise TraceError("these sizes need a program of their own")
