@@ -100,6 +100,7 @@ def _dtype(port: _Port) -> np.dtype[Any]:
 
 
 _inputs = {_text(port.name): (_dtype(port), port.is_written) for port in _ports("input")}
+_given_as_bits = {_text(it.name) for it in _ports("input") if _dtype(it).name != _text(it.dtype)}
 _output_dtypes = list(map(_dtype, _ports("output")))
 #: The name and the type of each, in order.
 INPUTS, OUTPUTS = (
@@ -190,6 +191,8 @@ def _as_array(name: str, argument: Any) -> Any:
     try:
         array = np.asarray(argument)
         is_python = type(argument) in (bool, int, float, list, tuple)
+        if is_python and name in _given_as_bits:
+            raise ValueError("numbers need the package ml_dtypes: install it, or pass their bits")
         kind = "f" if "float" in dtype.name else "i" if "int" in dtype.name else "b"
         if is_python and (kind in _HOLDS.get(array.dtype.kind, "") or not array.size):
             with _default_float_mode():

@@ -1,19 +1,17 @@
 """A traced call does what NumPy does, or raises. It never differs in silence."""
 
-import operator
-
 import mpmath
 import numpy as np
 import pytest
 
 import refimpl
 from refimpl.frontends.numpy.promotion import has_own_meaning
-from refimpl.frontends.numpy.tracer import dispatch
 from refimpl.frontends.shared.index_checks import keep_index_checks
 from refimpl.frontends.shared.shapes import concatenate, take_slice
 from refimpl.ops.control import If
 from refimpl.ops.indexed import Gather, Scatter
 from refimpl.passes.dead_code import remove_dead_code
+from refimpl.testing import assert_correct
 from tests.contract import EXECUTORS, build
 from tests.numpy_calls import REFUSED, Call, difference, name_of, targets
 
@@ -138,7 +136,7 @@ def test_what_only_numpy_can_do_is_refused(statements, cause):
 
 def test_the_square_of_a_mask():
     mask = np.array([True, False])
-    graph = refimpl.trace(lambda x: dispatch(x.recording, operator.pow, (x, 2), {}), mask)
+    graph = refimpl.trace(lambda x: x**2, mask)
     np.testing.assert_array_equal(refimpl.run(graph, mask), mask**2, strict=True)
 
 
@@ -210,3 +208,32 @@ def test_an_index_is_checked_whatever_is_used(name, executor):
     program(x, good)
     with pytest.raises(IndexError):
         program(x, bad)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize("function", [np.degrees, np.radians, np.rad2deg, np.deg2rad])
+def test_angles_are_converted_with_numpys_bits(function, dtype):
+    x = np.random.default_rng(0).normal(0, 3, 500).astype(dtype)
+    np.testing.assert_array_equal(refimpl.run(refimpl.trace(function, x), x), function(x))
+
+
+def test_the_oracle_passes_numpys_own_logaddexp():
+    x, y = np.random.default_rng(0).normal(0, 2, (2, 5000)).astype(np.float32)
+    assert_correct(lambda a, b: np.logaddexp(a, b), np.logaddexp, x, y)
+
+
+@pytest.mark.parametrize("function", [np.sign, lambda x: x**0.5])
+def test_bfloat16_has_its_own_corners(function):
+    x = np.array([-0.0, 0, 4, -np.inf], pytest.importorskip("ml_dtypes").bfloat16)
+    with np.errstate(invalid="ignore"):
+        expected = function(x).astype(np.float32)
+    found = refimpl.run(refimpl.trace(function, x), x).astype(np.float32)
+    np.testing.assert_array_equal(found, expected)
+    assert (np.signbit(found) == np.signbit(expected))[:2].all()
+
+
+@pytest.mark.parametrize("function", [np.nan_to_num, np.nansum, np.gradient, np.linalg.norm])
+def test_bfloat16_is_refused_where_numpy_takes_it_for_no_float(function):
+    x = np.ones(4, pytest.importorskip("ml_dtypes").bfloat16)
+    with pytest.raises(refimpl.UnsupportedError, match="does not treat bfloat16 as a float"):
+        refimpl.trace(function, x)

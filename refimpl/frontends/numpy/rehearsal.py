@@ -16,6 +16,7 @@ from refimpl.frontends.numpy.memory import Cell, View
 from refimpl.frontends.numpy.numbers import Number
 from refimpl.frontends.numpy.recording import Recording
 from refimpl.frontends.numpy.tracer import FUNCTIONS, Tracer, checked_call
+from refimpl.ir.types import is_bfloat16
 
 _NOT_REHEARSED = {
     # These are the commonest calls, and check for themselves.
@@ -29,11 +30,31 @@ _NOT_REHEARSED = {
     # Operands that do not fit each other can crash it.
     (np.ufunc, "at"),
 }
+#: NumPy takes bfloat16 for no float, so these give it another dtype, or overlook its NaNs.
+_FOR_FLOATS = (
+    np.clip,
+    np.gradient,
+    np.linspace,
+    np.logspace,
+    np.linalg.norm,
+    np.linalg.vector_norm,
+)
 
 
 def rehearse_every_call() -> None:
     for function in FUNCTIONS.keys() - _NOT_REHEARSED:
         FUNCTIONS[function] = partial(_rehearsed, function, FUNCTIONS[function])
+    for function in FUNCTIONS:
+        if function in _FOR_FLOATS or getattr(function, "__name__", "").startswith("nan"):
+            FUNCTIONS[function] = partial(_without_bfloat16, FUNCTIONS[function])
+
+
+def _without_bfloat16(implementation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if any(isinstance(it, Tracer) and is_bfloat16(it.dtype) for it in (*args, *kwargs.values())):
+        raise UnsupportedError(
+            "NumPy does not treat bfloat16 as a float here. Convert with astype(np.float32)"
+        )
+    return checked_call(implementation, *args, **kwargs)
 
 
 def _rehearsed(

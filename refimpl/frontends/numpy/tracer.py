@@ -213,6 +213,12 @@ class Tracer(NDArrayOperatorsMixin):
     __iand__, __ior__ = _in_place(np.bitwise_and), _in_place(np.bitwise_or)
     __ilshift__, __irshift__ = _in_place(np.left_shift), _in_place(np.right_shift)
 
+    def __pow__(self, exponent: Any) -> Any:
+        if self.dtype != bool or not isinstance(exponent, int):
+            return _operator("__pow__")(self, exponent)
+        result = dispatch(self.recording, operator.pow, (self, exponent), {})
+        return require_same_meaning("__pow__", (self, exponent), {}, result)
+
     def __getattr__(self, name: str) -> Any:
         """Most methods of an array are the function of the same name."""
         if name.startswith("_") or not hasattr(np.ndarray, name):

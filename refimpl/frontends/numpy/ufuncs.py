@@ -28,7 +28,15 @@ from refimpl.frontends.numpy.tracer import Tracer, implements
 from refimpl.frontends.shared import arithmetic, shapes
 from refimpl.frontends.shared.assertions import assert_all
 from refimpl.ir.op import OPS, require
-from refimpl.ir.types import BOOL, FLOAT64, INT64, as_dtype, is_float
+from refimpl.ir.types import (
+    BOOL,
+    FLOAT64,
+    INT64,
+    accumulator_dtype,
+    as_dtype,
+    is_bfloat16,
+    is_float,
+)
 from refimpl.ops.indexed import Gather
 from refimpl.ops.pointwise import Bitcast, Ceil, Floor, Rint, Sqrt, Trunc
 from refimpl.ops.transcendental import Log, Pow
@@ -45,6 +53,31 @@ def _primitive(name: str) -> Rule:
 def _in_float64(rule: Rule) -> Rule:
     """A function of several steps, rounded once."""
     return lambda *operands: rule(*(x.astype(FLOAT64) for x in operands)).astype(operands[0].dtype)
+
+
+def _in_float32_at_least(rule: Rule) -> Rule:
+    """NumPy computes a function of 16-bit floats in float32, and rounds its result."""
+
+    def widened(*operands: Tensor) -> Any:
+        dtype = operands[0].dtype
+        return rule(*(x.astype(accumulator_dtype(dtype)) for x in operands)).astype(dtype)
+
+    return widened
+
+
+@_in_float32_at_least
+def _radians(x: Tensor) -> Tensor:
+    return x * float(x.dtype.type(math.pi) / 180)
+
+
+@_in_float32_at_least
+def _degrees(x: Tensor) -> Tensor:
+    return x * float(180 / x.dtype.type(math.pi))
+
+
+def _sign(x: Tensor) -> Tensor:
+    sign = arithmetic.sign(x)
+    return where(x.equals(0), x, sign) if is_bfloat16(x.dtype) else sign  # which keeps -0.0
 
 
 def _logical(rule: Rule) -> Rule:
@@ -137,7 +170,7 @@ RULES: dict[np.ufunc, Rule] = {
     np.conjugate: lambda x: x,
     np.square: lambda x: x * x,
     np.reciprocal: lambda x: 1 / x if is_float(x.dtype) else _primitive("quot")(1, x),
-    np.sign: arithmetic.sign,
+    np.sign: _sign,
     np.signbit: arithmetic.sign_bit,
     np.copysign: arithmetic.copy_sign,
     np.heaviside: lambda x, y: where(x.equals(0), y, maximum(arithmetic.sign(x), 0)),
@@ -154,12 +187,12 @@ RULES: dict[np.ufunc, Rule] = {
     np.exp2: lambda x: apply(Pow(), 2, x),
     np.log2: partial(_logarithm, 2),
     np.log10: partial(_logarithm, 10),
-    np.logaddexp: _in_float64(arithmetic.log_add_exp),
+    np.logaddexp: _in_float32_at_least(arithmetic.log_add_exp),
     np.hypot: _in_float64(_hypot),
-    np.deg2rad: lambda x: x * (math.pi / 180),
-    np.radians: lambda x: x * (math.pi / 180),
-    np.rad2deg: lambda x: x * (180 / math.pi),
-    np.degrees: lambda x: x * (180 / math.pi),
+    np.deg2rad: _radians,
+    np.radians: _radians,
+    np.rad2deg: _degrees,
+    np.degrees: _degrees,
     np.logical_and: _logical(Tensor.__and__),
     np.logical_or: _logical(Tensor.__or__),
     np.logical_xor: _logical(Tensor.__xor__),
@@ -267,10 +300,11 @@ def _compute(
     except TypeError as error:
         raise TraceError(str(error).rstrip(".")) from None
     operands = [to_tensor(recording, it, as_dtype(loop[at])) for at, it in enumerate(inputs)]
-    if ufunc is np.power and not isinstance(inputs[1], Tracer) and np.ndim(inputs[1]) == 0:
+    has_short_cuts = ufunc is np.power and not is_bfloat16(operands[0].dtype)
+    if has_short_cuts and not isinstance(inputs[1], Tracer) and np.ndim(inputs[1]) == 0:
         return (_fixed_power(operands[0], inputs[1]),)
     results = _rule_for(ufunc)(*operands)
-    if ufunc is np.power and given[1] is float:  # the short cut that differs at -0.0 and -inf
+    if has_short_cuts and given[1] is float:  # the short cut that differs at -0.0 and -inf
         results = where(operands[1].equals(0.5), operands[0].then(Sqrt()), results)
     return results if isinstance(results, tuple) else (results,)
 
