@@ -7,6 +7,7 @@ from fastpath.cpu.code import kernel_code
 from fastpath.cpu.generation import generate
 from fastpath.cpu.source import KernelSource
 from fastpath.cpu.target import Target, host
+from fastpath.plan.blocks import ChainLaunch
 from fastpath.plan.planning import Plan
 from fastpath.plan.stages import cut_into_stages
 from fastpath.runtime.image import interface_of
@@ -58,5 +59,6 @@ def generate_all(plan: Plan, target: Target, threads: int) -> list[KernelSource]
     for launch in plan.launches:
         pairs = zip(launch.kernel.buffers, launch.values, strict=True)
         constants = frozenset(buffer for buffer, value in pairs if value in plan.constants)
-        sources.append(once(launch.kernel, constants, target, threads))
+        chain = launch.chain if isinstance(launch, ChainLaunch) else None
+        sources.append(once(launch.kernel, chain, constants, target, threads))
     return sources

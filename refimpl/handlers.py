@@ -7,7 +7,8 @@ from refimpl.loops.cse import SimpleCSEHandler
 from refimpl.loops.dtypes import DtypePropagationOpsHandler
 from refimpl.loops.handlers import NullHandler, OpsValue, V, Virtualized, ops
 from refimpl.loops.indices import loops_over
-from refimpl.loops.kernel import Buffer, Kernel
+from refimpl.loops.instructions import Buffer
+from refimpl.loops.kernel import Kernel
 from refimpl.loops.lowering import Launch, unfused_groups
 from refimpl.loops.printer import KernelFormatterHandler
 from refimpl.loops.protocol import DefaultHandler, WrapperHandler

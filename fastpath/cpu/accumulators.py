@@ -9,7 +9,7 @@ from fastpath.plan.indices import stride
 from refimpl.ir.dims import Dim, bounds, product
 from refimpl.ir.types import FLOAT64, accumulator_dtype, is_float
 from refimpl.loops.indices import Variable, steps_taken
-from refimpl.loops.kernel import Instruction, Temp
+from refimpl.loops.instructions import Instruction, Temp
 from refimpl.ops.combining import identity
 
 #: A float sum takes this many steps at a time. The sums of these runs are added without error.

@@ -15,8 +15,10 @@ from refimpl.loops.kernel import Kernel
 _FEWEST_ROWS, _MOST_ROWS, _BLOCKS_WANTED = 48, 128, 8
 
 
-def write_chain(chain: Chain, generate: Callable[[Kernel], KernelSource]) -> KernelSource:
-    out, length = Writer(chain), chain.length
+def write_chain(
+    whole: Kernel, chain: Chain, generate: Callable[[Kernel], KernelSource]
+) -> KernelSource:
+    out, length = Writer(whole), chain.length
     tallest = minimum(maximum(chain.runs * length // _BLOCKS_WANTED, _FEWEST_ROWS), _MOST_ROWS)
     blocks = (length + tallest - 1) // tallest
     height = (length + blocks - 1) // blocks

@@ -17,7 +17,7 @@ from refimpl.errors import UnsupportedError
 from refimpl.ir.dims import Expr
 from refimpl.ir.types import TensorType, is_half
 from refimpl.loops.external import ExternalKernel
-from refimpl.loops.kernel import Buffer
+from refimpl.loops.instructions import Buffer
 from refimpl.passes.custom_kernels import ExternalCall
 from refimpl.schemas.c_interface import c_parameters, is_by_value
 from refimpl.schemas.registry import CFunction, NumbaFunction

@@ -10,7 +10,7 @@ from fastpath.plan.indices import is_affine, stride
 from refimpl.ir.dims import Dim, product, substitute
 from refimpl.ir.types import DType
 from refimpl.loops.indices import Variable, flatten_index, unflatten_index
-from refimpl.loops.kernel import Instruction
+from refimpl.loops.instructions import Instruction
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,9 @@ class Factor:
         """This factor, with other indices for some of its loads."""
         return Factor(
             [
-                replace(it, arguments=(it.arguments[0], indices[it], None)) if it in indices else it
+                replace(it, index=indices[it])  # type: ignore[call-arg]
+                if it in indices
+                else it
                 for it in self.instructions
             ]
         )

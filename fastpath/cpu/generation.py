@@ -11,15 +11,16 @@ from fastpath.cpu.target import Target
 from fastpath.cpu.transposing import write_transposing
 from fastpath.plan.blocks import Chain
 from refimpl.loops.external import ExternalKernel
-from refimpl.loops.kernel import Buffer, Kernel
+from refimpl.loops.instructions import Buffer
+from refimpl.loops.kernel import Kernel
 
 
 def generate(
-    kernel: Kernel, constants: Collection[Buffer], target: Target, threads: int
+    kernel: Kernel, chain: Chain | None, constants: Collection[Buffer], target: Target, threads: int
 ) -> KernelSource:
     if isinstance(kernel, ExternalKernel):
         return write_external(kernel)
-    if isinstance(kernel, Chain):
-        return write_chain(kernel, lambda part: generate(part, (), target, 1))
+    if chain:
+        return write_chain(kernel, chain, lambda part: generate(part, None, (), target, 1))
     tiled = write_matmul(kernel, constants, target, threads) or write_transposing(kernel, target)
     return tiled or write_loop_nest(kernel, target)

@@ -26,7 +26,8 @@ from fastpath.plan.overwriting import only_copies
 from refimpl.ir.dims import Dim, product
 from refimpl.ir.types import INT64, accumulator_dtype, is_float
 from refimpl.loops.indices import Variable
-from refimpl.loops.kernel import Instruction, Kernel, Temp
+from refimpl.loops.instructions import Instruction, Temp
+from refimpl.loops.kernel import Kernel
 
 #: The price of the work that a thread takes at a time, so that finding its place costs little.
 _UNIT_OF_WORK = 16384
@@ -97,7 +98,9 @@ class _LoopNest:
         is_outermost = loops is self.kernel.variables
         checks = self.kernel.find("indirect_indexing")
         own = [
-            it for it in checks if it.result.home in loops or (is_outermost and not it.result.home)
+            it
+            for it in checks
+            if it.result.loop_level in loops or (is_outermost and not it.result.loop_level)
         ]
         return own + (self.kernel.find("store") if is_outermost else [])
 
@@ -190,7 +193,7 @@ class _LoopNest:
         elif instruction.op == "scan":
             self.scans[number].add(self.simd)
         elif instruction.op == "sort":
-            place = f"order{number} + {result.home}, {self.simd.lanes}, {self.simd.live}"
+            place = f"order{number} + {result.loop_level}, {self.simd.lanes}, {self.simd.live}"
             self.out.line(f"{name(result)} = load(row{number}, {place})")
         else:
             write_statement(self.out, instruction, self.simd)
@@ -209,13 +212,15 @@ class _LoopNest:
     def now_ready(self, result: Temp) -> None:
         number = result.number
         self.ready.add(number)
-        if number in self.worth_keeping and number not in self.kept and result.home:
-            self.out.scratch(f"row{number}", result.dtype, result.home.extent + self.simd.lanes)
+        if number in self.worth_keeping and number not in self.kept and result.loop_level:
+            self.out.scratch(
+                f"row{number}", result.dtype, result.loop_level.extent + self.simd.lanes
+            )
             self.out.line(f"store({self.place_in_row(result)}, {name(result)})")
             self.kept.add(number)
 
     def place_in_row(self, result: Temp) -> str:
-        return f"row{result.number}, {result.home}, {self.simd.lanes}, {self.simd.lanes}"
+        return f"row{result.number}, {result.loop_level}, {self.simd.lanes}, {self.simd.lanes}"
 
     def write_reductions(self, reductions: list[Instruction]) -> None:
         """One pass for them all."""

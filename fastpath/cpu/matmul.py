@@ -17,7 +17,8 @@ from fastpath.cpu.vectorisation import estimate_work
 from fastpath.plan.indices import stride
 from refimpl.ir.dims import Dim, substitute
 from refimpl.ir.types import INT64
-from refimpl.loops.kernel import Buffer, Instruction, Kernel
+from refimpl.loops.instructions import Buffer, Instruction
+from refimpl.loops.kernel import Kernel
 
 #: The first row of the block and of the tile, the first step of the slab, and the panel's number.
 TOP, FIRST, FRONT, PANEL = (Local(it).expr for it in ("top", "first", "front", "panel"))

@@ -23,7 +23,8 @@ from fastpath.plan.indices import stride
 from refimpl.ir.dims import Dim, maximum, minimum
 from refimpl.ir.types import FLOAT32, is_float
 from refimpl.loops.indices import Variable
-from refimpl.loops.kernel import Buffer, Kernel
+from refimpl.loops.instructions import Buffer
+from refimpl.loops.kernel import Kernel
 
 _SHORTEST_SIDE = 8
 #: Up to this many rows, a product waits for its right factor to come from memory.

@@ -4,7 +4,8 @@ from collections.abc import Collection, Iterator
 
 from fastpath.plan.costs import price
 from refimpl.loops.indices import Variable
-from refimpl.loops.kernel import Instruction, Kernel
+from refimpl.loops.instructions import Instruction
+from refimpl.loops.kernel import Kernel
 
 REDUCTIONS = ("reduction", "arg_reduction", "dot")
 #: The price from which a store and a load are cheaper than computing a value again.
@@ -16,7 +17,7 @@ def worth_keeping(kernel: Kernel, vectorised: Collection[Variable]) -> set[int]:
     keep: set[int] = set()
     prices: dict[int, int] = {}
     for goals, row in _passes(kernel, vectorised):
-        in_row = {it.result.number: it for it in kernel.instructions if it.result.home == row}
+        in_row = {it.result.number: it for it in kernel.instructions if it.result.loop_level == row}
         waiting, computed = [use for goal in goals for use in goal.uses], set[int]()
         while waiting:
             number = waiting.pop()

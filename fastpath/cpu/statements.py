@@ -11,7 +11,7 @@ from fastpath.plan.indices import stride
 from refimpl.ir.dims import Apply, Atom, Dim, polynomial, terms
 from refimpl.ir.types import BOOL, DType, is_float, name_of
 from refimpl.loops.indices import Indirect, Variable, variables_in
-from refimpl.loops.kernel import Buffer, Instruction, Temp
+from refimpl.loops.instructions import Buffer, Instruction, Temp
 
 #: Ops whose own names Python has taken.
 _WORDS = {"abs": "absolute", "max": "maximum", "min": "minimum", "pow": "power"}

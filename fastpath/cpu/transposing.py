@@ -13,7 +13,8 @@ from fastpath.plan.indices import is_affine, stride
 from fastpath.plan.memory import ALIGNMENT
 from refimpl.ir.dims import product, substitute
 from refimpl.loops.indices import Variable
-from refimpl.loops.kernel import Instruction, Kernel
+from refimpl.loops.instructions import Instruction
+from refimpl.loops.kernel import Kernel
 
 _SHORTEST_SIDE, _LARGEST_SQUARE = 8, 16
 #: The sides of a block. Memory is only fast where many bytes in a row are used together.

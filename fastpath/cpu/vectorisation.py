@@ -14,7 +14,8 @@ from fastpath.plan.indices import stride
 from refimpl.ir.dims import Dim, product
 from refimpl.ir.types import is_float, is_half
 from refimpl.loops.indices import Variable
-from refimpl.loops.kernel import Instruction, Kernel
+from refimpl.loops.instructions import Instruction
+from refimpl.loops.kernel import Kernel
 
 _FOLD_ACROSS_LANES = 12
 #: Where an op on bytes has no instruction, its code grows with the lanes.
@@ -77,7 +78,7 @@ def estimate_work(kernel: Kernel, inside: Variable | None = None) -> Dim:
 
 def _place(instruction: Instruction) -> Variable | None:
     """The loop in each step of which the instruction does something."""
-    return instruction.loops[-1] if instruction.loops else instruction.result.home
+    return instruction.loops[-1] if instruction.loops else instruction.result.loop_level
 
 
 def _steps(instruction: Instruction) -> int:
@@ -123,7 +124,7 @@ def _lanes(kernel: Kernel, variable: Variable, target: Target) -> int:
 
 def far_pitch(access: Instruction, columns: Variable) -> Dim | None:
     """The distance between rows, if a load or a store walks down many that are far apart."""
-    index, rows = access.indices[0], access.result.home
+    index, rows = access.indices[0], access.result.loop_level
     if not rows or rows == columns or stride(index, columns) != 1 or typical(rows.extent) < 32:
         return None
     pitch = stride(index, rows) or 0

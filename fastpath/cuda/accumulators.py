@@ -12,7 +12,7 @@ from fastpath.cuda.teams import Team
 from refimpl.ir.dims import Dim, bounds
 from refimpl.ir.types import BOOL, INT64, is_float
 from refimpl.loops.indices import steps_taken
-from refimpl.loops.kernel import Instruction, Temp
+from refimpl.loops.instructions import Instruction, Temp
 from refimpl.ops.combining import identity
 
 #: A thread that adds more floats than this also adds up its rounding errors.

@@ -19,7 +19,8 @@ from fastpath.cuda.teams import Team, choose_team, rows_of
 from fastpath.plan.costs import typical
 from refimpl.ir.dims import Dim, bounds, product
 from refimpl.loops.indices import Variable
-from refimpl.loops.kernel import Instruction, Kernel
+from refimpl.loops.instructions import Instruction
+from refimpl.loops.kernel import Kernel
 
 Loops = tuple[Variable, ...]
 #: The number of a load, and the loops of a pass that makes it.
@@ -187,7 +188,7 @@ class _LoopNest(Scope):
     def is_in_a_row(self, load: Instruction) -> bool:
         """A scan's members go on past the end of the row, where they have kept nothing."""
         is_scanned = any(it.loops == self.spread for it in self.kernel.find("scan"))
-        is_own = load.result.home in self.spread and self.open == {*self.rows, *self.spread}
+        is_own = load.result.loop_level in self.spread and self.open == {*self.rows, *self.spread}
         return is_own and not is_scanned
 
     def write_read(self, load: Instruction) -> None:

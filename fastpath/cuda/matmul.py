@@ -20,7 +20,8 @@ from fastpath.cuda.tiles import Side, count_tiles, each_place, each_tile, if_ins
 from fastpath.plan.costs import typical
 from refimpl.ir.dims import minimum, product
 from refimpl.ir.types import is_float
-from refimpl.loops.kernel import Instruction, Kernel
+from refimpl.loops.instructions import Instruction
+from refimpl.loops.kernel import Kernel
 
 #: Products are summed in runs of this many, so that a long sum's error stays small.
 _RUN = 256

@@ -20,7 +20,6 @@ from fastpath.cuda.source import AXIS_SIZE, BAD_INDEX, FAILED_CHECK, KernelSourc
 from fastpath.plan.memory import aligned
 from fastpath.plan.overwriting import only_copies
 from fastpath.plan.planning import Plan
-from fastpath.runtime.stepping import touched
 from refimpl.debugging.stepping import Stepper
 from refimpl.errors import BadIndexError, locate
 from refimpl.interpreter.backend import Progress
@@ -213,8 +212,8 @@ class _Run:
 
     def show(self, at: int, launch: Launch, stepper: Stepper) -> None:
         """Make a launch under watch, with copies of its arrays on the host."""
-        inputs = [(value, self.read(value)) for value in touched(launch, "load")]
-        outputs = touched(launch, "store")
+        inputs = [(value, self.read(value)) for value in launch.reads]
+        outputs = launch.writes
         for value in set(outputs).difference(value for value, _ in inputs):
             # A result that takes several launches would otherwise show stale elements between them.
             array, tenant = self.array(value), self.plan.heirs.get(value, value)
@@ -226,5 +225,5 @@ class _Run:
             self.launch(at, launch)
             return list(map(self.read, outputs))
 
-        reads, writes = (touched(launch, op, originals=True) for op in ("load", "store"))
+        reads, writes = launch.in_graph
         stepper.launch(launch.nodes, inputs, compute, launch.kernel, reads, writes)

@@ -9,7 +9,7 @@ from fastpath.cuda.source import Writer, local
 from fastpath.cuda.statements import name
 from fastpath.cuda.teams import Team
 from refimpl.ir.types import INT64
-from refimpl.loops.kernel import Instruction
+from refimpl.loops.instructions import Instruction
 
 
 class Sort:

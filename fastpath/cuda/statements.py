@@ -8,7 +8,8 @@ from fastpath.cuda import scalars
 from fastpath.cuda.source import AXIS_SIZE, BAD_INDEX, Writer
 from refimpl.ir.dims import Dim, atoms, never_negative
 from refimpl.loops.indices import Indirect, Variable
-from refimpl.loops.kernel import Instruction, Kernel, Temp
+from refimpl.loops.instructions import Instruction, Temp
+from refimpl.loops.kernel import Kernel
 
 
 def name(temp: Temp) -> str:
@@ -34,12 +35,12 @@ class Scope:
 
     def effects(self) -> list[Instruction]:
         """What the kernel's own loops must do though nothing uses it."""
-        own = [it for it in self.checks if it.result.home in (None, *self.kernel.variables)]
+        own = [it for it in self.checks if it.result.loop_level in (None, *self.kernel.variables)]
         return own + self.stores
 
     def inputs(self, instruction: Instruction) -> list[Instruction]:
         """Its operands and, if it has loops, the checks in them."""
-        checks = (it.result for it in self.checks if it.result.home in instruction.loops)
+        checks = (it.result for it in self.checks if it.result.loop_level in instruction.loops)
         earlier = (it.number for it in checks if it.number < instruction.result.number)
         return [self.kernel.instructions[number] for number in (*instruction.uses, *earlier)]
 

@@ -10,7 +10,7 @@ from fastpath.cuda.statements import Scope
 from fastpath.plan.indices import stride
 from refimpl.ir.dims import Dim, product
 from refimpl.loops.indices import Variable
-from refimpl.loops.kernel import Instruction
+from refimpl.loops.instructions import Instruction
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,6 @@ from fastpath.plan.memory import ALIGNMENT
 from fastpath.runtime import layout
 from fastpath.runtime.linking import Linkage
 from fastpath.runtime.native import runtime_code
-from fastpath.runtime.stepping import touched
 from refimpl.debugging.names import launch_name, printable, sources_of
 from refimpl.debugging.stepping import Stepper, Watcher
 from refimpl.ir.graph import Graph, Value
@@ -175,7 +174,7 @@ class Description:
         """What the debug printer needs."""
         words = self._image.lists[self._image.table[row, layout.SLOTS] :]
         word_of = dict(zip(launch.values, map(int, words), strict=False))
-        loaded, stored = touched(launch, "load"), touched(launch, "store")
+        loaded, stored = launch.reads, launch.writes
         arguments = [
             *(self._loaded(it, word_of[it], f"in{at}") for at, it in enumerate(loaded)),
             *(self._stored(it, word_of[it], f"out{at}") for at, it in enumerate(stored)),

@@ -14,7 +14,9 @@ from fastpath.plan.indices import simplify, stride
 from refimpl.ir.dims import Dim, Expr, Symbol, product, substitute
 from refimpl.ir.types import TensorType
 from refimpl.loops.indices import Variable, flatten_index, unflatten_index, variables_in
-from refimpl.loops.kernel import Buffer, Kernel
+from refimpl.loops.instructions import Access, Buffer, Load
+from refimpl.loops.kernel import Kernel
+from refimpl.loops.lowering import Launch
 from refimpl.loops.protocol import WrapperHandler
 from refimpl.loops.recorder import Recorder
 
@@ -42,9 +44,10 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Chain(Kernel):
-    """A kernel whose instructions say what it means, and whose `parts` say how to run it."""
+class Chain:
+    """How to run a kernel with these `buffers`: as `parts`, on one block of rows at a time."""
 
+    buffers: tuple[Buffer, ...]
     parts: tuple[Part, ...]
     links: tuple[TensorType, ...]
     length: Dim
@@ -67,16 +70,19 @@ class Chain(Kernel):
         return narrower.inner.finish(narrower.rename(part.kernel.variables), part.kernel.buffers)
 
 
+@dataclass(frozen=True, kw_only=True)
+class ChainLaunch(Launch):
+    """Its kernel says what it means, and its chain how to compute that."""
+
+    chain: Chain
+
+
 def row_loops(kernel: Kernel, links: Mapping[Buffer, TensorType]) -> tuple[Variable, ...] | None:
     """The loops that count the rows of `links`, if each of their steps touches just its own row."""
-    accesses = [
-        (it.indices[0], links[it.arguments[0]])
-        for it in kernel.find("load", "store")
-        if it.arguments[0] in links
-    ]
+    accesses = [(it.index, links[it.buffer]) for it in kernel.all(Access) if it.buffer in links]
     if not accesses or kernel.ordered or any(link.rank < 2 for _, link in accesses):
         return None
-    if any(load.arguments[0] in links and load.arguments[2] for load in kernel.find("load")):
+    if any(load.buffer in links and load.mask for load in kernel.all(Load)):
         return None  # under a mask, every step could read a neighbour's row
     whole = {variable for instruction in kernel.instructions for variable in instruction.loops}
     index, link = accesses[0]

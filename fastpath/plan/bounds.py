@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from refimpl.ir.graph import Value
 from refimpl.ir.types import Array, is_float
-from refimpl.loops.external import ExternalKernel
-from refimpl.loops.kernel import Instruction
+from refimpl.loops.external import ExternalLaunch
+from refimpl.loops.instructions import IndirectIndexing, Instruction, Store
 from refimpl.loops.lowering import Launch
 from refimpl.loops.ranges import ValueRange, ValueRangeAnalysis
 from refimpl.loops.steps import Step
@@ -23,11 +23,11 @@ def without_needless_checks(
     launches = [step for step in steps if isinstance(step, Launch)]
     wanted = _sources_of_indices(launches)
     known = {value: ValueRange.of(constants[value]) for value in wanted & constants.keys()}
-    stores_left = Counter(value for it in launches for _, value in it.accesses("store"))
+    stores_left = Counter(value for launch in launches for value in launch.writes)
     for step in steps:
         if (
             not isinstance(step, Launch)
-            or isinstance(step.kernel, ExternalKernel)  # what it stores has no known range
+            or isinstance(step, ExternalLaunch)  # what it stores has no known range
             or not _bears_on_indices(step, wanted)
         ):
             yield step
@@ -36,22 +36,21 @@ def without_needless_checks(
         pairs = zip(step.kernel.buffers, step.values, strict=True)
         buffers = {buffer: known[it] for buffer, it in pairs if it in known and not stores_left[it]}
         ranges = step.kernel.replay(ValueRangeAnalysis(buffers))
-        for store, value in step.accesses("store"):
-            stored = ranges[store.result.number]
+        for store in step.kernel.all(Store):
+            value, stored = step.values[store.buffer.number], ranges[store.result.number]
             known[value] = known.get(value, stored) | stored
-            stores_left[value] -= 1
+        stores_left.subtract(step.writes)
         instructions = tuple(_relaxed(it, ranges) for it in step.kernel.instructions)
         kernel = dataclasses.replace(step.kernel, instructions=instructions)
         yield dataclasses.replace(step, kernel=kernel)
 
 
 def _relaxed(instruction: Instruction, ranges: Sequence[ValueRange]) -> Instruction:
-    if instruction.op != "indirect_indexing":
+    if not isinstance(instruction, IndirectIndexing):
         return instruction
-    value, size, mask, *_ = instruction.arguments
-    index = ranges[value.number]
-    check, wrap_neg = not index.is_index_into(size), index.low < 0
-    return dataclasses.replace(instruction, arguments=(value, size, mask, check, wrap_neg))
+    index = ranges[instruction.value.number]
+    check = not index.is_index_into(instruction.size)
+    return dataclasses.replace(instruction, check=check, wrap_neg=index.low < 0)
 
 
 def _sources_of_indices(launches: Sequence[Launch]) -> set[Value]:
@@ -59,11 +58,9 @@ def _sources_of_indices(launches: Sequence[Launch]) -> set[Value]:
     wanted: set[Value] = set()
     for launch in reversed(launches):
         if _bears_on_indices(launch, wanted):
-            wanted.update(it for _, it in launch.accesses("load") if not is_float(it.type.dtype))
+            wanted.update(value for value in launch.reads if not is_float(value.type.dtype))
     return wanted
 
 
 def _bears_on_indices(launch: Launch, wanted: set[Value]) -> bool:
-    return bool(launch.kernel.find("indirect_indexing")) or any(
-        value in wanted for _, value in launch.accesses("store")
-    )
+    return bool(launch.kernel.all(IndirectIndexing)) or not wanted.isdisjoint(launch.writes)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
-from fastpath.plan.blocks import Chain, Part, row_loops
+from fastpath.plan.blocks import Chain, ChainLaunch, Part, row_loops
 from fastpath.plan.costs import typical
 from fastpath.plan.fusion import fuse
 from fastpath.plan.indices import simplify
@@ -22,6 +22,7 @@ from refimpl.ir.graph import Graph, Node, Value
 from refimpl.ir.op import Pattern
 from refimpl.ir.types import TensorType
 from refimpl.loops.indices import Variable
+from refimpl.loops.instructions import Dot
 from refimpl.loops.kernel import Kernel
 from refimpl.loops.lowering import Group, Launch, primitive_of
 from refimpl.ops.sources import Constant
@@ -46,9 +47,9 @@ class _Joined(Group):
             Part(it.kernel, rows, tuple(map(argument, it.values)), tuple(map(check, it.indexers)))
             for it, rows in self.parts
         )
-        meaning = whole.kernel.variables, whole.kernel.buffers, whole.kernel.instructions
         types = tuple(link.type for link in self.links)
-        return replace(whole, kernel=Chain(*meaning, parts, types, self.length))
+        chain = Chain(whole.kernel.buffers, parts, types, self.length)
+        return ChainLaunch(**vars(whole), chain=chain)
 
 
 def fuse_and_chain(graph: Graph, stored: Collection[Value]) -> list[Group]:
@@ -127,7 +128,7 @@ class _Chainer:
 
 def _outgrows_its_factors(kernel: Kernel, row: Variable, result: TensorType) -> bool:
     """Whether a product has at least as many rows, and columns, as each element has terms."""
-    dot = next(iter(kernel.find("dot")), None)
+    dot = next(iter(kernel.all(Dot)), None)
     if not dot or all(row in kernel.instructions[it].result.variables for it in dot.uses):
         return False  # these are not the rows of one matrix
     sides, depth = (row.extent, result.shape[-1]), product(it.extent for it in dot.loops)

@@ -8,7 +8,7 @@ from refimpl.ir.types import TensorType
 from refimpl.loops.counting import OpCounterCSE
 from refimpl.loops.handlers import V, ops
 from refimpl.loops.indices import Index, flatten_index, loops_over
-from refimpl.loops.kernel import Buffer
+from refimpl.loops.instructions import Buffer
 from refimpl.loops.operands import Operand, Scalar
 
 _DIVISIONS = ("div", "sqrt", "quot", "rem")

@@ -30,7 +30,7 @@ from refimpl.loops.indices import (
     steps_taken,
     variables_in,
 )
-from refimpl.loops.kernel import Buffer
+from refimpl.loops.instructions import Buffer
 from refimpl.loops.lowering import Group, operands_of, primitive_of, stages_of
 from refimpl.loops.operands import Scalar
 from refimpl.loops.recorder import Recorder

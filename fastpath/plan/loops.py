@@ -6,6 +6,7 @@ from typing import Any
 from fastpath.plan.indices import divisions, simplify
 from refimpl.ir.dims import Dim, Expr, as_atom, product, substitute
 from refimpl.loops.indices import Variable, steps_taken
+from refimpl.loops.instructions import Scan, Sort
 from refimpl.loops.kernel import Kernel
 from refimpl.loops.protocol import WrapperHandler
 from refimpl.loops.recorder import Recorder
@@ -24,7 +25,7 @@ def indices_of(kernel: Kernel) -> list[Dim]:
 
 
 def _splits(kernel: Kernel) -> Iterator[dict[Variable, tuple[Dim, ...]]]:
-    in_one_piece = {it.loops[0] for it in kernel.find("scan", "sort")}
+    in_one_piece = {it.loops[0] for it in kernel.all(Scan, Sort)}
     for atom in (atom for index in indices_of(kernel) for atom in divisions(index)):
         variable = as_atom(atom.left)
         if isinstance(variable, Variable) and variable not in in_one_piece:

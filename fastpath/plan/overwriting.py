@@ -9,9 +9,18 @@ from collections.abc import Collection, Hashable, Iterator, Sequence
 
 from refimpl.ir.dims import product
 from refimpl.ir.graph import Graph, Value
-from refimpl.loops.external import ExternalKernel
+from refimpl.loops.external import ExternalLaunch
 from refimpl.loops.indices import steps_taken
-from refimpl.loops.kernel import Buffer, Instruction, Kernel, Temp
+from refimpl.loops.instructions import (
+    Access,
+    Buffer,
+    IndirectIndexing,
+    Instruction,
+    Load,
+    Store,
+    Temp,
+)
+from refimpl.loops.kernel import Kernel
 from refimpl.loops.lowering import Launch
 from refimpl.loops.steps import Jump, Step
 
@@ -19,9 +28,8 @@ from refimpl.loops.steps import Jump, Step
 def only_copies(kernel: Kernel) -> bool:
     """Whether all that it does is to put each element at the same place in another buffer."""
     in_order = (steps_taken(kernel.variables),)
-    calls = [(it.op, it.indices) for it in kernel.instructions]
-    is_plain = type(kernel) is Kernel and not kernel.ordered
-    return is_plain and calls == [("load", in_order), ("store", in_order)]
+    calls = [(type(instruction), instruction.indices) for instruction in kernel.instructions]
+    return not kernel.ordered and calls == [(Load, in_order), (Store, in_order)]
 
 
 class Overwriting:
@@ -31,7 +39,7 @@ class Overwriting:
         uses = [(value, time) for time, step in enumerate(steps) for value in step.values]
         self._last_use, self._first_use = dict(uses), dict(reversed(uses))
         launches = (step for step in steps if isinstance(step, Launch))
-        self._written = {value for it in launches for _, value in it.accesses("store")}
+        self._written = {value for launch in launches for value in launch.writes}
         #: For a value whose memory passes on to copies of it, the last of these.
         self.heirs: dict[Value, Value] = {}
         for time, step in reversed(list(enumerate(steps))):
@@ -76,23 +84,20 @@ def _copied(step: Step) -> tuple[Value, Value] | None:
     """The original and the copy, if the step makes a whole one."""
     if not isinstance(step, Launch) or not only_copies(step.kernel):
         return None
-    (_, old), (_, new) = step.accesses("load", "store")
+    (old,), (new,) = step.reads, step.writes
     count = product(it.extent for it in step.kernel.variables)
     return (old, new) if old.type.size == new.type.size == count else None
 
 
 def _is_in_step(step: Step, old: Value, new: Value) -> bool:
     """Whether each element of `old` is read only by the step that then writes it in `new`."""
-    if not isinstance(step, Launch) or type(step.kernel) is not Kernel:
+    if type(step) is not Launch:
         return False
     if step.kernel.ordered or any(it.loops for it in step.kernel.instructions):
         return False
-    accesses = [(it, value) for it, value in step.accesses("load", "store") if value in (old, new)]
-    is_one_place = len({it.indices for it, _ in accesses}) == 1
-    return is_one_place and [(it.op, value) for it, value in accesses] == [
-        ("load", old),
-        ("store", new),
-    ]
+    pairs = ((access, step.values[access.buffer.number]) for access in step.kernel.all(Access))
+    found = [(type(access), value, access.index) for access, value in pairs if value in (old, new)]
+    return bool(found) and found == [(Load, old, found[0][2]), (Store, new, found[0][2])]
 
 
 def _risks(steps: Sequence[Step]) -> Iterator[int]:
@@ -106,7 +111,7 @@ def _risks(steps: Sequence[Step]) -> Iterator[int]:
             yield time
         elif isinstance(step, Launch):  # a guard outside all regions is checked before the run
             meanings = {_meaning(step, check) for check in _checks(step.kernel)}
-            if _may_fail_midway(step.kernel):
+            if isinstance(step, ExternalLaunch) or _may_fail_midway(step.kernel):
                 yield time
             elif not meanings <= passed:
                 yield time - 1
@@ -114,15 +119,13 @@ def _risks(steps: Sequence[Step]) -> Iterator[int]:
 
 
 def _checks(kernel: Kernel) -> list[Instruction]:
-    return [it for it in kernel.find("indirect_indexing") if it.arguments[3]]
+    return [index for index in kernel.all(IndirectIndexing) if index.check]
 
 
 def _may_fail_midway(kernel: Kernel) -> bool:
     """A single index is checked before the stores that follow it, but many are checked in turn."""
-    if isinstance(kernel, ExternalKernel):
-        return True
-    first_store = kernel.find("store")[0].result.number
-    return any(it.result.home or it.result.number > first_store for it in _checks(kernel))
+    first_store = kernel.all(Store)[0].result.number
+    return any(it.result.loop_level or it.result.number > first_store for it in _checks(kernel))
 
 
 def _meaning(launch: Launch, check: Instruction) -> Hashable:

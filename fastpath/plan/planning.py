@@ -4,7 +4,6 @@ import dataclasses
 from functools import cache
 
 from fastpath.compile_scope import compile_scope
-from fastpath.plan.blocks import Chain
 from fastpath.plan.bounds import without_needless_checks
 from fastpath.plan.bytewise import multiply_bytewise
 from fastpath.plan.chains import fuse_and_chain
@@ -48,9 +47,7 @@ class Plan(Steps):
         super().__init__(split_long_reductions(chosen, parts), grouping, simplify)
         tidy = cache(tidy_loops)
         self.steps = [
-            dataclasses.replace(step, kernel=tidy(step.kernel))
-            if isinstance(step, Launch) and not isinstance(step.kernel, Chain)
-            else step
+            dataclasses.replace(step, kernel=tidy(step.kernel)) if type(step) is Launch else step
             for step in without_needless_checks(self.steps, self.constants)
         ]
         self.launches = [step for step in self.steps if isinstance(step, Launch)]

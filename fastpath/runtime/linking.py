@@ -18,7 +18,7 @@ from refimpl.ir.dims import Expr
 from refimpl.ir.graph import Node, Value
 from refimpl.ir.op import Check
 from refimpl.ir.types import Array
-from refimpl.loops.external import ExternalKernel
+from refimpl.loops.external import ExternalLaunch
 from refimpl.loops.lowering import Launch
 from refimpl.loops.steps import Guard, Jump, Step
 
@@ -90,9 +90,7 @@ class Linkage:
                 for row, step in launched.items()
                 if step.indexers
             },
-            custom_rows=[
-                at for at, it in launched.items() if isinstance(it.kernel, ExternalKernel)
-            ],
+            custom_rows=[at for at, it in launched.items() if isinstance(it, ExternalLaunch)],
             in_place=plan.in_place,
         )
 

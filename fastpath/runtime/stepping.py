@@ -28,13 +28,6 @@ def step_through(
     return call.results
 
 
-def touched(launch: Launch, op: str, originals: bool = False) -> list[Value]:
-    """The values that a launch has a "load" or a "store" of, or the graph's values for them."""
-    values = launch.originals if originals else launch.values
-    numbers = {instruction.arguments[0].number for instruction in launch.kernel.find(op)}
-    return [values[number] for number in sorted(numbers) if values]
-
-
 class _Call:
     def __init__(self, linkage: Linkage, inputs: Sequence[Array], sizes: Sizes) -> None:
         self._linkage, self._sizes, self._machine = linkage, sizes, Machine(linkage.image)
@@ -52,15 +45,14 @@ class _Call:
         self.row = self._machine.advance(self._workspace, self.row, budget=0)
 
     def launch(self, launch: Launch, stepper: Stepper) -> None:
-        inputs = [(value, self._array(value)) for value in touched(launch, "load")]
-        outputs = list(map(self._claim, touched(launch, "store")))
+        inputs = [(value, self._array(value)) for value in launch.reads]
+        outputs = list(map(self._claim, launch.writes))
 
         def compute() -> list[Array]:
             self.advance()
             return outputs
 
-        reads, writes = (touched(launch, op, originals=True) for op in ("load", "store"))
-        stepper.launch(launch.nodes, inputs, compute, launch.kernel, reads, writes)
+        stepper.launch(launch.nodes, inputs, compute, launch.kernel, *launch.in_graph)
 
     def _array(self, value: Value) -> Array:
         if value in self._linkage.plan.constants:

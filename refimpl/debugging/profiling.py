@@ -12,7 +12,8 @@ from refimpl.ir.op import OPS, Pattern
 from refimpl.ir.types import Array, Sizes, is_float
 from refimpl.loops.handlers import V
 from refimpl.loops.indices import deepest
-from refimpl.loops.kernel import Instruction, Kernel
+from refimpl.loops.instructions import Access, Instruction, Load, Store
+from refimpl.loops.kernel import Kernel
 
 
 @dataclass
@@ -40,8 +41,8 @@ class _Profiler(Watcher):
         cost.launches += 1
         cost.seconds += launch.seconds
         cost.flops += _flops(launch.kernel, self._sizes)
-        cost.bytes += _traffic(launch.kernel, "load", launch.inputs, self._sizes)
-        cost.bytes += _traffic(launch.kernel, "store", launch.outputs, self._sizes)
+        cost.bytes += _traffic(launch.kernel, Load, launch.inputs, self._sizes)
+        cost.bytes += _traffic(launch.kernel, Store, launch.outputs, self._sizes)
 
 
 def profile(call: Callable[[], object], rounds: int) -> dict[str, KernelCost]:
@@ -71,11 +72,15 @@ def _weight(instruction: Instruction) -> int:
     return weight if is_float(instruction.result.dtype) else 0
 
 
-def _traffic(kernel: Kernel, op: str, arguments: Sequence[tuple[str, Array]], sizes: Sizes) -> int:
+def _traffic(
+    kernel: Kernel, kind: type[Access], arguments: Sequence[tuple[str, Array]], sizes: Sizes
+) -> int:
     """Each array counts once at most, and less if the kernel visits less, as a gather does."""
+    if not kernel.instructions:  # a custom op's function
+        return sum(array.nbytes for _, array in arguments)
     visits: Counter[int] = Counter()
-    for access in kernel.find(op):
-        visits[access.arguments[0].number] += _repeats(access, sizes)
+    for access in kernel.all(kind):
+        visits[access.buffer.number] += _repeats(access, sizes)
     pairs = zip(sorted(visits.items()), arguments, strict=True)
     return sum(min(count, array.size) * array.itemsize for (_, count), (_, array) in pairs)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from refimpl.ir.dims import Dim, Expr, product
-from refimpl.loops.kernel import Buffer, Instruction
+from refimpl.loops.instructions import Buffer, Instruction, Load, Store
 from refimpl.loops.protocol import DefaultHandler
 from refimpl.loops.recorder import Recorder
 
@@ -42,13 +42,13 @@ class OpCounterCSE(DefaultHandler):
         return self._recorder.masked(mask, body, other)
 
     def getvalue(self) -> OpCount:
-        loads = [it for it in self._recorder.instructions if it.op == "load"]
-        stores = [it for it in self._recorder.instructions if it.op == "store"]
+        loads = [it for it in self._recorder.instructions if isinstance(it, Load)]
+        stores = [it for it in self._recorder.instructions if isinstance(it, Store)]
         return OpCount(
             used_ops=Counter(it.op for it in self._recorder.instructions),
             arithmetic=Counter(it.op for it in self._on_data() if it.op not in ("load", "store")),
-            read_buffers=tuple(dict.fromkeys(it.arguments[0] for it in loads)),
-            nontrivial_read_count=sum(isinstance(it.arguments[1], Expr) for it in loads),
+            read_buffers=tuple(dict.fromkeys(it.buffer for it in loads)),
+            nontrivial_read_count=sum(isinstance(it.index, Expr) for it in loads),
             bytes_read=sum(map(_bytes_moved, loads)),
             bytes_written=sum(map(_bytes_moved, stores)),
         )

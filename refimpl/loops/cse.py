@@ -8,7 +8,7 @@ import numpy as np
 from refimpl.errors import UnsupportedError
 from refimpl.ir.dims import Atom, Dim, Expr
 from refimpl.ir.types import DType
-from refimpl.loops.kernel import Buffer
+from refimpl.loops.instructions import Buffer
 from refimpl.loops.protocol import DefaultHandler
 
 _COMPARED_BY_VALUE = (int, str, tuple, Expr, Atom, Buffer, np.dtype)

@@ -17,7 +17,8 @@ from refimpl.ir.op import OPS
 from refimpl.ir.types import INT64, Array, DType, Sizes, is_float
 from refimpl.loops.handlers import V
 from refimpl.loops.indices import Indirect, Variable
-from refimpl.loops.kernel import Buffer, Kernel
+from refimpl.loops.instructions import Buffer
+from refimpl.loops.kernel import Kernel
 from refimpl.loops.protocol import DefaultHandler, split_call
 
 _TILE_ELEMENTS = 1 << 20

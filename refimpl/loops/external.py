@@ -1,4 +1,4 @@
-"""A launch of code that was not recorded: a custom op's Numba or C function."""
+"""The step that calls code that was not recorded: a custom op's Numba or C function."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,34 +6,41 @@ from dataclasses import dataclass
 from refimpl.ir.dims import Symbol, symbols_in
 from refimpl.ir.graph import Node, Value
 from refimpl.locks import cached_property
-from refimpl.loops.kernel import Buffer, Kernel
+from refimpl.loops.instructions import Buffer
+from refimpl.loops.kernel import Kernel
 from refimpl.loops.lowering import Launch
-from refimpl.loops.recorder import Recorder
 
 
 @dataclass(frozen=True)
 class ExternalKernel(Kernel):
-    """Its buffers are the operands of `node`, and then the results.
-
-    Its instructions only say which buffers it reads and writes. Their indices and values mean
-    nothing, so no analysis may rely on them.
-    """
+    """It has no instructions. Its buffers are the operands of `node`, and then the results."""
 
     node: Node
+
+    @property
+    def reads(self) -> tuple[Buffer, ...]:
+        return self.buffers[: len(self.node.inputs)]
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        return self.buffers[len(self.node.inputs) :]
 
     @cached_property
     def symbols(self) -> tuple[Symbol, ...]:
         values = (*self.node.inputs, *self.node.outputs)
-        dims = (dim for it in values for dim in it.type.shape)
-        return symbols_in(*dims, *(it.expr for it in self.node.op.symbols()))
+        dims = (dim for value in values for dim in value.type.shape)
+        return symbols_in(*dims, *(symbol.expr for symbol in self.node.op.symbols()))
 
 
-def external_launch(node: Node, operands: Sequence[Value], results: Sequence[Value]) -> Launch:
-    values, ops = (*operands, *results), Recorder()
-    buffers = tuple(Buffer(number, it.type.dtype) for number, it in enumerate(values))
-    for buffer in buffers[: len(operands)]:
-        ops.load(buffer, 0)
-    for buffer in buffers[len(operands) :]:
-        ops.store(buffer, 1, ops.constant(0, buffer.dtype))
-    kernel = ExternalKernel((), buffers, tuple(ops.instructions), node)
-    return Launch(kernel, values, (node,), (node,), (*node.inputs, *node.outputs))
+@dataclass(frozen=True)
+class ExternalLaunch(Launch):
+    """Nothing is known of the order in which it reads and writes, and it may fail at any point."""
+
+    kernel: ExternalKernel
+
+    @classmethod
+    def of(cls, node: Node, operands: Sequence[Value], results: Sequence[Value]) -> Launch:
+        values = (*operands, *results)
+        buffers = tuple(Buffer(number, value.type.dtype) for number, value in enumerate(values))
+        kernel = ExternalKernel((), buffers, (), node)
+        return cls(kernel, values, (node,), (node,), (*node.inputs, *node.outputs))

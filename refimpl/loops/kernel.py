@@ -4,81 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
-import numpy as np
-
-from refimpl.ir.dims import Dim, Expr, Symbol, atoms, substitute, symbols_in
-from refimpl.ir.types import DType
+from refimpl.ir.dims import Dim, Expr, Symbol, substitute, symbols_in
 from refimpl.locks import cached_property
 from refimpl.loops.handlers import V
-from refimpl.loops.indices import Indirect, Variable, deepest
+from refimpl.loops.indices import Indirect, Variable
+from refimpl.loops.instructions import Bits, Buffer, Instruction, Load, Store, Temp
 
-
-@dataclass(frozen=True)
-class Buffer:
-    """A flat array that the kernel takes as its parameter `number`."""
-
-    number: int
-    dtype: DType
-
-    def __repr__(self) -> str:
-        return f"buf{self.number}"
-
-
-@dataclass(frozen=True)
-class Temp:
-    """The result of instruction `number`, and the loop variables that it changes with."""
-
-    number: int
-    dtype: DType
-    variables: frozenset[Variable]
-
-    @property
-    def home(self) -> Variable | None:
-        """The outermost loop in which the value can be computed."""
-        return deepest(self.variables)
-
-
-@dataclass(frozen=True)
-class Bits:
-    """A constant, compared by its bits, so that 0.0 is not -0.0 and NaN is NaN."""
-
-    data: bytes
-    dtype: DType
-
-    @property
-    def value(self) -> Any:
-        return np.frombuffer(self.data, self.dtype)[0]
-
-
-@dataclass(frozen=True)
-class Instruction:
-    """One call to a handler."""
-
-    op: str
-    arguments: tuple[Any, ...]
-    result: Temp
-
-    @cached_property
-    def indices(self) -> tuple[Dim, ...]:
-        return tuple(argument for argument in self.arguments if _is_index(argument))
-
-    @cached_property
-    def loops(self) -> tuple[Variable, ...]:
-        """The variables that a reduction, dot, scan or sort runs over."""
-        flat = (item for it in self.arguments for item in (it if isinstance(it, tuple) else (it,)))
-        return tuple(item for item in flat if isinstance(item, Variable))
-
-    @cached_property
-    def uses(self) -> tuple[int, ...]:
-        """The numbers of the instructions whose results this one needs."""
-        parts = [*self.arguments, *(atom for index in self.indices for atom in atoms(index))]
-        return tuple(part.number for part in parts if isinstance(part, Temp | Indirect))
-
-
-def _is_index(argument: Any) -> bool:
-    return isinstance(argument, int | Expr) and not isinstance(argument, bool)
+Record = TypeVar("Record", bound=Instruction)
 
 
 @dataclass(frozen=True, repr=False)
@@ -102,18 +36,32 @@ class Kernel:
     def find(self, *ops: str) -> list[Instruction]:
         return [instruction for instruction in self.instructions if instruction.op in ops]
 
+    def all(self, *records: type[Record]) -> list[Record]:
+        """The instructions of these kinds, in order."""
+        return [each for each in self.instructions if isinstance(each, records)]
+
+    @property
+    def reads(self) -> tuple[Buffer, ...]:
+        loaded = {load.buffer for load in self.all(Load)}
+        return tuple(buffer for buffer in self.buffers if buffer in loaded)
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        stored = {store.buffer for store in self.all(Store)}
+        return tuple(buffer for buffer in self.buffers if buffer in stored)
+
     def needed_for(self, number: int) -> list[Instruction]:
         """Instruction `number`, after all those whose results lead to it."""
         needed = {number}
         for instruction in reversed(self.instructions):
             if instruction.result.number in needed:
                 needed.update(instruction.uses)
-        return [self.instructions[it] for it in sorted(needed)]
+        return [self.instructions[number] for number in sorted(needed)]
 
     @property
     def ordered(self) -> bool:
         """Whether steps may store to the same element, so that they must run in order."""
-        return any(store.arguments[3] for store in self.find("store"))
+        return any(store.combine for store in self.all(Store))
 
     @cached_property
     def all_variables(self) -> tuple[Variable, ...]:

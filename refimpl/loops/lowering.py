@@ -12,7 +12,8 @@ from refimpl.ir.graph import Graph, Node, Value
 from refimpl.ir.op import Pattern, Primitive
 from refimpl.loops.handlers import V, ops
 from refimpl.loops.indices import Index, flatten_index, loops_over
-from refimpl.loops.kernel import Buffer, Instruction, Kernel, Temp
+from refimpl.loops.instructions import Buffer, IndirectIndexing, Temp
+from refimpl.loops.kernel import Kernel
 from refimpl.loops.operands import Operand, Result, Scalar, Stage
 from refimpl.loops.recorder import Recorder
 
@@ -49,9 +50,20 @@ class Launch:
     #: The graph's own value for each of `values`, which in a region are stand-ins.
     originals: tuple[Value, ...] = ()
 
-    def accesses(self, *ops: str) -> list[tuple[Instruction, Value]]:
-        """Each "load" or "store", with the value that it touches."""
-        return [(it, self.values[it.arguments[0].number]) for it in self.kernel.find(*ops)]
+    @property
+    def reads(self) -> list[Value]:
+        return [self.values[buffer.number] for buffer in self.kernel.reads]
+
+    @property
+    def writes(self) -> list[Value]:
+        return [self.values[buffer.number] for buffer in self.kernel.writes]
+
+    @property
+    def in_graph(self) -> tuple[list[Value], list[Value]]:
+        """The graph's own values for `reads` and `writes`. A copy that a region makes has none."""
+        reads, writes = (self.kernel.reads, self.kernel.writes) if self.originals else ((), ())
+        originals = self.originals
+        return [originals[it.number] for it in reads], [originals[it.number] for it in writes]
 
 
 def primitive_of(node: Node) -> Primitive:
@@ -114,7 +126,7 @@ class _Lowering:
             stage.body(index)
         authors = self.recorder.authors
         kernel = self.recorder.finish(variables, tuple(self.buffers.values()))
-        indexers = (authors[it.result.number] for it in kernel.find("indirect_indexing"))
+        indexers = (authors[it.result.number] for it in kernel.all(IndirectIndexing))
         nodes = tuple(dict.fromkeys(authors))
         return Launch(kernel, tuple(self.buffers), nodes, tuple(indexers))
 

@@ -19,7 +19,7 @@ from refimpl.ir.op import Primitive
 from refimpl.ir.types import BOOL, INT64, Array, DType, is_float
 from refimpl.loops.dtypes import result_dtype
 from refimpl.loops.indices import Indirect, Variable, steps_taken
-from refimpl.loops.kernel import Buffer
+from refimpl.loops.instructions import Buffer
 from refimpl.loops.protocol import DefaultHandler, Variables, pointwise_record, split_call
 
 #: Ops that are monotonic in each operand on either side of zero, unless they wrap around.

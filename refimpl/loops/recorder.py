@@ -6,7 +6,8 @@ from refimpl.ir.dims import Expr
 from refimpl.loops.cse import Deduplicator
 from refimpl.loops.dtypes import result_dtype
 from refimpl.loops.indices import Indirect, Variable, variables_in
-from refimpl.loops.kernel import Bits, Buffer, Instruction, Kernel, Temp
+from refimpl.loops.instructions import Bits, Buffer, Instruction, Temp, instruction_for
+from refimpl.loops.kernel import Kernel
 
 
 class Recorder(Deduplicator):
@@ -29,7 +30,7 @@ class Recorder(Deduplicator):
         if name == "constant":
             arguments = Bits(arguments[0].tobytes(), dtype), dtype
         temp = Temp(len(self.instructions), dtype, _variables_of(arguments))
-        self.instructions.append(Instruction(name, arguments, temp))
+        self.instructions.append(instruction_for(name, arguments, temp))
         return Indirect(temp.number, temp.variables).expr if name == "indirect_indexing" else temp
 
 

@@ -13,7 +13,7 @@ from refimpl.ir.graph import Graph, Node, Value
 from refimpl.ir.op import Check, Control
 from refimpl.ir.types import BOOL, INT64, Array, TensorType
 from refimpl.loops.indices import Variable, loops_over
-from refimpl.loops.kernel import Buffer
+from refimpl.loops.instructions import Buffer
 from refimpl.loops.lowering import Group, Launch
 from refimpl.loops.recorder import Recorder
 

@@ -11,10 +11,10 @@ from refimpl.ir.graph import Graph, Node, Value
 from refimpl.ir.op import Accuracy, Control, Pattern, Primitive
 from refimpl.ir.types import Array, DType, Sizes, TensorType
 from refimpl.locks import cached_property
-from refimpl.loops.external import external_launch
+from refimpl.loops.external import ExternalLaunch
 from refimpl.loops.handlers import ops
 from refimpl.loops.indices import Index, flatten_index, loops_over
-from refimpl.loops.kernel import Buffer
+from refimpl.loops.instructions import Buffer
 from refimpl.loops.operands import Operand, Result, Scalar, Stage
 from refimpl.loops.protocol import Variables, WrapperHandler
 from refimpl.loops.recorder import Recorder
@@ -168,4 +168,4 @@ class ExternalCall(_Chosen, Control, abstract=True):
         return list(self.call.evaluate(*operands))
 
     def lower(self, code: Assembler, results: list[Value], operands: list[Value]) -> None:
-        code.steps.append(external_launch(code.node, operands, results))
+        code.steps.append(ExternalLaunch.of(code.node, operands, results))

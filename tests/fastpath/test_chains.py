@@ -10,7 +10,7 @@ import fastpath
 import refimpl
 from fastpath.compiler import build as build_program
 from fastpath.cpu.target import host
-from fastpath.plan.blocks import Chain
+from fastpath.plan.blocks import ChainLaunch
 from fastpath.plan.planning import Plan
 from refimpl import TensorType
 from refimpl.composites.dense import Attention
@@ -30,7 +30,7 @@ def normal(*shape, dtype="f4"):
 
 
 def chains(plan):
-    return [launch for launch in plan.launches if isinstance(launch.kernel, Chain)]
+    return [launch for launch in plan.launches if isinstance(launch, ChainLaunch)]
 
 
 def assert_close(found, expected):
