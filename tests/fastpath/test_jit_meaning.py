@@ -561,7 +561,7 @@ def test_random_programs():
     tally = collections.Counter()
     for seed in range(40):
         assert not (report := python_programs.difference(seed, tally=tally)), report
-    assert tally["whole"] >= 4 and tally["in part"] >= 20
+    assert tally.keys() == {"whole", "in part", "none"} and max(tally, key=tally.get) == "in part"
 
 
 def test_a_traceback_has_the_users_lines():

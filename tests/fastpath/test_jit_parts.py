@@ -172,7 +172,7 @@ def test_only_an_array_that_cannot_change_is_a_constant_and_it_is_not_copied(com
     jitted = fastpath.jit(lambda x: x @ frozen / len(x) + loose)
     for rows in 2, 3, 4:
         assert_same_bits(jitted(np.ones((rows, 3))), np.full((rows, 3), 3 / rows + 1))
-    assert [[it.name for it in graph.inputs] for graph in compiled] == [["x", "loose"]] * 3
+    assert [[it.name for it in graph.inputs] for graph in compiled] == [["x", "loose"]] * 2
     assert all(graph.nodes[0].op.value is frozen for graph in compiled)
 
 
@@ -247,3 +247,9 @@ def test_a_method_of_another_librarys_array_means_the_same_or_is_refused(
     else:
         with pytest.raises(refimpl.TraceError, match=r"may not mean .* np\.std"):
             refimpl.trace(function, foreign)
+
+
+def test_a_function_that_indexes_by_data_is_compiled_whole():
+    x, rows = np.arange(6.0), np.array([4, -1, 0])
+    jitted = fastpath.jit(lambda x, rows: x[rows][:2], strict=True)
+    assert_same_bits(jitted(x, rows), x[rows][:2])

@@ -116,7 +116,8 @@ def test_a_bad_index_raises_and_the_program_still_works(bad):
 
     x, rows = small_integers((1000, 40), "f4"), random.integers(-1000, 1000, 9001)
     for position in range(3):
-        program = fastpath.jit(lambda x, rows, position=position: function(x, rows)[position])
+        graph = refimpl.trace(lambda x, rows, at=position: function(x, rows)[at], x, rows)
+        program = fastpath.compile(graph)
         with pytest.raises(
             refimpl.BadIndexError, match=f"index {bad} is out of range for an axis of size 1000"
         ):
