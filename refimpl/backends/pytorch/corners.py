@@ -33,31 +33,6 @@ def running_sum(x: Tensor, axis: int) -> Tensor:
     return torch.where(is_past_run, x.cumsum(axis), x)
 
 
-def would_trap(y: Tensor) -> Tensor:
-    return (y == 0) | (y == -1) if y.dtype.is_signed else y == 0
-
-
-def quotient(x: Tensor, y: Tensor) -> Tensor:
-    """Dividing by 0 gives 0, and dividing the lowest integer by -1 wraps."""
-    traps = would_trap(y)
-    return torch.where(traps, x * y, x.div(torch.where(traps, 1, y), rounding_mode="trunc"))
-
-
-def remainder(x: Tensor, y: Tensor) -> Tensor:
-    return x.fmod(torch.where(would_trap(y), 1, y))
-
-
-def to_integer(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Truncates, saturates to 64 bits with NaN giving 0, then wraps."""
-    x = x.double()
-    whole = torch.where(x.abs() < 2.0**63, x, 0).long()
-    whole = torch.where(x <= -(2.0**63), -(2**63), whole)
-    if dtype != torch.uint64:
-        return torch.where(x >= 2.0**63, 2**63 - 1, whole).to(dtype)
-    upper_half = torch.where((x >= 2.0**63) & (x < 2.0**64), x - 2.0**64, -1).long()
-    return torch.where(x >= 2.0**63, upper_half, whole).to(dtype)
-
-
 def to_half(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Rounds once. `to` passes through float32, so an inexact float32 is first made odd."""
     if x.dtype in (torch.int64, torch.uint64):  # and so is an inexact float64

@@ -18,8 +18,10 @@ from refimpl.ir.dims import as_atom, substitute, symbol
 from refimpl.ir.graph import Graph, Node
 from refimpl.ir.op import BindSize, Check, Control, Op
 from refimpl.ir.types import Array, TensorType, is_narrow
+from refimpl.loops.legalisation import PYTORCH
 from refimpl.ops.control import If, Scan, While
 from refimpl.ops.sources import Constant
+from refimpl.passes.legalisation import apply_rules, corner_rules
 
 _CORNERS = {
     name: it
@@ -46,7 +48,7 @@ class Source:
             }
             for it in graph.symbols:
                 self._line(f"{self._sizes[it]} = {places[it]}")
-            self._line(f"return {listed(self._body(graph, inputs))}")
+            self._line(f"return {listed(self._body(_legalised(graph), inputs))}")
 
     def __str__(self) -> str:
         forward = "\n".join(self._lines)
@@ -86,7 +88,8 @@ class Source:
             return []
         text = self._control(node, operands) if isinstance(op, Control) else _spell(op, operands)
         if text is None and isinstance(node.op, Composite):
-            return self._body(node.op.as_graph([it.type for it in node.inputs]), operands)
+            decomposed = node.op.as_graph([value.type for value in node.inputs])
+            return self._body(_legalised(decomposed), operands)
         if text is None:
             raise UnsupportedError(f"torch: there is nothing that means the same as {op.name}")
         results = [self._term(value.type) for value in node.outputs]
@@ -125,6 +128,10 @@ class Source:
         with self._function(name, inputs):
             self._line(f"return [{commas(self._body(region, inputs))}]")
         return name
+
+
+def _legalised(graph: Graph) -> Graph:
+    return apply_rules(graph, corner_rules(PYTORCH))
 
 
 def _spell(op: Op, operands: Sequence[Term]) -> str | None:

@@ -23,7 +23,8 @@ _TEMPLATES = {name: f"torch.{name}({{all}})" for name in _SAME_NAME.split()} | {
     "sub": "{0} - {1}",
     "mul": "{0} * {1}",
     "div": "{0} / {1}",
-    "quot": "quotient({all})",
+    "quot": '{0}.div({1}, rounding_mode="trunc")',
+    "rem": "torch.fmod({all})",
     "and": "{0} & {1}",
     "or": "{0} | {1}",
     "xor": "{0} ^ {1}",
@@ -55,8 +56,6 @@ def _max_or_min(op: Op, x: Term, y: Term) -> str:
 
 def _cast(op: pointwise.Cast, x: Term) -> str:
     dtype = torch_dtype(op.dtype)
-    if x.is_float and op.dtype.kind in "iu":
-        return call("to_integer", x, dtype)
     is_past_float32 = x.dtype.itemsize > (4 if x.is_float else 2)
     if is_past_float32 and (is_half(op.dtype) if x.is_float else is_bfloat16(op.dtype)):
         return call("to_half", x, dtype)
@@ -153,7 +152,6 @@ SPELLINGS: Spellings = {
     **{OPS[name]: _from_template for name in _TEMPLATES},
     pointwise.Max: _max_or_min,
     pointwise.Min: _max_or_min,
-    pointwise.Rem: lambda op, x, y: call("torch.fmod" if x.is_float else "remainder", x, y),
     pointwise.Cast: _cast,
     pointwise.Bitcast: lambda op, x: f"{x}.view({torch_dtype(op.dtype)})",
     RoundTo: lambda op, x: _rounded(x, op.format),

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from refimpl.frontends.onnx.writing.rewording import Rules
 from refimpl.ir.types import BOOL, INT64
 from refimpl.ops import along_axes, indexed, movement, pointwise
 from refimpl.ops.combining import identity
+from refimpl.passes.legalisation import Rules
 from refimpl.tensor import Tensor, apply
 
 _INT32, _UINT64 = np.dtype("int32"), np.dtype("uint64")

@@ -4,62 +4,17 @@ import math
 
 import numpy as np
 
-from refimpl.frontends.onnx.writing.rewording import Rules, constant_elements
 from refimpl.frontends.shared.arithmetic import is_nan
-from refimpl.ir.types import BOOL, FLOAT32, FLOAT64, INT64, is_float
+from refimpl.ir.types import BOOL, FLOAT32
+from refimpl.loops.legalisation import ONNX
 from refimpl.ops import pointwise, transcendental
-from refimpl.ops.pointwise import Bitcast, Cast, Ceil, Floor, Quot, Rem, Shl, Shr
+from refimpl.ops.pointwise import Bitcast, Ceil, Floor, Quot
 from refimpl.ops.rounding import FORMATS, Format, RoundTo
 from refimpl.ops.transcendental import Atan, Exp, Log, Tanh
+from refimpl.passes.legalisation import Rules, corner_rules
 from refimpl.tensor import Tensor, apply, where
 
-UINT32, UINT64 = np.dtype("uint32"), np.dtype("uint64")
-
-
-def _quotient(op: Quot, x: Tensor, y: Tensor) -> Tensor:
-    """Dividing by 0, or the lowest integer by -1, would stop the runtime. Both give x * y."""
-    divisors = constant_elements(y)
-    if divisors is not None and not np.isin(divisors, [0, -1]).any():
-        return x.then(op, y)
-    traps = y.equals(0) | y.equals(-1) if y.dtype.kind == "i" else y.equals(0)
-    return where(traps, x * y, x.then(op, where(traps, 1, y)))
-
-
-def _remainder(_: Rem, x: Tensor, y: Tensor) -> Tensor | None:
-    if is_float(x.dtype):
-        return None
-    return where(y.equals(0), 0, x - _quotient(Quot(), x, y) * y)
-
-
-def _shift(op: Shl | Shr, x: Tensor, y: Tensor) -> Tensor:
-    """BitShift takes unsigned integers, and counts below their width."""
-    if isinstance(op, Shr) and x.dtype.kind == "i":
-        shifted = _unsigned_shift(op, where(x < 0, -1 - x, x), y)
-        return where(x < 0, -1 - shifted, shifted)
-    return _unsigned_shift(op, x, y)
-
-
-def _unsigned_shift(op: Shl | Shr, x: Tensor, y: Tensor) -> Tensor:
-    unsigned, width = UINT64 if x.dtype.itemsize == 8 else UINT32, 8 * x.dtype.itemsize
-    shifted = x.astype(unsigned).then(op, y.astype(unsigned)).astype(x.dtype)
-    counts = constant_elements(y)
-    if counts is not None and ((counts >= 0) & (counts < width)).all():
-        return shifted
-    return where(y.astype(unsigned) < width, shifted, 0)
-
-
-def _cast(op: Cast, x: Tensor) -> Tensor | None:
-    """ONNX leaves it open what a float becomes in an integer that cannot hold it."""
-    if not is_float(x.dtype) or op.dtype.kind not in "iu":
-        return None
-    x = x if x.dtype == FLOAT64 else x.astype(FLOAT32)
-    whole = x.astype(INT64)
-    # The lowest int64 wraps to 0 in a narrower integer, and the highest to -1.
-    below = where(x < 0, whole.scalar(-(2**63)), 0) if op.dtype.itemsize == 8 else whole.scalar(0)
-    above = whole.scalar(2**63 - 1)
-    if op.dtype == UINT64:
-        above = where(x < 2.0**64, (x - 2.0**64).astype(INT64), -1)
-    return where(abs(x) < 2.0**63, whole, where(x > 0, above, below)).astype(op.dtype)
+UINT32 = np.dtype("uint32")
 
 
 def _bitcast(op: Bitcast, x: Tensor) -> Tensor | None:
@@ -115,11 +70,7 @@ def _is_negative(x: Tensor) -> Tensor:
 
 
 RULES: Rules = {
-    Quot: _quotient,
-    Rem: _remainder,
-    Shl: _shift,
-    Shr: _shift,
-    Cast: _cast,
+    **corner_rules(ONNX),
     Bitcast: _bitcast,
     RoundTo: _round_to,
     pointwise.Trunc: _truncate,

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 
-from refimpl.frontends.onnx.writing.rewording import Rules
 from refimpl.frontends.shared.arithmetic import is_nan
 from refimpl.frontends.shared.shapes import positions_along
 from refimpl.ir.dims import Dim, product
@@ -14,6 +13,7 @@ from refimpl.ops.indexed import Gather, Scatter, UpdateSlice
 from refimpl.ops.movement import Broadcast, Reshape, Slice, Window
 from refimpl.ops.pointwise import Cast
 from refimpl.ops.sources import Iota
+from refimpl.passes.legalisation import Rules
 from refimpl.passes.regions import scan
 from refimpl.tensor import Tensor, apply, maximum, source, where
 

@@ -12,7 +12,6 @@ from refimpl.composites.normalisation import BatchNorm, GroupNorm, LayerNorm, Rm
 from refimpl.composites.pooling import AveragePool, MaxPool, Pool
 from refimpl.frontends.onnx.converters import all_fixed
 from refimpl.frontends.onnx.writing.draft import Term
-from refimpl.frontends.onnx.writing.rewording import Rules
 from refimpl.frontends.onnx.writing.views import View
 from refimpl.frontends.onnx.writing.writer import Writer, spells
 from refimpl.ir.dims import never_negative
@@ -21,6 +20,7 @@ from refimpl.ir.op import Op
 from refimpl.ir.types import FLOAT16, FLOAT32, TensorType
 from refimpl.ops.precision import narrows
 from refimpl.ops.sources import Constant
+from refimpl.passes.legalisation import Rules
 from refimpl.tensor import Tensor
 
 

@@ -35,13 +35,13 @@ from refimpl.frontends.onnx.writing.draft import Draft, OpsetTooOld, Term, eleme
 from refimpl.frontends.onnx.writing.guards import after_guards
 from refimpl.frontends.onnx.writing.originals import restore_originals
 from refimpl.frontends.onnx.writing.protos import GraphFiller
-from refimpl.frontends.onnx.writing.rewording import reword
 from refimpl.frontends.onnx.writing.sizes import SizeWriter
 from refimpl.frontends.onnx.writing.writer import SPELLINGS, Writer
 from refimpl.ir.graph import Graph
 from refimpl.ir.types import Array, is_narrow
 from refimpl.ops.along_axes import Matmul
 from refimpl.passes.decomposition import decompose
+from refimpl.passes.legalisation import apply_rules
 
 # Importing `control`, `custom` and `spelling` fills the table of spellings.
 __all__ = ["control", "custom", "data_conflict", "spelling", "write_file", "write_model"]
@@ -56,7 +56,7 @@ _MIN_EXTERNAL_BYTES = 1024
 _PAGE_BYTES = 4096
 #: A bound on what an initializer's data adds to the model besides itself.
 _FRAMING_BYTES = 16
-#: Ops that are common, and reworded only in forms that no ONNX node is read as.
+#: Ops that are common, and legalised only in forms that no ONNX node is read as.
 _KEPT_WHOLE = {Matmul, *quantisation.RULES}
 
 Weights = Sequence[tuple[onnx.TensorProto, Array]]
@@ -141,7 +141,7 @@ def _model_without_data(graph: Graph) -> tuple[onnx.ModelProto, Weights]:
     return model, weights
 
 
-def _reworded(graph: Graph, opset: int) -> Graph:
+def _legalised(graph: Graph, opset: int) -> Graph:
     """Each pass may emit what only a later one can make fit for ONNX."""
     passes = (
         layers.rules(_wanted_opset(graph)),
@@ -152,7 +152,7 @@ def _reworded(graph: Graph, opset: int) -> Graph:
     )
     plain = SPELLINGS.keys() - {op for rules in passes for op in rules if op not in _KEPT_WHOLE}
     graph = decompose(graph, keep=(*SPELLINGS, *(op for rules in passes for op in rules)))
-    return reduce(reword, passes, restore_originals(graph, opset, plain))
+    return reduce(apply_rules, passes, restore_originals(graph, opset, plain))
 
 
 def _wanted_opset(graph: Graph) -> int:
@@ -165,7 +165,7 @@ def _draft_at_lowest_opset(graph: Graph) -> Draft:
     while True:
         draft = Draft(opset, inputs=[Term(value.type) for value in graph.inputs])
         try:
-            writer = Writer(_reworded(graph, opset), draft, SizeWriter(draft))
+            writer = Writer(_legalised(graph, opset), draft, SizeWriter(draft))
             results = writer.write(draft.inputs)
             return draft.finish(after_guards(draft, writer.zeros, results))
         except OpsetTooOld as needed:

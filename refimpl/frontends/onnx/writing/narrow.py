@@ -5,10 +5,10 @@ from typing import Any
 from refimpl.composites.narrow import Convert
 from refimpl.errors import UnsupportedError
 from refimpl.frontends.onnx.writing.draft import Term, element_type
-from refimpl.frontends.onnx.writing.rewording import Rules
 from refimpl.frontends.onnx.writing.views import View
 from refimpl.frontends.onnx.writing.writer import Writer, spells
 from refimpl.ir.types import FLOAT32, FLOAT64, is_narrow, is_narrow_float
+from refimpl.passes.legalisation import Rules
 from refimpl.tensor import Tensor
 
 _ROUND_MODES = {"away": "up", "truncate": "down", "even": "nearest"}

@@ -5,7 +5,6 @@ from typing import Any
 
 from refimpl.composites.convolution import Conv
 from refimpl.frontends.onnx.writing.draft import Term
-from refimpl.frontends.onnx.writing.rewording import Rules
 from refimpl.frontends.onnx.writing.views import View
 from refimpl.frontends.onnx.writing.writer import Writer, spells
 from refimpl.ir.types import is_float
@@ -13,6 +12,7 @@ from refimpl.ops.along_axes import Matmul
 from refimpl.ops.movement import Pad
 from refimpl.ops.precision import narrows
 from refimpl.ops.rounding import RoundTo
+from refimpl.passes.legalisation import Rules
 from refimpl.tensor import Tensor
 
 

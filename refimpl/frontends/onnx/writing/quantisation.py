@@ -10,11 +10,11 @@ from refimpl.composites.quantisation import (
     Quantize,
 )
 from refimpl.frontends.onnx.writing.draft import Term
-from refimpl.frontends.onnx.writing.rewording import Rules, constant_elements
 from refimpl.frontends.onnx.writing.spelling import matrix_product
 from refimpl.frontends.onnx.writing.views import View
 from refimpl.frontends.onnx.writing.writer import Writer, spells
 from refimpl.ir.types import FLOAT64, is_narrow_float
+from refimpl.passes.legalisation import Rules, constant_elements
 from refimpl.tensor import Tensor
 
 

@@ -1,4 +1,4 @@
-"""Primitives and composites as ONNX nodes. Those that ONNX lacks have been reworded by now."""
+"""Primitives and composites as ONNX nodes. Those that ONNX lacks have been legalised by now."""
 
 from dataclasses import replace
 from typing import Any

@@ -1,25 +1,30 @@
-"""Passes that say a graph again, with the same results, in what ONNX has and defines.
+"""Legalising a graph: the same results, in the ops and dtypes that a target has and defines.
 
 A rule is `function(op, *tensors)`. It returns the result, or None to keep the node. The nodes that
 a rule emits are not looked at again by the same pass.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
 
 from refimpl.ir.builder import Builder
 from refimpl.ir.graph import Graph, Value
-from refimpl.ir.op import Op
-from refimpl.ir.types import Array
+from refimpl.ir.op import OPS, Op
+from refimpl.ir.types import Array, DType
+from refimpl.loops.legalisation import Native, has_corners, legalise
 from refimpl.ops.movement import Broadcast, Reshape
+from refimpl.ops.pointwise import Cast, Quot, Rem, Shl, Shr
 from refimpl.ops.sources import Constant
 from refimpl.passes.rewriting import map_regions
-from refimpl.tensor import Tensor
+from refimpl.tensor import Tensor, apply, constant
 
 Rules = Mapping[type[Op], Callable[..., Tensor | None]]
 
 
-def reword(graph: Graph, rules: Rules) -> Graph:
+def apply_rules(graph: Graph, rules: Rules) -> Graph:
     """Few nodes change, so the others keep their values and skip their type rules."""
     if not any(type(node.op) in rules for node in graph.walk()):
         return graph
@@ -32,10 +37,10 @@ def reword(graph: Graph, rules: Rules) -> Graph:
         builder.source = node.source
         inputs = tuple(map(current, node.inputs)) if replaced else node.inputs
         rule = rules.get(type(node.op))
-        if rule and (result := rule(node.op, *(Tensor(builder, it) for it in inputs))):
+        if rule and (result := rule(node.op, *(Tensor(builder, x) for x in inputs))):
             replaced[node.outputs[0]] = result.value
             continue
-        op = map_regions(node, lambda region: reword(region, rules))
+        op = map_regions(node, lambda region: apply_rules(region, rules))
         is_same = op is node.op and inputs == node.inputs
         builder.nodes.append(node if is_same else replace(node, op=op, inputs=inputs))
         for value in node.outputs:
@@ -54,3 +59,33 @@ def constant_elements(x: Tensor) -> Array | None:
     while node and isinstance(node.op, Broadcast | Reshape):
         node = x.builder.producers.get(node.inputs[0])
     return node.op.value if node and isinstance(node.op, Constant) else None
+
+
+def corner_rules(native: Native) -> Rules:
+    """The rules that guard the numeric corners that a target leaves undefined."""
+
+    def rule(op: Op, *operands: Tensor) -> Tensor | None:
+        x = operands[0]
+        dtype = op.dtype if isinstance(op, Cast) else x.dtype
+        if not has_corners(op.name, x.dtype, dtype):
+            return None
+        return legalise(_GraphEmitter(x.builder), native, op.name, operands, dtype)
+
+    return dict.fromkeys([Quot, Rem, Shl, Shr, Cast], rule)
+
+
+@dataclass(frozen=True)
+class _GraphEmitter:
+    builder: Builder
+
+    def op(self, name: str, *operands: Tensor) -> Tensor:
+        return apply(OPS[name](), *operands)
+
+    def cast(self, x: Tensor, dtype: DType) -> Tensor:
+        return x.astype(dtype)
+
+    def constant(self, number: Any, dtype: DType) -> Tensor:
+        return constant(self.builder, np.array(number, dtype))
+
+    def known(self, x: Tensor) -> Array | None:
+        return constant_elements(x)
