@@ -2,6 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from refimpl.ir.op import Check
+    from refimpl.ir.types import Sizes
 
 
 class TruefoldError(Exception):
@@ -14,6 +19,13 @@ class GraphError(TruefoldError, ValueError):
 
 class InputError(TruefoldError, ValueError):
     """An argument is missing, or has the wrong shape, dtype or value."""
+
+
+class SizeError(InputError):
+    """The sizes of a call fail one of the graph's checks."""
+
+    check: "Check"
+    sizes: "Sizes"
 
 
 class BadIndexError(InputError, IndexError):

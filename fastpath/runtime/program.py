@@ -19,6 +19,7 @@ from refimpl.errors import InputError
 from refimpl.interpreter.arguments import by_position
 from refimpl.interpreter.executor import Commit, Executor, merge_named
 from refimpl.ir.graph import Graph, Value
+from refimpl.ir.op import Check
 from refimpl.ir.trees import map_leaves
 from refimpl.ir.types import FLOAT64, Array, Sizes, TensorType
 from refimpl.locks import cached_property
@@ -94,6 +95,10 @@ class Program(Executor):
         if given.keys() != set(names):
             raise InputError(f"the sizes are {names}, not {list(given)}")
         return self._machine.measured(tuple(given[name] for name in names)).bytes_needed
+
+    def _size_checks(self) -> list[Check]:
+        """From the image, since a program from the cache would have to plan its graph again."""
+        return [node.op for node in self._image.checks.values() if isinstance(node.op, Check)]
 
     def _bind(self, arguments: Sequence[Any]) -> tuple[list[Array], Sizes]:
         """Arrays of types that have been seen before need no second check."""

@@ -10,11 +10,13 @@ import numpy as np
 
 from refimpl.debugging.printer import active_watcher
 from refimpl.debugging.stepping import Stepper, Watcher
-from refimpl.errors import InputError, UnsupportedError
+from refimpl.errors import InputError, SizeError, UnsupportedError
 from refimpl.interpreter.arguments import as_array, bind_sizes, by_position, require_writable
 from refimpl.interpreter.contract import Contract
 from refimpl.interpreter.evaluation import evaluate_graph
+from refimpl.interpreter.size_errors import explain
 from refimpl.ir.graph import Graph
+from refimpl.ir.op import Check
 from refimpl.ir.trees import map_leaves
 from refimpl.ir.types import Array, Sizes
 from refimpl.locks import fork_safe_lock, run_atomically
@@ -60,6 +62,17 @@ class Executor:
         arguments: Sequence[Any] = arrays
         if named or inputs is not None or len(arrays) != len(graph.parameters):
             arguments = by_position(graph, arrays, merge_named(inputs, named))
+        try:
+            return self._call(arguments)
+        except SizeError as error:
+            explain(error, graph, self._size_checks())
+            raise
+
+    def _size_checks(self) -> list[Check]:
+        return [node.op for node in self.graph.walk() if isinstance(node.op, Check)]
+
+    def _call(self, arguments: Sequence[Any]) -> Any:
+        graph = self._interface
         bound, sizes = self._bind(arguments)
         if not graph.updates and not graph.state:
             return map_leaves(self._run(bound, sizes).__getitem__, graph.structure)

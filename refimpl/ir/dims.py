@@ -227,10 +227,27 @@ def floor_divide(left: Any, right: Any) -> Any:
     whole, rest = _split_multiples(left, right)
     if right == 0 or rest == 0 or (never_negative(rest) and never_negative(right - 1 - rest)):
         return whole
-    inner = as_atom(rest)
-    if isinstance(inner, Apply) and inner.function == "//" and never_negative(right):
-        return whole + floor_divide(inner.left, inner.right * right)
+    if never_negative(right) and (simpler := _simpler_quotient(rest, right)):
+        return whole + floor_divide(*simpler)
     return whole + Apply("//", rest, right).expr
+
+
+def _simpler_quotient(dividend: Dim, divisor: Dim) -> tuple[Dim, Dim] | None:
+    """Other operands with the same quotient, given that `divisor` is not negative."""
+    constant = dict(terms(dividend)).get((), 0)
+    varying = dividend - constant
+    # (a // m + c) // n is (a + c*m) // (m*n), so a chain of strides is one division. If m could
+    # be 0, that holds only without the c.
+    inner = as_atom(varying)
+    if (
+        isinstance(inner, Apply)
+        and inner.function == "//"
+        and (constant == 0 or never_negative(inner.right - 1))
+    ):
+        return inner.left + constant * inner.right, inner.right * divisor
+    # (g*a + c) // (g*n) is (a + c // g) // n.
+    common = math.gcd(*(coefficient for _, coefficient in (*terms(varying), *terms(divisor))))
+    return (dividend // common, divisor // common) if common > 1 else None
 
 
 def modulo(left: Any, right: Any) -> Any:

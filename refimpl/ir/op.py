@@ -15,7 +15,7 @@ from typing import Any, ClassVar, Self, dataclass_transform
 
 import numpy as np
 
-from refimpl.errors import DATA_ERRORS, GraphError, InputError
+from refimpl.errors import DATA_ERRORS, GraphError, InputError, SizeError
 from refimpl.ir.dims import (
     Dim,
     Expr,
@@ -180,9 +180,13 @@ class Check(Op):
         if self.error:
             raise DATA_ERRORS[self.error](self.message)
         if not self.with_sizes(sizes).verdict():
-            given = ", ".join(f"{name} = {sizes[name]}" for name in sorted(set(self.symbols())))
-            needed = f"{self.left} {self.relation} {self.right}"
-            raise InputError(f"{self.message}: {needed} does not hold with {given}")
+            error = SizeError(f"{self.message}: {self.failure(sizes)}")
+            error.check, error.sizes = self, sizes
+            raise error
+
+    def failure(self, sizes: Mapping[Symbol, int]) -> str:
+        given = ", ".join(f"{name} = {sizes[name]}" for name in sorted(set(self.symbols())))
+        return f"{self.left} {self.relation} {self.right} does not hold with {given}"
 
 
 class BindSize(Op):
