@@ -29,7 +29,7 @@ def save(graph: Graph, path: str | os.PathLike[str]) -> None:
     if suffix in PICTURE_SUFFIXES:
         raise InputError(f"{path}: to write a picture, use refimpl.draw(graph).save(path)")
     if suffix == ".onnx":
-        from refimpl.frontends.onnx.writing.model import write_file
+        from refimpl.backends.onnx.model import write_file
 
         write_file(graph, path)
         return
@@ -42,6 +42,6 @@ def save(graph: Graph, path: str | os.PathLike[str]) -> None:
 
 def to_onnx(graph: Graph) -> onnx.ModelProto:
     """An ONNX model that computes `graph`."""
-    from refimpl.frontends.onnx.writing.model import write_model
+    from refimpl.backends.onnx.model import write_model
 
     return write_model(require_graph(graph))

@@ -1,1 +1,1 @@
-"""Other systems as backends, so that they can be checked. Each is found by its entry point."""
+"""Graphs written for other systems, and the backends that run them there to be checked."""

@@ -10,7 +10,6 @@ from refimpl.interpreter.executor import require_graph
 from refimpl.ir.builder import default_output_names
 from refimpl.ir.graph import Graph
 from refimpl.ops.precision import stamp
-from refimpl.saving import to_onnx
 
 if TYPE_CHECKING:
     import onnx
@@ -18,6 +17,8 @@ if TYPE_CHECKING:
 
 def model_of(graph: Graph) -> onnx.ModelProto:
     """A model that is passed every input, state included, and gives every result in order."""
+    from refimpl.backends.onnx.model import write_model  # it needs the onnx extra
+
     taken = {value.name for value in require_graph(graph).inputs}
     names = default_output_names(len(graph.results) + len(taken))
     plain = dataclasses.replace(
@@ -28,7 +29,7 @@ def model_of(graph: Graph) -> onnx.ModelProto:
         updates={},
         state={},
     )
-    return to_onnx(plain)
+    return write_model(plain)
 
 
 def model_source(graph: Graph, imports: str, functions: str, call: str) -> str:

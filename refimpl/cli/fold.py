@@ -104,7 +104,7 @@ def _fold(arguments: argparse.Namespace) -> None:
 
 
 def _move_weights(draft: Path, model: Path, outputs: Outputs) -> None:
-    from refimpl.frontends.onnx.writing.model import data_conflict
+    from refimpl.backends.onnx.model import data_conflict
 
     outputs.require_replaceable(model)
     outputs.require_no_input(data := model.with_name(draft.name))
@@ -124,9 +124,9 @@ class _Summary(NamedTuple):
         """`folder` holds its external data."""
         if not _is_onnx(path):
             return cls(f"{path.stat().st_size:,} bytes", [])
+        from refimpl.backends.onnx.guards import ASSUMES
         from refimpl.frontends.onnx.files import external_tensors, parse_model
         from refimpl.frontends.onnx.schemas import all_nodes
-        from refimpl.frontends.onnx.writing.guards import ASSUMES
 
         model = parse_model(path.read_bytes())
         files = [path, *(folder / name for name in external_tensors(model))]

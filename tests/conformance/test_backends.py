@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import refimpl
+from refimpl.backends.pytorch.emitters import EMITTERS
 from refimpl.backends.pytorch.layers import LAYERS
-from refimpl.backends.pytorch.spellings import SPELLINGS
 from refimpl.composites import convolution, dense, narrow, normalisation, pooling, statistics
 from refimpl.composites.quantisation import Dequantize, DynamicQuantize
 from refimpl.interpreter.backend import find_backend
@@ -49,21 +49,21 @@ def compare(name, graph, *arrays, by=assert_same_bits):
     by(find_backend(name).compile(graph, 1)(*arrays), refimpl.run(graph, *arrays))
 
 
-def test_every_primitive_has_a_spelling():
+def test_every_primitive_has_an_emitter():
     ours = (it for it in OPS.values() if it.__module__.startswith("refimpl.ops"))
-    unspelt = {it.name for it in ours if issubclass(it, Primitive) and it not in SPELLINGS}
+    missing = {it.name for it in ours if issubclass(it, Primitive) and it not in EMITTERS}
     optional = {it.name for it in (*EXACT, *BOUNDED)}  # a new pointwise op may be refused
-    assert unspelt - optional <= {"constant", "random_bits", "custom_call"}
-    assert len(optional - unspelt) >= 44
+    assert missing - optional <= {"constant", "random_bits", "custom_call"}
+    assert len(optional - missing) >= 44
 
 
-def spelt(records):
+def emitted(records):
     return pytest.mark.parametrize(
-        "record", [it for it in records if it in SPELLINGS], ids=lambda record: record.name
+        "record", [it for it in records if it in EMITTERS], ids=lambda record: record.name
     )
 
 
-@spelt(it for it in EXACT if it is not pointwise.Sqrt)
+@emitted(it for it in EXACT if it is not pointwise.Sqrt)
 def test_exact_ops_on_special_values(record):
     for dtype in COMMON_DTYPES:
         if ("f" if is_float(dtype) else dtype.kind) not in record.kinds:
@@ -75,7 +75,7 @@ def test_exact_ops_on_special_values(record):
         compare("torch", build(lambda *xs: apply(record(), *xs), *pairs), *pairs)
 
 
-@spelt([*BOUNDED, pointwise.Sqrt])
+@emitted([*BOUNDED, pointwise.Sqrt])
 def test_functions(record):
     arrays = [2 * normal(50) for _ in range(record.arity)]
     compare("torch", build(lambda *xs: apply(record(), *xs), *arrays), *arrays, by=assert_close)

@@ -25,7 +25,7 @@ def all_pairs(dtype, arity):
 
 
 def is_written(record):
-    """A new pointwise op may be refused, until it is given a spelling."""
+    """A new pointwise op may be refused, until it is given an emitter."""
     arrays = all_pairs(np.dtype("float32" if "f" in record.kinds else "int32"), record.arity)
     try:
         return bool(refimpl.to_onnx(build(lambda *xs: apply(record(), *xs), *arrays)))
@@ -36,7 +36,7 @@ def is_written(record):
 WRITTEN = list(filter(is_written, EXACT))
 
 
-def test_no_exact_op_has_lost_its_spelling():
+def test_no_exact_op_has_lost_its_emitter():
     assert len(WRITTEN) >= 24
 
 

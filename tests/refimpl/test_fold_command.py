@@ -5,9 +5,9 @@ import onnx
 import pytest
 
 import refimpl
+from refimpl.backends.onnx import model as writing
 from refimpl.cli import fold
 from refimpl.cli.main import main
-from refimpl.frontends.onnx.writing import model as writing
 from tests.contract import assert_same_bits
 from tests.onnx_runtimes import assert_equal, in_onnx_runtime
 

@@ -5,7 +5,7 @@ import pytest
 
 import refimpl
 from refimpl import TensorType
-from refimpl.frontends.onnx.writing.model import write_file
+from refimpl.backends.onnx.model import write_file
 from refimpl.ir.builder import Builder
 from refimpl.ir.dims import symbol
 from refimpl.ops.sources import Size

@@ -12,9 +12,9 @@ import onnx
 import pytest
 
 import refimpl
+from refimpl.backends.onnx.model import write_file
 from refimpl.cli import fold
 from refimpl.cli.main import main
-from refimpl.frontends.onnx.writing.model import write_file
 from refimpl.outputs import Outputs
 from tests.contract import assert_same_bits
 from tests.embedding import needs

@@ -67,7 +67,7 @@ class TorchBackend:
         )
 
     def _load(self, graph: Graph) -> dict[str, Any]:
-        """The globals of the standalone source. Its constants are passed, and not spelt out."""
+        """The globals of the standalone source. Its constants are passed, and not written out."""
         source = Source(stamp(require_graph(graph)))
         names: dict[str, Any] = {name: np.array(it) for name, it in source.constants.items()}
         exec(
@@ -77,7 +77,7 @@ class TorchBackend:
         return names
 
     def _module_source(
-        self, graph: Graph, source: Source, spell: Callable[[str, Array], str]
+        self, graph: Graph, source: Source, emit: Callable[[str, Array], str]
     ) -> str:
         arrays = {f"x{at}": it.type.dtype for at, it in enumerate(graph.inputs)}
         results = {f"y{at}": it.type.dtype for at, it in enumerate(graph.results)}
@@ -87,7 +87,7 @@ class TorchBackend:
             imports_for([*dtypes, *(it.dtype for it in source.constants.values())]),
             f"{_IMPORTS}\n",
             *(
-                f"{name} = {_as_tensor(spell(name, array), array.dtype)}"
+                f"{name} = {_as_tensor(emit(name, array), array.dtype)}"
                 for name, array in source.constants.items()
             ),
             f"\n{source}\n\n",

@@ -1,12 +1,12 @@
 """Composites as PyTorch's own functions.
 
-A spelling gives None if that function would mean something else. The composite is then decomposed.
+An emitter gives None if that function would mean something else. The composite is then decomposed.
 """
 
 import math
 from collections.abc import Sequence
 
-from refimpl.backends.pytorch.spellings import Spellings, extreme, padded
+from refimpl.backends.pytorch.emitters import Emitters, extreme, padded
 from refimpl.backends.pytorch.terms import Term, call, listed
 from refimpl.composites import convolution, dense, normalisation, pooling, statistics
 from refimpl.ir.dims import Dim, bounds, never_negative
@@ -99,14 +99,14 @@ def _max_pool(op: pooling.MaxPool, x: Term) -> str | None:
     if not _suits_a_pool(op, x):
         return None
 
-    def spell(name: str) -> str:
+    def emit(name: str) -> str:
         source, padding = name, listed(op.before)
         if not _pads_itself(op, x):
             source, padding = padded(Term(name, x.type), op.before, op.after, -math.inf), "0"
         steps = listed(op.window), listed(op.strides), padding, listed(op.dilations)
         return call(f"F.max_pool{len(op.window)}d", source, *steps)
 
-    return extreme(spell, x)
+    return extreme(emit, x)
 
 
 def _average_pool(op: pooling.AveragePool, x: Term) -> str | None:
@@ -120,7 +120,7 @@ def _mean(op: statistics.Mean, x: Term) -> str | None:
     return call(f"{x}.mean", listed(op.axes), keepdim=True) if op.axes else None
 
 
-LAYERS: Spellings = {
+LAYERS: Emitters = {
     statistics.Mean: _mean,
     statistics.Softmax: lambda op, x: call("torch.softmax", x, op.axis),
     normalisation.LayerNorm: _row_norm,

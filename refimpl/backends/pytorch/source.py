@@ -9,8 +9,8 @@ from typing import Any
 
 from refimpl.backends.foreign import definitions
 from refimpl.backends.pytorch import corners
+from refimpl.backends.pytorch.emitters import EMITTERS
 from refimpl.backends.pytorch.layers import LAYERS
-from refimpl.backends.pytorch.spellings import SPELLINGS
 from refimpl.backends.pytorch.terms import Term, call, commas, listed, torch_dtype
 from refimpl.composites.composite import Composite
 from refimpl.errors import UnsupportedError
@@ -86,7 +86,7 @@ class Source:
         if isinstance(op, Check):
             self._line(f"torch._check({op.left} {op.relation} {op.right})")
             return []
-        text = self._control(node, operands) if isinstance(op, Control) else _spell(op, operands)
+        text = self._control(node, operands) if isinstance(op, Control) else _emit(op, operands)
         if text is None and isinstance(node.op, Composite):
             decomposed = node.op.as_graph([value.type for value in node.inputs])
             return self._body(_legalised(decomposed), operands)
@@ -134,12 +134,12 @@ def _legalised(graph: Graph) -> Graph:
     return apply_rules(graph, corner_rules(PYTORCH))
 
 
-def _spell(op: Op, operands: Sequence[Term]) -> str | None:
+def _emit(op: Op, operands: Sequence[Term]) -> str | None:
     if isinstance(op, Composite):  # PyTorch's layers refuse most empty operands
-        spelling = None if any(0 in it.shape for it in operands) else LAYERS.get(type(op))
+        emitter = None if any(0 in it.shape for it in operands) else LAYERS.get(type(op))
     else:
-        spelling = SPELLINGS.get(type(op))
-    return spelling(op, *operands) if spelling else None
+        emitter = EMITTERS.get(type(op))
+    return emitter(op, *operands) if emitter else None
 
 
 def _corners_in(text: str) -> list[Callable[..., Any]]:

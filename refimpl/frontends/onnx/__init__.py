@@ -2,7 +2,7 @@
 
 from refimpl.errors import needs_extra
 
-with needs_extra("onnx", "reading or writing ONNX"):
+with needs_extra("onnx", "reading ONNX"):
     from refimpl.frontends.onnx import (
         attention,
         casts,

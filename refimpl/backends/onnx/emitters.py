@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from refimpl.backends.onnx.draft import Term, element_type
+from refimpl.backends.onnx.views import View, joint_shape, padded
+from refimpl.backends.onnx.writer import Writer, emits
 from refimpl.composites.overridable import Overridable
 from refimpl.composites.statistics import Mean, Softmax
 from refimpl.errors import UnsupportedError
-from refimpl.frontends.onnx.writing.draft import Term, element_type
-from refimpl.frontends.onnx.writing.views import View, joint_shape, padded
-from refimpl.frontends.onnx.writing.writer import Writer, spells
 from refimpl.ir import dims
 from refimpl.ir.dims import Apply, Dim, product
 from refimpl.ir.graph import Node
@@ -36,24 +36,24 @@ def _result(node: Any) -> TensorType:
     return node.outputs[0].type
 
 
-@spells(Check)
+@emits(Check)
 def check(w: Writer, node: Any) -> list[View]:
     """Guards are written last, when it is known which are needed."""
     return []
 
 
-@spells(BindSize)
+@emits(BindSize)
 def bind_size(w: Writer, node: Any, value: View) -> list[View]:
     w.sizes.bound[node.op.size] = w.whole(w.reshape(value, (1,)))
     return []
 
 
-@spells(sources.Constant)
+@emits(sources.Constant)
 def constant(w: Writer, node: Any) -> Term:
     return w.draft.initializer(node.op)
 
 
-@spells(Overridable)
+@emits(Overridable)
 def overridable(w: Writer, node: Any, default: View) -> Term:
     if default.base.array is None or w.reached:
         raise UnsupportedError("cannot be written, since it is not a constant of the main graph")
@@ -63,12 +63,12 @@ def overridable(w: Writer, node: Any, default: View) -> Term:
     return term
 
 
-@spells(sources.Size)
+@emits(sources.Size)
 def size(w: Writer, node: Any) -> View:
     return View.of(w.sizes.vector([node.op.value]), ())
 
 
-@spells(sources.Iota)
+@emits(sources.Iota)
 def iota(w: Writer, node: Any) -> Term:
     return w.draft.emit("Range", _result(node), *map(w.sizes.scalar, [0, node.op.length, 1]))
 
@@ -83,7 +83,7 @@ def _elementwise(w: Writer, node: Node, op_type: str, *operands: View, **attribu
     return View(term, padded(shape, result.rank), result.shape)
 
 
-@spells(*(OPS[name] for name in _POINTWISE))
+@emits(*(OPS[name] for name in _POINTWISE))
 def one_for_one(w: Writer, node: Any, *operands: View) -> View:
     name = node.op.name
     is_bitwise = name in ("and", "or", "xor", "not") and _result(node).dtype != BOOL
@@ -91,7 +91,7 @@ def one_for_one(w: Writer, node: Any, *operands: View) -> View:
     return _elementwise(w, node, op_type, *operands, **_ATTRIBUTES.get(name, {}))
 
 
-@spells(pointwise.Mul)
+@emits(pointwise.Mul)
 def multiply(w: Writer, node: Any, x: View, y: View) -> View:
     """Runtimes recognise a norm by the Pow under its mean."""
     if x == y and w.only_reader(node, Mean):
@@ -100,14 +100,14 @@ def multiply(w: Writer, node: Any, x: View, y: View) -> View:
     return one_for_one(w, node, x, y)
 
 
-@spells(pointwise.Max)
+@emits(pointwise.Max)
 def maximum(w: Writer, node: Any, x: View, y: View) -> View:
     if y.is_all(0) and is_float(_result(node).dtype):
         return _elementwise(w, node, "Relu", x)
     return one_for_one(w, node, x, y)
 
 
-@spells(pointwise.Not)
+@emits(pointwise.Not)
 def invert(w: Writer, node: Any, x: View) -> View:
     inner = w.producers.get(node.inputs[0])
     if inner and isinstance(inner.op, pointwise.Eq):
@@ -117,35 +117,35 @@ def invert(w: Writer, node: Any, x: View) -> View:
     return one_for_one(w, node, x)
 
 
-@spells(pointwise.Cast, pointwise.Bitcast)
+@emits(pointwise.Cast, pointwise.Bitcast)
 def cast(w: Writer, node: Any, x: View) -> View:
     op_type = "Cast" if isinstance(node.op, pointwise.Cast) else "BitCast"
     return _elementwise(w, node, op_type, x, to=element_type(node.op.dtype))
 
 
-@spells(movement.Reshape)
+@emits(movement.Reshape)
 def reshape(w: Writer, node: Any, x: View) -> View:
     return w.reshape(x, node.op.shape)
 
 
-@spells(movement.Broadcast)
+@emits(movement.Broadcast)
 def broadcast(w: Writer, node: Any, x: View) -> View:
     return replace(x, shape=node.op.shape)
 
 
-@spells(movement.Transpose)
+@emits(movement.Transpose)
 def transpose(w: Writer, node: Any, x: View) -> View | Term:
     if list(node.op.order) == sorted(node.op.order):
         return x
     return w.draft.emit("Transpose", _result(node), w.whole(x), perm=node.op.order)
 
 
-@spells(movement.Concat)
+@emits(movement.Concat)
 def concat(w: Writer, node: Any, *operands: View) -> Term:
     return w.draft.emit("Concat", _result(node), *map(w.whole, operands), axis=node.op.axis)
 
 
-@spells(movement.Pad)
+@emits(movement.Pad)
 def pad(w: Writer, node: Any, x: View, fill: View) -> View | Term:
     widths = node.op.before + node.op.after
     if set(widths) <= {0}:
@@ -153,7 +153,7 @@ def pad(w: Writer, node: Any, x: View, fill: View) -> View | Term:
     return w.draft.emit("Pad", _result(node), w.whole(x), w.sizes.vector(widths), w.whole(fill))
 
 
-@spells(movement.Slice)
+@emits(movement.Slice)
 def slice_(w: Writer, node: Any, x: View) -> View | Term:
     cuts = zip(node.op.starts, node.op.steps, node.op.sizes, x.shape, strict=True)
     rows = [
@@ -197,12 +197,12 @@ def _unclamped(bound: Dim, extent: Dim) -> Dim:
     return bound
 
 
-@spells(indexed.Gather)
+@emits(indexed.Gather)
 def gather(w: Writer, node: Any, x: View, index: View) -> Term:
     return w.draft.emit("Gather", _result(node), w.whole(x), w.whole(index), axis=node.op.axis)
 
 
-@spells(indexed.Scatter)
+@emits(indexed.Scatter)
 def scatter(w: Writer, node: Any, x: View, updates: View, index: View) -> Term:
     axis, kind = node.op.axis, node.op.kind
     along_axis = tuple(size if at == axis else 1 for at, size in enumerate(updates.shape))
@@ -221,7 +221,7 @@ def _reduced(w: Writer, node: Any, axes: tuple[int, ...]) -> tuple[TensorType, i
     return (TensorType(kept.dtype, dropped), 0) if reader and reader.shape == dropped else (kept, 1)
 
 
-@spells(along_axes.Reduce, Mean)
+@emits(along_axes.Reduce, Mean)
 def reduce(w: Writer, node: Any, x: View) -> View:
     if not node.op.axes:  # which ONNX would take for all of them
         return x
@@ -231,7 +231,7 @@ def reduce(w: Writer, node: Any, x: View) -> View:
     return View.of(term, _result(node).shape)
 
 
-@spells(along_axes.ArgReduce)
+@emits(along_axes.ArgReduce)
 def arg_reduce(w: Writer, node: Any, x: View) -> View:
     op_type, axis = f"Arg{node.op.kind.title()}", node.op.axis
     result, keepdims = _reduced(w, node, (axis,))
@@ -239,27 +239,27 @@ def arg_reduce(w: Writer, node: Any, x: View) -> View:
     return View.of(term, _result(node).shape)
 
 
-@spells(along_axes.Cumulate)
+@emits(along_axes.Cumulate)
 def cumulate(w: Writer, node: Any, x: View) -> Term:
     op_type = {"add": "CumSum", "mul": "CumProd"}[node.op.kind]
     return w.draft.emit(op_type, _result(node), w.whole(x), w.sizes.scalar(node.op.axis))
 
 
-@spells(along_axes.Argsort)
+@emits(along_axes.Argsort)
 def argsort(w: Writer, node: Any, x: View) -> Term:
     axis, results = node.op.axis, [node.inputs[0].type, TensorType(INT64, x.shape)]
     count = w.sizes.vector([x.shape[axis]])
     return w.draft.emit_many("TopK", results, w.whole(x), count, axis=axis, largest=0)[1]
 
 
-@spells(Softmax)
+@emits(Softmax)
 def softmax(w: Writer, node: Any, x: View) -> Term:
     if node.op.axis != len(x.shape) - 1:
         w.draft.require_opset(13)  # before it, a row is everything from the axis on
     return w.draft.emit("Softmax", _result(node), w.whole(x), axis=node.op.axis)
 
 
-@spells(along_axes.Matmul)
+@emits(along_axes.Matmul)
 def matmul(w: Writer, node: Any, a: View, b: View) -> View:
     return matrix_product(w, node, "MatMul", a, b)
 

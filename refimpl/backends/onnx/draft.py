@@ -36,7 +36,7 @@ class Step:
 
 
 class OpsetTooOld(Exception):
-    """Start again at `opset`: older ones lack an op, and newer ones spell others differently."""
+    """Start again at `opset`: older ones lack an op, and newer ones define others differently."""
 
     def __init__(self, opset: int) -> None:
         self.opset = opset

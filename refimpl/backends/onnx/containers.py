@@ -5,8 +5,8 @@ from typing import Any
 
 import onnx
 
+from refimpl.backends.onnx.protos import GraphFiller
 from refimpl.frontends.onnx.interface import is_container
-from refimpl.frontends.onnx.writing.protos import GraphFiller
 
 
 def restore_containers(

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+from refimpl.backends.onnx.draft import Term
+from refimpl.backends.onnx.views import View
+from refimpl.backends.onnx.writer import Writer, emits
 from refimpl.composites.dense import Attention, Gelu, Linear
 from refimpl.composites.normalisation import BatchNorm, GroupNorm, LayerNorm, RmsNorm
 from refimpl.composites.pooling import AveragePool, MaxPool, Pool
 from refimpl.frontends.onnx.converters import all_fixed
-from refimpl.frontends.onnx.writing.draft import Term
-from refimpl.frontends.onnx.writing.views import View
-from refimpl.frontends.onnx.writing.writer import Writer, spells
 from refimpl.ir.dims import never_negative
 from refimpl.ir.graph import Node, Value
 from refimpl.ir.op import Op
@@ -106,7 +106,7 @@ _FORMS: dict[type[Op], Callable[..., Form | None]] = {
 }
 
 
-@spells(*_FORMS)
+@emits(*_FORMS)
 def layer(w: Writer, node: Any, *operands: View) -> Term:
     form = _FORMS[type(node.op)](
         node.op, *(_operand(it, w.producers.get(it)) for it in node.inputs)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial, reduce
 from itertools import groupby
 
-from refimpl.frontends.onnx.writing.draft import Draft, Term
+from refimpl.backends.onnx.draft import Draft, Term
 from refimpl.ir import dims
 from refimpl.ir.dims import Apply, Atom, Dim
 from refimpl.ir.types import INT64, TensorType

@@ -12,18 +12,18 @@ from typing import Any
 
 import onnx
 
-from refimpl.errors import TruefoldError
-from refimpl.frontends.onnx.provenance import Call, Operand, Provenance, Setting
-from refimpl.frontends.onnx.scopes import Scope
-from refimpl.frontends.onnx.writing.draft import Term
-from refimpl.frontends.onnx.writing.guards import claim
-from refimpl.frontends.onnx.writing.matching import (
+from refimpl.backends.onnx.draft import Term
+from refimpl.backends.onnx.guards import claim
+from refimpl.backends.onnx.matching import (
     Producers,
     before_reshapes,
     match,
 )
-from refimpl.frontends.onnx.writing.views import View
-from refimpl.frontends.onnx.writing.writer import Writer, spells
+from refimpl.backends.onnx.views import View
+from refimpl.backends.onnx.writer import Writer, emits
+from refimpl.errors import TruefoldError
+from refimpl.frontends.onnx.provenance import Call, Operand, Provenance, Setting
+from refimpl.frontends.onnx.scopes import Scope
 from refimpl.frontends.shared.known import KnownValues
 from refimpl.ir.builder import Builder
 from refimpl.ir.dims import Dim, Symbol, as_atom, substitute
@@ -51,7 +51,7 @@ class Original(Op, abstract=True):
     name = "original"
 
 
-@spells(Original)
+@emits(Original)
 def original(w: Writer, node: Any, *operands: View) -> Sequence[Term]:
     call, passed = node.op.call, map(w.whole, operands)
 

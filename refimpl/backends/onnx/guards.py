@@ -10,12 +10,12 @@ from collections.abc import Hashable, Iterable, Sequence
 from functools import partial, reduce
 from itertools import combinations
 
+from refimpl.backends.onnx.draft import Draft, Term, element_type
+from refimpl.backends.onnx.matching import Producers
+from refimpl.backends.onnx.sizes import SizeWriter
 from refimpl.composites.convolution import Conv
 from refimpl.composites.quantisation import IntegerMatmul
 from refimpl.frontends.onnx.provenance import Provenance
-from refimpl.frontends.onnx.writing.draft import Draft, Term, element_type
-from refimpl.frontends.onnx.writing.matching import Producers
-from refimpl.frontends.onnx.writing.sizes import SizeWriter
 from refimpl.ir import dims
 from refimpl.ir.graph import Graph, Node, Value
 from refimpl.ir.op import Check

@@ -1,4 +1,4 @@
-"""A custom call as a node in its own domain, in the form that `onnx/custom.py` reads."""
+"""A custom call as a node in its own domain, in the form that the ONNX reader takes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 import onnx
 
+from refimpl.backends.onnx.draft import Term, element_type
+from refimpl.backends.onnx.views import View
+from refimpl.backends.onnx.writer import Writer, emits
 from refimpl.errors import UnsupportedError
 from refimpl.frontends.onnx.custom import may_be_left_out, tensor_arguments
-from refimpl.frontends.onnx.writing.draft import Term, element_type
-from refimpl.frontends.onnx.writing.views import View
-from refimpl.frontends.onnx.writing.writer import Writer, spells
 from refimpl.ir.dims import Expr
 from refimpl.ops.custom import CustomCall
 from refimpl.schemas.schema import Parameter
 
 
-@spells(CustomCall)
+@emits(CustomCall)
 def custom_call(w: Writer, node: Any, *operands: View) -> Sequence[Term]:
     schema, terms = node.op.signature, list(map(w.whole, operands))
     if not node.outputs:

@@ -1,4 +1,4 @@
-"""Ops on bools and the rarer integers, carried out in int32 or int64, which runtimes all have."""
+"""Type promotion: bools and the rarer integers compute as int32 or int64, as all runtimes can."""
 
 from typing import Any
 
@@ -17,13 +17,13 @@ def _is_rare(x: Tensor) -> bool:
     return x.dtype.kind in "biu" and x.dtype not in (_INT32, INT64)
 
 
-def _carried(x: Tensor, keep_order: bool) -> Tensor:
-    """`x` in its carrier. A uint64 wraps, so it is moved down if its order matters."""
+def _promoted(x: Tensor, keep_order: bool) -> Tensor:
+    """`x` as int32 or int64. A uint64 wraps, so it is moved down if its order matters."""
     wide = x.astype(_INT32 if x.dtype.itemsize < 4 else INT64)
     return wide + -(2**63) if keep_order and x.dtype == _UINT64 else wide
 
 
-def _restored(wide: Tensor, like: Tensor, keep_order: bool) -> Tensor:
+def _demoted(wide: Tensor, like: Tensor, keep_order: bool) -> Tensor:
     return (wide + -(2**63) if keep_order and like.dtype == _UINT64 else wide).astype(like.dtype)
 
 
@@ -33,25 +33,25 @@ def _on_elements(op: Any, x: Tensor, *others: Tensor) -> Tensor | None:
         return None
     kind = getattr(op, "kind", op.name)
     by_order = kind in ("max", "min")
-    carried = [_carried(it, by_order) if it.dtype == x.dtype else it for it in others]
-    wide = _carried(x, by_order).then(op, *carried)
+    promoted = [_promoted(it, by_order) if it.dtype == x.dtype else it for it in others]
+    wide = _promoted(x, by_order).then(op, *promoted)
     if by_order and isinstance(op, along_axes.Reduce) and x.dtype != _UINT64:
-        # No elements give the identity of the carrier, which is beyond that of x.
+        # No elements give the identity of the wide dtype, which is beyond that of x.
         wide = apply(_EXTREMES[kind], wide, int(identity(kind, x.dtype)))
-    return _restored(wide, x, by_order)
+    return _demoted(wide, x, by_order)
 
 
 def _on_order(op: Any, x: Tensor, *others: Tensor) -> Tensor | None:
     """An op whose result is positions or truths."""
     if not _is_rare(x) or (isinstance(op, pointwise.Comparison) and x.dtype != BOOL):
         return None
-    return _carried(x, True).then(op, *(_carried(it, True) for it in others))
+    return _promoted(x, True).then(op, *(_promoted(it, True) for it in others))
 
 
 def _select(op: pointwise.Select, condition: Tensor, x: Tensor, y: Tensor) -> Tensor | None:
     if not _is_rare(x):
         return None
-    return condition.then(op, _carried(x, False), _carried(y, False)).astype(x.dtype)
+    return condition.then(op, _promoted(x, False), _promoted(y, False)).astype(x.dtype)
 
 
 def _negate(_: pointwise.Neg, x: Tensor) -> Tensor | None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 import onnx
 
-from refimpl.frontends.onnx.writing.draft import Draft, Step, Term, element_type
+from refimpl.backends.onnx.draft import Draft, Step, Term, element_type
 from refimpl.ir.dims import Symbol, as_atom
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from refimpl.frontends.onnx.writing.draft import Draft, Term
-from refimpl.frontends.onnx.writing.sizes import SizeWriter
+from refimpl.backends.onnx.draft import Draft, Term
+from refimpl.backends.onnx.sizes import SizeWriter
 from refimpl.ir.dims import Dim
 from refimpl.ir.types import Shape, TensorType
 
@@ -98,7 +98,7 @@ def padded(shape: Shape, rank: int) -> Shape:
 
 
 def joint_shape(shapes: Sequence[Shape]) -> Shape:
-    """What these broadcast to. Sizes that are not 1 are known to agree, however they are spelt."""
+    """What these broadcast to. Sizes that are not 1 are known to agree, whatever their form."""
     rank = max(map(len, shapes))
     columns = zip(*(padded(shape, rank) for shape in shapes), strict=True)
     return tuple(next((size for size in column if size != 1), 1) for column in columns)

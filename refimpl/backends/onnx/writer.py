@@ -1,6 +1,6 @@
-"""The walk over a graph, and the table of how each op is spelt in ONNX.
+"""The walk over a graph, and the table of the emitter for each op.
 
-A spelling is `function(writer, node, *operands)`. The operands are views, and so are the results,
+An emitter is `function(writer, node, *operands)`. The operands are views, and so are the results,
 though a term will do for a result that has the shape the node says.
 """
 
@@ -8,22 +8,22 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from refimpl.backends.onnx.draft import Draft, Term
+from refimpl.backends.onnx.guards import guards
+from refimpl.backends.onnx.sizes import SizeWriter
+from refimpl.backends.onnx.views import View, ViewWriter
 from refimpl.errors import TruefoldError, UnsupportedError, locate
-from refimpl.frontends.onnx.writing.draft import Draft, Term
-from refimpl.frontends.onnx.writing.guards import guards
-from refimpl.frontends.onnx.writing.sizes import SizeWriter
-from refimpl.frontends.onnx.writing.views import View, ViewWriter
 from refimpl.ir.graph import Graph, Node, Value
 from refimpl.ir.op import Op
 
-Spelling = Callable[..., Any]
-SPELLINGS: dict[type[Op], Spelling] = {}
+Emitter = Callable[..., Any]
+EMITTERS: dict[type[Op], Emitter] = {}
 
 
-def spells(*records: type[Op]) -> Callable[[Spelling], Spelling]:
-    def register(spelling: Spelling) -> Spelling:
-        SPELLINGS.update(dict.fromkeys(records, spelling))
-        return spelling
+def emits(*records: type[Op]) -> Callable[[Emitter], Emitter]:
+    def register(emitter: Emitter) -> Emitter:
+        EMITTERS.update(dict.fromkeys(records, emitter))
+        return emitter
 
     return register
 
@@ -53,7 +53,7 @@ class Writer(ViewWriter):
         for node in self.graph.nodes:
             self.draft.source = node.source
             try:
-                self._define(node.outputs, self._spell(node))
+                self._define(node.outputs, self._emit(node))
             except TruefoldError as error:
                 locate(error, node.op.name, node.source)
                 raise
@@ -74,10 +74,10 @@ class Writer(ViewWriter):
         readers = self._readers[node.outputs[0]]
         return readers[0].op if len(readers) == 1 and isinstance(readers[0].op, record) else None
 
-    def _spell(self, node: Node) -> Sequence[View | Term]:
-        if type(node.op) not in SPELLINGS:
+    def _emit(self, node: Node) -> Sequence[View | Term]:
+        if type(node.op) not in EMITTERS:
             raise UnsupportedError("cannot be written, since ONNX has no op with its results")
-        results = SPELLINGS[type(node.op)](self, node, *(self.views[it] for it in node.inputs))
+        results = EMITTERS[type(node.op)](self, node, *(self.views[it] for it in node.inputs))
         return [results] if isinstance(results, View | Term) else results
 
     def _define(self, values: Sequence[Value], results: Sequence[View | Term]) -> None:

@@ -2,6 +2,10 @@
 
 from typing import Any
 
+from refimpl.backends.onnx.draft import Term
+from refimpl.backends.onnx.emitters import matrix_product
+from refimpl.backends.onnx.views import View
+from refimpl.backends.onnx.writer import Writer, emits
 from refimpl.composites.quantisation import (
     INT32,
     Dequantize,
@@ -9,16 +13,12 @@ from refimpl.composites.quantisation import (
     IntegerMatmul,
     Quantize,
 )
-from refimpl.frontends.onnx.writing.draft import Term
-from refimpl.frontends.onnx.writing.spelling import matrix_product
-from refimpl.frontends.onnx.writing.views import View
-from refimpl.frontends.onnx.writing.writer import Writer, spells
 from refimpl.ir.types import FLOAT64, is_narrow_float
 from refimpl.passes.legalisation import Rules, constant_elements
 from refimpl.tensor import Tensor
 
 
-@spells(Quantize, Dequantize)
+@emits(Quantize, Dequantize)
 def scaled(w: Writer, node: Any, x: View, scale: View, zero_point: View) -> Term:
     groups = {"axis": node.op.axis} if scale.shape else {}
     if scale.shape and node.op.block:
@@ -31,13 +31,13 @@ def scaled(w: Writer, node: Any, x: View, scale: View, zero_point: View) -> Term
     return w.draft.emit(op_type, node.outputs[0].type, *operands, **groups)
 
 
-@spells(DynamicQuantize)
+@emits(DynamicQuantize)
 def dynamic_quantize(w: Writer, node: Any, x: View) -> tuple[Term, ...]:
     results = [value.type for value in node.outputs]
     return w.draft.emit_many("DynamicQuantizeLinear", results, w.whole(x))
 
 
-@spells(IntegerMatmul)
+@emits(IntegerMatmul)
 def integer_matmul(w: Writer, node: Any, a: View, b: View, *zero_points: View) -> View:
     scalars_or_vectors = (w.whole(w.reshape(it, it.shape[-1:])) for it in zero_points)
     return matrix_product(w, node, "MatMulInteger", a, b, *scalars_or_vectors)

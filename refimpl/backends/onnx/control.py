@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from refimpl.frontends.onnx.writing.draft import Draft, Term
-from refimpl.frontends.onnx.writing.guards import ZERO, joint_zero
-from refimpl.frontends.onnx.writing.views import View
-from refimpl.frontends.onnx.writing.writer import Writer, spells
+from refimpl.backends.onnx.draft import Draft, Term
+from refimpl.backends.onnx.guards import ZERO, joint_zero
+from refimpl.backends.onnx.views import View
+from refimpl.backends.onnx.writer import Writer, emits
 from refimpl.ir.dims import Dim
 from refimpl.ir.graph import Node
 from refimpl.ir.types import BOOL, INT64, TensorType
@@ -17,7 +17,7 @@ _LOOP_INPUTS = TensorType(INT64, ()), TensorType(BOOL, ())
 _NO_LIMIT = 2**63 - 1
 
 
-@spells(If)
+@emits(If)
 def branch(w: Writer, node: Any, condition: View, *operands: View) -> Sequence[Term]:
     taken = w.whole(condition)
     truths = taken, w.draft.emit("Not", taken.type, taken)
@@ -36,7 +36,7 @@ def branch(w: Writer, node: Any, condition: View, *operands: View) -> Sequence[T
     return terms[: len(node.outputs)]
 
 
-@spells(While)
+@emits(While)
 def while_loop(w: Writer, node: Any, *operands: View) -> Sequence[Term]:
     """Loop wants the condition once before it starts, and then at the end of every step."""
     carried, fixed = operands[: len(node.outputs)], operands[len(node.outputs) :]
@@ -49,7 +49,7 @@ def while_loop(w: Writer, node: Any, *operands: View) -> Sequence[Term]:
     return _loop(w, node, _NO_LIMIT, starts, carried, body, [goes_on, *updated], zeros + more)
 
 
-@spells(Scan)
+@emits(Scan)
 def scan(w: Writer, node: Any, *operands: View) -> Sequence[Term]:
     """A counted Loop, since runtimes refuse a Scan over no rows."""
     count, end = node.op.carried, node.op.carried + node.op.scanned

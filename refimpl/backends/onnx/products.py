@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
+from refimpl.backends.onnx.draft import Term
+from refimpl.backends.onnx.views import View
+from refimpl.backends.onnx.writer import Writer, emits
 from refimpl.composites.convolution import Conv
-from refimpl.frontends.onnx.writing.draft import Term
-from refimpl.frontends.onnx.writing.views import View
-from refimpl.frontends.onnx.writing.writer import Writer, spells
 from refimpl.ir.types import is_float
 from refimpl.ops.along_axes import Matmul
 from refimpl.ops.movement import Pad
@@ -16,7 +16,7 @@ from refimpl.passes.legalisation import Rules
 from refimpl.tensor import Tensor
 
 
-@spells(Conv)
+@emits(Conv)
 def convolution(w: Writer, node: Any, x: View, weight: View) -> Term:
     op = node.op
     attributes = {"strides": op.strides, "dilations": op.dilations, "group": op.groups}

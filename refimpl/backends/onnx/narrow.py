@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from refimpl.backends.onnx.draft import Term, element_type
+from refimpl.backends.onnx.views import View
+from refimpl.backends.onnx.writer import Writer, emits
 from refimpl.composites.narrow import Convert
 from refimpl.errors import UnsupportedError
-from refimpl.frontends.onnx.writing.draft import Term, element_type
-from refimpl.frontends.onnx.writing.views import View
-from refimpl.frontends.onnx.writing.writer import Writer, spells
 from refimpl.ir.types import FLOAT32, FLOAT64, is_narrow, is_narrow_float
 from refimpl.passes.legalisation import Rules
 from refimpl.tensor import Tensor
@@ -14,7 +14,7 @@ from refimpl.tensor import Tensor
 _ROUND_MODES = {"away": "up", "truncate": "down", "even": "nearest"}
 
 
-@spells(Convert)
+@emits(Convert)
 def cast(w: Writer, node: Any, x: View) -> Term:
     op, attributes = node.op, dict[str, Any]()
     if is_narrow_float(op.dtype):

@@ -1,4 +1,4 @@
-"""Each primitive as a PyTorch expression: `spelling(op, *operands)` gives its text."""
+"""Each primitive as a PyTorch expression: `emitter(op, *operands)` gives its text."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +11,7 @@ from refimpl.ops.combining import identity
 from refimpl.ops.precision import narrows
 from refimpl.ops.rounding import FORMATS, Format, RoundTo
 
-Spellings = dict[type[Op], Callable[..., str | None]]
+Emitters = dict[type[Op], Callable[..., str | None]]
 
 _SAME_NAME = """neg abs floor ceil trunc sqrt exp expm1 log log1p pow sin cos tan asin acos atan
     atan2 sinh cosh tanh asinh acosh atanh erf erfc"""
@@ -41,12 +41,12 @@ def _from_template(op: Op, *operands: Term) -> str:
     return _TEMPLATES[op.name].format(*operands, all=commas(operands))
 
 
-def extreme(spell: Callable[..., str], *operands: Term) -> str:
-    """`spell(*operands)`, which is a maximum or a minimum, with the zeros in order."""
+def extreme(emit: Callable[..., str], *operands: Term) -> str:
+    """`emit(*operands)`, which is a maximum or a minimum, with the zeros in order."""
     if not operands[0].is_float:
-        return spell(*operands)
+        return emit(*operands)
     names = ["x", "y"][: len(operands)]
-    return call("ordered_zeros", f"lambda {commas(names)}: {spell(*names)}", *operands)
+    return call("ordered_zeros", f"lambda {commas(names)}: {emit(*names)}", *operands)
 
 
 def _max_or_min(op: Op, x: Term, y: Term) -> str:
@@ -105,10 +105,10 @@ def _cumulate(op: along_axes.Cumulate, x: Term) -> str:
 def _scatter(op: indexed.Scatter, x: Term, updates: Term, *indices: Term) -> str:
     kind = {"set": "set", "add": "sum", "mul": "prod"}.get(op.kind, f"a{op.kind}")
 
-    def spell(*operands: Any) -> str:
+    def emit(*operands: Any) -> str:
         return call("scatter", *operands, op.axis, f'"{kind}"', *indices)
 
-    return extreme(spell, x, updates) if op.kind in ("max", "min") else spell(x, updates)
+    return extreme(emit, x, updates) if op.kind in ("max", "min") else emit(x, updates)
 
 
 def _with_positive_steps(
@@ -148,7 +148,7 @@ def _pad(op: movement.Pad, x: Term, fill: Term) -> str:
     return call("update_slice", f"{fill}.expand({listed(shape)})", x, *key)
 
 
-SPELLINGS: Spellings = {
+EMITTERS: Emitters = {
     **{OPS[name]: _from_template for name in _TEMPLATES},
     pointwise.Max: _max_or_min,
     pointwise.Min: _max_or_min,

@@ -10,6 +10,25 @@ from pathlib import Path
 
 import onnx
 
+from refimpl.backends.onnx import (
+    control,
+    custom,
+    emitters,
+    indexing,
+    layers,
+    narrow,
+    pointwise,
+    products,
+    promotion,
+    quantisation,
+)
+from refimpl.backends.onnx.containers import restore_containers
+from refimpl.backends.onnx.draft import Draft, OpsetTooOld, Term, element_type
+from refimpl.backends.onnx.guards import after_guards
+from refimpl.backends.onnx.originals import restore_originals
+from refimpl.backends.onnx.protos import GraphFiller
+from refimpl.backends.onnx.sizes import SizeWriter
+from refimpl.backends.onnx.writer import EMITTERS, Writer
 from refimpl.composites.overridable import Overridable
 from refimpl.errors import LoadError, UnsupportedError
 from refimpl.files import replacing
@@ -18,33 +37,14 @@ from refimpl.frontends.onnx.files import external_tensors, parse_model
 from refimpl.frontends.onnx.interface import is_container, next_name, note_updates, noted_outputs
 from refimpl.frontends.onnx.metadata import OPSET, domain_version, integer_entry, write_metadata
 from refimpl.frontends.onnx.reader import OLDEST_OPSET
-from refimpl.frontends.onnx.writing import (
-    carriers,
-    control,
-    corners,
-    custom,
-    indexing,
-    layers,
-    narrow,
-    products,
-    quantisation,
-    spelling,
-)
-from refimpl.frontends.onnx.writing.containers import restore_containers
-from refimpl.frontends.onnx.writing.draft import Draft, OpsetTooOld, Term, element_type
-from refimpl.frontends.onnx.writing.guards import after_guards
-from refimpl.frontends.onnx.writing.originals import restore_originals
-from refimpl.frontends.onnx.writing.protos import GraphFiller
-from refimpl.frontends.onnx.writing.sizes import SizeWriter
-from refimpl.frontends.onnx.writing.writer import SPELLINGS, Writer
 from refimpl.ir.graph import Graph
 from refimpl.ir.types import Array, is_narrow
 from refimpl.ops.along_axes import Matmul
 from refimpl.passes.decomposition import decompose
 from refimpl.passes.legalisation import apply_rules
 
-# Importing `control`, `custom` and `spelling` fills the table of spellings.
-__all__ = ["control", "custom", "data_conflict", "spelling", "write_file", "write_model"]
+# Importing `control`, `custom` and `emitters` fills the table of emitters.
+__all__ = ["control", "custom", "data_conflict", "emitters", "write_file", "write_model"]
 
 #: For a graph that did not come from ONNX.
 DEFAULT_OPSET = 18
@@ -147,11 +147,11 @@ def _legalised(graph: Graph, opset: int) -> Graph:
         layers.rules(_wanted_opset(graph)),
         {**products.RULES, **quantisation.RULES},
         narrow.RULES,
-        {**corners.RULES, **indexing.RULES},
-        carriers.RULES,
+        {**pointwise.RULES, **indexing.RULES},
+        promotion.RULES,
     )
-    plain = SPELLINGS.keys() - {op for rules in passes for op in rules if op not in _KEPT_WHOLE}
-    graph = decompose(graph, keep=(*SPELLINGS, *(op for rules in passes for op in rules)))
+    plain = EMITTERS.keys() - {op for rules in passes for op in rules if op not in _KEPT_WHOLE}
+    graph = decompose(graph, keep=(*EMITTERS, *(op for rules in passes for op in rules)))
     return reduce(apply_rules, passes, restore_originals(graph, opset, plain))
 
 
