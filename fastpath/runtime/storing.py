@@ -27,6 +27,7 @@ _FIELDS: dict[type, list[str]] = {
     **{record: [field.name for field in dataclasses.fields(record)] for record in _RECORDS},
     Expr: ["terms"],
     Symbol: ["name"],
+    Node: ["op", "inputs", "outputs", "source"],  # without its notes
     Apply: ["function", "left", "right"],
 }
 

@@ -9,7 +9,7 @@ from types import MappingProxyType
 from typing import Any
 
 from refimpl.errors import GraphError, TruefoldError, locate
-from refimpl.ir.graph import MAX_NODES, MAX_REGION_DEPTH, Graph, Node, Value
+from refimpl.ir.graph import MAX_NODES, MAX_REGION_DEPTH, Graph, Node, Notes, Value, notes_of
 from refimpl.ir.op import Check, Control, Op, require
 from refimpl.ir.trees import flatten
 from refimpl.ir.types import Array, TensorType, read_only_copy, type_of
@@ -18,10 +18,11 @@ Typing = tuple[tuple[TensorType, ...], tuple[Check, ...]]
 
 
 class Builder:
-    """A graph under construction. New nodes are stamped with `source` and `origin`."""
+    """A graph under construction. New nodes are stamped with `source`, `origin` and `notes`."""
 
     def __init__(self) -> None:
         self.source = self.origin = ""
+        self.notes = Notes()
         self.inputs: dict[str, Value] = {}
         self.nodes: list[Node] = []
         self.producers: dict[Value, Node] = {}
@@ -60,10 +61,14 @@ class Builder:
             return ()
         return self._append(op, inputs, result_types)
 
+    def inherit(self, node: Node) -> None:
+        """The next nodes stand for `node`, and take its metadata."""
+        self.source, self.origin, self.notes = node.source, node.origin, notes_of(node)
+
     def copy_nodes(self, nodes: Iterable[Node], values: dict[Value, Value]) -> None:
         """Add nodes of another graph. `values` says what stands for its values, and is extended."""
         for node in nodes:
-            self.source, self.origin = node.source, node.origin
+            self.inherit(node)
             outputs = self.emit_many(node.op, [values[value] for value in node.inputs])
             values.update(zip(node.outputs, outputs, strict=True))
 
@@ -90,7 +95,8 @@ class Builder:
     ) -> tuple[Value, ...]:
         if len(self.nodes) >= MAX_NODES:
             raise GraphError(f"the graph is past the limit of {MAX_NODES:,} nodes")
-        node = Node(op, tuple(inputs), tuple(map(Value, types)), self.source, self.origin)
+        outputs = tuple(map(Value, types))
+        node = Node(op, tuple(inputs), outputs, self.source, self.origin, self.notes)
         self.nodes.append(node)
         for value in node.outputs:
             self.producers[value] = node

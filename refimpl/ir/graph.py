@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import Any
 
@@ -25,6 +25,16 @@ class Value:
     name: str = ""
 
 
+@dataclass(frozen=True, slots=True)
+class Notes:
+    """Metadata that builders carry to the nodes that replace a node. Files do not keep it."""
+
+    #: What a front end remembers of the op that it read, for a writer of the same format.
+    provenance: object = None
+    #: Why folding must leave the node to run at every call.
+    veto: str = ""
+
+
 @dataclass(frozen=True, eq=False, slots=True)
 class Node:
     """An op applied to values. `source` is the user's line, or the ONNX node, it came from."""
@@ -35,6 +45,7 @@ class Node:
     source: str = ""
     #: The composite that this node is a part of, once that is decomposed. It names kernels.
     origin: str = ""
+    _notes: Notes = field(default=Notes(), repr=False)
 
     @property
     def has_effect(self) -> bool:
@@ -45,6 +56,20 @@ class Node:
         if not isinstance(self.op, Control):
             return {}
         return {name: it for name, it in self.op.attributes.items() if isinstance(it, Graph)}
+
+
+def notes_of(node: Node) -> Notes:
+    """A function, since a node's members are public and its notes are not."""
+    return node._notes
+
+
+def with_veto(node: Node, veto: str) -> Node:
+    notes = node._notes
+    return node if notes.veto == veto else replace(node, _notes=replace(notes, veto=veto))
+
+
+#: Each gives forms in which a notebook can show a graph, by MIME type. `pictures` adds one.
+DISPLAYS: list[Callable[[Graph], dict[str, str]]] = []
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -84,9 +109,7 @@ class Graph:
         return _restore_graph, (plain, dict(self.updates), dict(self.state), dict(self.metadata))
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
-        from refimpl.pictures.picture import draw
-
-        return draw(self)._repr_mimebundle_()
+        return {kind: text for display in DISPLAYS for kind, text in display(self).items()}
 
     @cached_property
     def parameters(self) -> tuple[Value, ...]:

@@ -64,7 +64,7 @@ class Cutter:
             return values[value]
 
         for node in nodes:
-            builder.source, builder.origin = node.source, node.origin
+            builder.inherit(node)
             outputs = builder.emit_many(sized_op(node, sizes), list(map(stand_in, node.inputs)))
             values.update(zip(node.outputs, outputs, strict=True))
         return Piece(tuple(nodes), builder.finish(tuple(map(stand_in, wanted))), arrays)

@@ -10,7 +10,7 @@ import numpy as np
 
 from refimpl.composites.composite import Composite
 from refimpl.composites.convolution import Conv
-from refimpl.ir.graph import Graph, Node, Value
+from refimpl.ir.graph import Graph, Node, Value, notes_of
 from refimpl.ir.types import Array, is_float
 from refimpl.ops.along_axes import Matmul
 from refimpl.ops.movement import Broadcast, Reshape
@@ -63,9 +63,12 @@ class _Absorber(Rewriter):
             return super().node(node, inputs)
         # Each step of a chain is written afresh from the product. All but the last are dead code.
         x, w = (Tensor(self.builder, self.values[it]) for it in affine.product.inputs)
+        notes = self.builder.notes = replace(self.builder.notes, veto="")
         wide = w.widened()
         w = (wide * _along(wide, affine.weight_axis, affine.scale)).astype(w.dtype)
+        self.builder.notes = replace(notes, veto=notes_of(affine.product).veto)
         result = x.then(affine.product.op, w).reshape(node.outputs[0].type.shape)
+        self.builder.notes = notes
         if affine.shift.any():
             result = result + _along(result, affine.axis, affine.shift)
         return [result.value]

@@ -44,7 +44,7 @@ class _Hoister(Rewriter):
             regions.append(
                 record_region(self.builder, [it.type for it in region.inputs[:own]], body)
             )
-        self.builder.source, self.builder.origin = node.source, node.origin
+        self.builder.inherit(node)
         if not moved_any:
             return super().node(node, inputs)
         graphs, captured = close_regions(*regions)

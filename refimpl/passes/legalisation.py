@@ -34,7 +34,7 @@ def apply_rules(graph: Graph, rules: Rules) -> Graph:
         return replaced.get(value, value)
 
     for node in graph.nodes:
-        builder.source = node.source
+        builder.inherit(node)
         inputs = tuple(map(current, node.inputs)) if replaced else node.inputs
         rule = rules.get(type(node.op))
         if rule and (result := rule(node.op, *(Tensor(builder, x) for x in inputs))):

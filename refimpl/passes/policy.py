@@ -5,12 +5,10 @@ Each answer is a reason, for the report, or "" if there is none.
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 from typing import TYPE_CHECKING
 
-from refimpl.ir.graph import Graph, Node, Value
-from refimpl.ir.op import Op
+from refimpl.ir.graph import Graph, Node, Value, notes_of, with_veto
 from refimpl.ir.types import is_bfloat16
 from refimpl.ops.control import If
 from refimpl.ops.movement import Reshape
@@ -27,14 +25,12 @@ if TYPE_CHECKING:
 class Policy:
     """The hooks must see the caller's own nodes, but every rewrite makes new ones.
 
-    Rewrites do keep ops. So the hooks are asked first, and in `graph`, which has the nodes of the
-    folder's graph in their order, each vetoed node has an op of its own to know it by.
+    So the hooks are asked first. `graph` has the nodes of the folder's graph in their order, each
+    with its veto in its notes, which rewrites carry along.
     """
 
     def __init__(self, folder: ConstantFolder) -> None:
         self._folder, self.budget = folder, Budget(folder.max_growth, folder.max_work)
-        #: By the id of an op: the reason, and the op itself, which keeps that id in use.
-        self._vetoes: dict[int, tuple[str, Op]] = {}
         self.graph = self._marked(folder.graph)
 
     def veto(self, node: Node) -> str:
@@ -42,9 +38,7 @@ class Policy:
         if isinstance(node.op, If):  # on constants, it is as foldable as its arms are
             is_foldable = all(map(self._is_foldable, node.regions.values()))
             return self.objection(node) or ("" if is_foldable else impurity(node))
-        if node.regions:  # its op is made anew whenever a region changes
-            return self._ask(node)
-        return self._vetoes[id(node.op)][0] if id(node.op) in self._vetoes else ""
+        return notes_of(node).veto
 
     def objection(self, node: Node) -> str:
         """What the caller's hooks have against folding `node`."""
@@ -88,14 +82,8 @@ class Policy:
 
     def _marked_node(self, node: Node) -> Node:
         """A product gets the current precision too, so that those folded and those left agree."""
-        if node.regions:
-            return within_regions(node, self._marked)
-        reason, node = self._ask(node), stamp_node(node)
-        if not reason:
-            return node
-        op = copy.copy(node.op)
-        self._vetoes[id(op)] = reason, op
-        return dataclasses.replace(node, op=op)
+        marked = within_regions(node, self._marked) if node.regions else stamp_node(node)
+        return with_veto(marked, self._ask(node))
 
 
 def impurity(node: Node) -> str:

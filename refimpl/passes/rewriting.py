@@ -32,7 +32,7 @@ class Rewriter:
     def rewrite_nodes(self, nodes: Sequence[Node], values: dict[Value, Value]) -> None:
         """`values` says what stands for the values that `nodes` read, and is extended."""
         for node in nodes:
-            self.builder.source, self.builder.origin = node.source, node.origin
+            self.builder.inherit(node)
             outputs = self.node(node, [values[value] for value in node.inputs])
             values.update(zip(node.outputs, outputs, strict=True))
 

@@ -12,7 +12,7 @@ from refimpl.debugging.names import launch_name, printable
 from refimpl.errors import InputError, MissingExtraError, TruefoldError
 from refimpl.files import PICTURE_SUFFIXES, replacing
 from refimpl.interpreter.executor import Executor, plan_of, require_graph
-from refimpl.ir.graph import Graph
+from refimpl.ir.graph import DISPLAYS, Graph
 from refimpl.ir.printer import format_graph
 from refimpl.loops.lowering import Launch
 from refimpl.loops.steps import Steps
@@ -40,6 +40,9 @@ def draw(
     shown = (plan_of(subject) or subject) if isinstance(subject, Executor) else subject
     graph = require_graph(shown.graph if isinstance(shown, Executor | Steps) else shown)
     return Picture(graph, _titled(shown) if isinstance(shown, Steps) else {}, around, radius)
+
+
+DISPLAYS.append(lambda graph: draw(graph)._repr_mimebundle_())
 
 
 def _titled(plan: Steps) -> dict[str, Launch]:

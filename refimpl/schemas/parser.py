@@ -53,8 +53,9 @@ class _Parser:
     def __init__(self, text: str) -> None:
         self.text, self.position = text, 0
         self.after_star = False
-        #: Where each parameter starts, by its id.
-        self.starts: dict[int, int] = {}
+        #: Where each parameter starts in the text, for errors.
+        self.argument_starts: list[int] = []
+        self.result_starts: list[int] = []
 
     def schema(self) -> Schema:
         namespace = self.accept(rf"{_WORD}(?:\.{_WORD})*::") or ""
@@ -80,14 +81,12 @@ class _Parser:
             first, default = self.skip_space(), self.value(argument.type)
             spelt = self.text[first : self.position]
             argument = replace(argument, default=default, default_text=spelt)
-        self.starts[id(argument)] = start
+        self.argument_starts.append(start)
         return argument
 
     def result(self) -> Parameter:
-        start = self.skip_space()
-        result = replace(self.typed(), name=self.accept(_WORD) or "")
-        self.starts[id(result)] = start
-        return result
+        self.result_starts.append(self.skip_space())
+        return replace(self.typed(), name=self.accept(_WORD) or "")
 
     def typed(self) -> Parameter:
         supported = f"a supported type ({', '.join(BASE_TYPES)})"
@@ -135,7 +134,7 @@ class _Parser:
         for number, argument in enumerate(schema.arguments):
             earlier = schema.arguments[:number]
             if any(it.name == argument.name for it in earlier):
-                self.fail("a name that no other argument has", self.starts[id(argument)])
+                self.fail("a name that no other argument has", self.argument_starts[number])
 
     def require_matching_results(self, schema: Schema) -> None:
         """Each out tensor is returned, in order, and nothing else pretends to be an argument."""
@@ -143,12 +142,13 @@ class _Parser:
         if outs and all(it.type == TENSOR for it in outs):
             expected = [f"Tensor({it.alias})" for it in outs]
             if [str(replace(it, name="")) for it in schema.returns] != expected:
-                start = self.starts[id(schema.returns[0])] if schema.returns else None
+                start = self.result_starts[0] if schema.returns else None
                 names = ", ".join(it.name for it in outs)
                 self.fail(f"{', '.join(expected)} as the result, to match {names}", start)
-        for result in (it for it in schema.returns if it.is_written):
-            if not any((it.alias, it.type) == (result.alias, result.type) for it in schema.written):
-                self.fail("the alias of a written argument", self.starts[id(result)])
+        written = [(argument.alias, argument.type) for argument in schema.written]
+        for result, start in zip(schema.returns, self.result_starts, strict=True):
+            if result.is_written and (result.alias, result.type) not in written:
+                self.fail("the alias of a written argument", start)
 
     def items(self, item: Callable[[], T], closing: str) -> tuple[T, ...]:
         items: list[T] = []

@@ -55,3 +55,10 @@ def test_a_scale_that_would_overflow_the_weights_stays():
     w = np.float16([[100, 101], [102, 103]])
     graph = refimpl.trace(lambda x: x @ w * 1000, w)
     assert ops_of(constant_fold(graph, absorb_scales=True)) == ["matmul", "mul"]
+
+
+def test_a_vetoed_product_still_runs_once_it_has_absorbed_a_scale():
+    graph = refimpl.freeze(refimpl.trace(lambda x: x @ W * S, X[0]), x=X[0])
+    absorbed = constant_fold(graph, lambda node: node.op.name != "matmul", absorb_scales=True)
+    assert ops_of(absorbed) == ["matmul"]
+    np.testing.assert_allclose(refimpl.run(absorbed), X[0] @ W * S, 1e-12)

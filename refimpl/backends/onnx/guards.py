@@ -15,7 +15,7 @@ from refimpl.backends.onnx.matching import Producers
 from refimpl.backends.onnx.sizes import SizeWriter
 from refimpl.composites.convolution import Conv
 from refimpl.composites.quantisation import IntegerMatmul
-from refimpl.frontends.onnx.provenance import Provenance
+from refimpl.frontends.onnx.provenance import provenance_of
 from refimpl.ir import dims
 from refimpl.ir.graph import Graph, Node, Value
 from refimpl.ir.op import Check
@@ -109,10 +109,10 @@ def _is_left_to_onnx(node: Node) -> bool:
 
     A fixed size may be that of a constant, whose broadcast folding can remove.
     """
-    check, source = node.op, node.source
+    check, provenance = node.op, provenance_of(node)
     assert isinstance(check, Check)
     are_named = check.relation == "==" and all(map(dims.as_atom, (check.left, check.right)))
-    return are_named and isinstance(source, Provenance) and source.setting.op_types <= _SIZE_FREE
+    return are_named and provenance is not None and provenance.setting.op_types <= _SIZE_FREE
 
 
 def _guard(node: Node, draft: Draft, sizes: SizeWriter, reached: Term | None) -> Term:

@@ -22,7 +22,7 @@ from refimpl.backends.onnx.matching import (
 from refimpl.backends.onnx.views import View
 from refimpl.backends.onnx.writer import Writer, emits
 from refimpl.errors import TruefoldError
-from refimpl.frontends.onnx.provenance import Call, Operand, Provenance, Setting
+from refimpl.frontends.onnx.provenance import Call, Operand, Provenance, Setting, provenance_of
 from refimpl.frontends.onnx.scopes import Scope
 from refimpl.frontends.shared.known import KnownValues
 from refimpl.ir.builder import Builder
@@ -90,7 +90,7 @@ class _Restorer:
         nodes: list[Node] = []
         for node in graph.nodes:
             nodes.append(within_regions(node, self.restore))
-            call = calls.get(id(node.source))
+            call = calls.get(provenance_of(node))
             if call and not isinstance(node.op, Constant | Reshape):
                 for value in node.outputs:
                     if restored := next(self._restorations(call, value, producers), None):
@@ -101,17 +101,16 @@ class _Restorer:
                         node = nodes[-1]
         return replace(graph, nodes=tuple(nodes))
 
-    def _calls_worth_restoring(self, graph: Graph) -> dict[int, Call]:
-        """By the identity of their source, since two nodes may have one name."""
-        groups: dict[int, list[Any]] = defaultdict(list)
+    def _calls_worth_restoring(self, graph: Graph) -> dict[Provenance | None, Call]:
+        groups: dict[Provenance, list[Node]] = defaultdict(list)
         for node in graph.nodes:
-            if isinstance(node.source, Provenance) and not isinstance(node.op, _FREE):
-                groups[id(node.source)].append(node)
+            if (provenance := provenance_of(node)) and not isinstance(node.op, _FREE):
+                groups[provenance].append(node)
         return {
-            key: self._with_current_sizes(first.source.call, first.source.setting)
-            for key, (first, *others) in groups.items()
+            read: self._with_current_sizes(read.call, read.setting)
+            for read, (first, *others) in groups.items()
             if (others or type(first.op) not in self._plain)
-            and _means_the_same(first.source.call.op_type, first.source.setting.opset, self._opset)
+            and _means_the_same(read.call.op_type, read.setting.opset, self._opset)
         }
 
     def _with_current_sizes(self, call: Call, setting: Setting) -> Call:

@@ -68,7 +68,7 @@ class KnownByDefault(KnownValues):
         """Add a check for each default that the graph so far relies on."""
         builder = self._builder
         for node in [node for node in builder.nodes if self._relied_on.intersection(node.outputs)]:
-            builder.source = node.source
+            builder.inherit(node)
             given, default = Tensor(builder, node.outputs[0]), Tensor(builder, node.inputs[0])
             assert_all(
                 given.equals(default) | (is_nan(given) & is_nan(default)),

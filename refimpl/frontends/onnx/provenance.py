@@ -1,4 +1,4 @@
-"""What a node remembers of the ONNX node it came from, so that the writer can say that again."""
+"""What a node remembers of the ONNX node it came from, so that the writer can restore it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import onnx
 
 from refimpl.frontends.onnx.converters import Item
-from refimpl.ir.graph import Value
+from refimpl.ir.graph import Node, Notes, Value, notes_of
 from refimpl.ir.types import TensorType
 from refimpl.ops.sources import Constant
 from refimpl.tensor import Tensor
@@ -36,27 +36,28 @@ class Setting:
     op_types: frozenset[str]
 
 
-class Provenance(str):
-    """A node's `source` that also holds its call. Passes carry it along, and files drop it."""
+@dataclass(frozen=True, eq=False)
+class Provenance:
+    """One ONNX node, in the notes of every node that came from it. Equal calls are not one."""
 
     call: Call
     setting: Setting
 
 
-def with_provenance(
-    name: str, node: onnx.NodeProto, inputs: Sequence[Item], setting: Setting
-) -> str:
-    """`name`, which also holds the call if that is of a standard op on tensors alone."""
-    if node.domain or not inputs or any(isinstance(it, tuple) for it in inputs):
-        return name
-    if any(it.type == it.GRAPH for it in node.attribute):
-        return name
-    attributes = tuple([it.SerializeToString() for it in node.attribute])
-    operands = tuple([_operand(it) if isinstance(it, Tensor) else None for it in inputs])
-    source = Provenance(name)
-    source.call = Call(node.op_type, attributes, operands, len(node.output))
-    source.setting = setting
-    return source
+def provenance_of(node: Node) -> Provenance | None:
+    provenance = notes_of(node).provenance
+    return provenance if isinstance(provenance, Provenance) else None
+
+
+def notes_for(node: onnx.NodeProto, inputs: Sequence[Item], setting: Setting) -> Notes:
+    """They hold the call if it is of a standard op on tensors alone."""
+    if node.domain or not inputs or any(isinstance(item, tuple) for item in inputs):
+        return Notes()
+    if any(attribute.type == attribute.GRAPH for attribute in node.attribute):
+        return Notes()
+    attributes = tuple([attribute.SerializeToString() for attribute in node.attribute])
+    operands = tuple([_operand(x) if isinstance(x, Tensor) else None for x in inputs])
+    return Notes(Provenance(Call(node.op_type, attributes, operands, len(node.output)), setting))
 
 
 def _operand(x: Tensor) -> Operand:

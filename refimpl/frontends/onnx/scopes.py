@@ -16,10 +16,10 @@ from refimpl.frontends.onnx import schemas
 from refimpl.frontends.onnx.converters import CONVERTERS, Context, Converter, Item, array_from_onnx
 from refimpl.frontends.onnx.custom import convert_custom, custom_schema
 from refimpl.frontends.onnx.half_precision import rounding_once
-from refimpl.frontends.onnx.provenance import Setting, with_provenance
+from refimpl.frontends.onnx.provenance import Setting, notes_for
 from refimpl.frontends.shared.known import KnownValues
 from refimpl.ir.builder import Builder
-from refimpl.ir.graph import MAX_REGION_DEPTH
+from refimpl.ir.graph import MAX_REGION_DEPTH, Notes
 from refimpl.ir.op import require
 from refimpl.ops.sources import Constant
 from refimpl.tensor import Tensor, source
@@ -76,6 +76,8 @@ class Scope:
     def _read_nodes(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[Item]:
         for number, node in enumerate(nodes):
             self.builder.source = name = self.caller or node.name or f"{node.op_type} node {number}"
+            if not self.caller:
+                self.builder.notes = Notes()
             try:
                 results = self._convert(node)
                 _require_possible(node, results)
@@ -99,7 +101,7 @@ class Scope:
         if schema := custom_schema(node):
             return convert_custom(self.builder, schema, node, inputs)
         if self.setting and not self.caller:
-            self.builder.source = with_provenance(self.builder.source, node, inputs, self.setting)
+            self.builder.notes = notes_for(node, inputs, self.setting)
         if schemas.op_name(node) not in CONVERTERS and not schemas.has_body(node, self.opsets):
             raise UnsupportedError("this op is not supported")
         schemas.check_node(node, inputs, self.opsets)
@@ -172,10 +174,11 @@ class Subgraph:
         names = [it.name for it in self.proto.input]
         if len(names) != len(arguments):
             raise LoadError(f"its subgraph takes {len(names)} inputs, not {len(arguments)}")
-        scope, owner = self.scope, self.scope.builder.source
+        scope, builder = self.scope, self.scope.builder
+        owner = builder.source, builder.notes
         try:
             return replace(scope, repeats=scope.repeats or repeats).read_graph(
                 self.proto, dict(zip(names, arguments, strict=True))
             )
         finally:
-            scope.builder.source = owner
+            builder.source, builder.notes = owner
