@@ -16,6 +16,11 @@ from refimpl.passes.decomposition import decompose
 from refimpl.tensor import Tensor
 
 EVERY_DTYPE = {name: dtype_named(name) for name in TEXT_NAMES}
+#: The pointwise ops that targets are held to. A new op may be refused until it is named here.
+EXACT_OPS = """neg abs floor ceil trunc rint sqrt not add sub mul div max min quot rem and or xor
+    shl shr eq lt le""".split()  # noqa: SIM905
+BOUNDED_OPS = """exp expm1 log log1p pow sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh
+    atanh erf erfc""".split()  # noqa: SIM905
 
 
 def evaluate_unfused(graph):

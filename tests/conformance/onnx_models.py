@@ -14,9 +14,14 @@ def downloaded(address):
     try:
         return local_file(address)
     except refimpl.LoadError as error:
-        if os.environ.get("TRUEFOLD_TESTS_MUST_DOWNLOAD"):
-            raise
-        pytest.skip(f"offline: {address} {error}")
+        skip_if_allowed(address, error)
+
+
+def skip_if_allowed(name, error):
+    """For a model that cannot be fetched. In CI that is a failure."""
+    if os.environ.get("TRUEFOLD_TESTS_MUST_DOWNLOAD"):
+        raise error
+    pytest.skip(f"offline: {name} {error}")
 
 
 def one_node_model(op_type, operands, results=1, opset=21, **attributes):

@@ -1,6 +1,7 @@
 """A translation must mean what the graph does, or a finding would be ours and not the target's."""
 
 import itertools
+import re
 import sys
 
 import numpy as np
@@ -18,7 +19,9 @@ from refimpl.ops import along_axes, indexed, pointwise
 from refimpl.ops.rounding import RoundTo
 from refimpl.tensor import apply, constant
 from tests.contract import (
+    BOUNDED_OPS,
     EVERY_DTYPE,
+    EXACT_OPS,
     assert_same_bits,
     build,
     pairs_of_outputs,
@@ -54,7 +57,7 @@ def test_every_primitive_has_an_emitter():
     missing = {it.name for it in ours if issubclass(it, Primitive) and it not in EMITTERS}
     optional = {it.name for it in (*EXACT, *BOUNDED)}  # a new pointwise op may be refused
     assert missing - optional <= {"constant", "random_bits", "custom_call"}
-    assert len(optional - missing) >= 44
+    assert {*EXACT_OPS, *BOUNDED_OPS} <= optional - missing
 
 
 def emitted(records):
@@ -114,20 +117,19 @@ def has_only_our_roundings(graph):
     [("torch", range(250)), pytest.param("torch.compile", range(20), marks=pytest.mark.slow)],
 )
 def test_random_graphs(name, seeds):
-    compared, backend = 0, find_backend(name)
+    backend = find_backend(name)
     for seed in seeds:
         case = random_case(seed)
         if has_only_our_roundings(case.graph):
             try:
                 found = backend.compile(case.graph, 1)(*case.arrays)
-            except refimpl.UnsupportedError:
+            except refimpl.UnsupportedError as error:
+                assert re.search("UInt(16|32|64)", str(error), re.IGNORECASE), f"seed {seed}"
                 continue
             # The sign of a sum of products that is zero depends on their order.
             has_matmul = any(isinstance(it.op, along_axes.Matmul) for it in case.graph.nodes)
             assert_same = assert_equal if has_matmul else assert_same_bits
             assert_same(found[0], refimpl.run(case.graph, *case.arrays)[0], f"seed {seed}")
-            compared += 1
-    assert compared > 0.7 * len(seeds)
 
 
 EVEN, UNEVEN = ((2, 1), (1, 1), (1, 1), (1, 1)), ((1, 2), (0, 2), (1, 0), (2, 1))

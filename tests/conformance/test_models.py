@@ -1,5 +1,6 @@
 """Public models against eager PyTorch, by every route into truefold and on both executors."""
 
+import itertools
 from functools import cache
 
 import numpy as np
@@ -9,8 +10,9 @@ from torch.export import Dim, export
 
 import fastpath
 import refimpl
+from tests.conformance.onnx_models import skip_if_allowed
 
-pytestmark = [pytest.mark.slow, pytest.mark.download]
+pytestmark = pytest.mark.download
 
 GPT = "distilbert/distilgpt2"
 EXECUTORS = {"reference": refimpl.Interpreter, "fastpath": fastpath.compile}
@@ -38,6 +40,8 @@ MODELS = {
     "google-t5/t5-small": ("AutoModelForSeq2SeqLM", translation),
 }
 BY_EVERY_ROUTE = list(MODELS)[:2]
+#: The one case that is quick enough for every run.
+SAMPLE = "sentence-transformers/all-MiniLM-L6-v2", "reference"
 
 
 def download(kind, name):
@@ -46,7 +50,7 @@ def download(kind, name):
     try:
         return getattr(transformers, kind).from_pretrained(name)
     except OSError as error:
-        pytest.skip(f"{name} cannot be downloaded: {error}")
+        skip_if_allowed(name, error)
 
 
 class FirstOutput(torch.nn.Module):
@@ -82,14 +86,20 @@ def assert_agrees(actual, expected):
     assert error <= 1e-4
 
 
-@pytest.mark.parametrize("executor", EXECUTORS)
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    ("name", "executor"),
+    [
+        pytest.param(*pair, marks=[] if pair == SAMPLE else pytest.mark.slow)
+        for pair in itertools.product(MODELS, EXECUTORS)
+    ],
+)
 def test_from_torch(name, executor):
     model, inputs, expected = case(name)
     program = EXECUTORS[executor](refimpl.from_torch(export(model, inputs)))
     assert_agrees(program(*(it.numpy() for it in inputs))[0], expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("executor", EXECUTORS)
 @pytest.mark.parametrize("name", BY_EVERY_ROUTE)
 def test_torch_compile(name, executor):
@@ -100,6 +110,7 @@ def test_torch_compile(name, executor):
     assert_agrees(compiled(*inputs).numpy(), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimize", [False, True])
 @pytest.mark.parametrize("name", BY_EVERY_ROUTE)
 def test_onnx(name, optimize):
@@ -129,6 +140,7 @@ class Step(torch.nn.Module):
         )
 
 
+@pytest.mark.slow
 def test_greedy_text_with_a_cache_and_one_compile():
     model, tokenizer = download("AutoModelForCausalLM", GPT).eval(), download("AutoTokenizer", GPT)
     prompt = tokenizer("The best way to learn how a compiler works is", return_tensors="pt")

@@ -40,7 +40,13 @@ def test_compiled_code_keeps_the_contract(seed):
     check(seed, {"compiled": EXECUTORS["compiled"]})
 
 
-@pytest.mark.parametrize(("vector_bytes", "registers"), [(16, 32), (32, 16), (64, 32)])
+#: The host's own are tested above.
+OTHER_VECTORS = sorted(
+    {(16, 32), (32, 16), (64, 32)} - {(host().vector_bytes, host().vector_registers)}
+)
+
+
+@pytest.mark.parametrize(("vector_bytes", "registers"), OTHER_VECTORS)
 @settings(max_examples=15)
 @given(seed=seeds)
 def test_every_vector_width_keeps_the_contract(vector_bytes, registers, seed):

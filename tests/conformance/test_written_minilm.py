@@ -1,14 +1,11 @@
 """Real models, folded and written, against their originals in ONNX Runtime."""
 
-import os
-
 import onnx
 import onnxruntime
 import pytest
 
-import refimpl
 from refimpl.cli.main import main
-from refimpl.loading import local_file
+from tests.conformance.onnx_models import downloaded
 from tests.contract import assert_same_bits
 from tests.minilm import MINILM, sentences
 
@@ -24,12 +21,7 @@ def unoptimised(path):
 
 @pytest.mark.parametrize(("name", "nodes"), [("model.onnx", 350), ("model_quantized.onnx", 500)])
 def test_a_folded_model_is_smaller_and_gives_the_same_bits(name, nodes, tmp_path):
-    try:
-        source, target = local_file(MINILM.replace("model.onnx", name)), tmp_path / name
-    except refimpl.LoadError as error:
-        if os.environ.get("TRUEFOLD_TESTS_MUST_DOWNLOAD"):
-            raise
-        pytest.skip(f"offline: {name} {error}")
+    source, target = downloaded(MINILM.replace("model.onnx", name)), tmp_path / name
     assert main(["fold", str(source), "-o", str(target)]) == 0
 
     original, written = onnx.load(source), onnx.load(target)

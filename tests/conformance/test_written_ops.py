@@ -9,13 +9,14 @@ import pytest
 
 import refimpl
 from refimpl.frontends.onnx.specialising import PreparedModel
+from refimpl.ir.op import OPS
 from refimpl.ir.trees import map_leaves
 from refimpl.ir.types import DTYPES, is_half
 from refimpl.ops import along_axes, pointwise
 from refimpl.ops.rounding import RoundTo
 from refimpl.tensor import apply
 from tests.conformance.onnx_nodes import all_cases, listed, reason_for
-from tests.contract import assert_within_ulps, build, special_values
+from tests.contract import EXACT_OPS, assert_within_ulps, build, special_values
 from tests.onnx_runtimes import assert_equal, in_onnx_reference, in_onnx_runtime, written
 from tests.random_graphs import EXACT, random_case
 
@@ -33,11 +34,8 @@ def is_written(record):
         return False
 
 
-WRITTEN = list(filter(is_written, EXACT))
-
-
-def test_no_exact_op_has_lost_its_emitter():
-    assert len(WRITTEN) >= 24
+WRITTEN = [OPS[name] for name in EXACT_OPS]
+WRITTEN += [record for record in EXACT if record not in WRITTEN and is_written(record)]
 
 
 @pytest.mark.parametrize("record", WRITTEN, ids=lambda record: record.name)

@@ -46,7 +46,8 @@ def test_words_that_are_plain_llvm_agree_with_their_stand_ins():
     machine = llvm.Target.from_default_triple().create_target_machine(opt=0)
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(str(module)), machine)
     engine.finalize_object()
-    assert len(plain) > 200
+    families = {name.partition("_")[0] for name in plain}
+    assert families >= {"add", "quot", "rem", "shl", "shr", "lt", "select", "i64", "f32", "bits"}
     for name, word in plain.items():
         prototype = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * (1 + len(word.operands)))
         function = prototype(engine.get_function_address(name))

@@ -101,7 +101,8 @@ def test_a_chaotic_graph_is_decided_kernel_by_kernel():
     graph = refimpl.trace(logistic, x)
     assert check(graph, "reference", x).verdict == "undecided"
     report = check(graph, "reference", x, by_kernel=True)
-    assert (report.verdict, report.kernels >= 180) == ("pass", True)
+    # The sine, and in each step three ops, and a reshape and a broadcast of two constants.
+    assert (report.verdict, report.kernels) == ("pass", 1 + 60 * 7)
 
 
 def test_candidates_of_every_kind():

@@ -32,7 +32,7 @@ from refimpl.loops.evaluator import evaluate_kernel
 from refimpl.loops.indices import Variable
 from refimpl.loops.recorder import Recorder
 from refimpl.ops.pointwise import Pointwise
-from tests.contract import EVERY_DTYPE, assert_same_bits
+from tests.contract import BOUNDED_OPS, EVERY_DTYPE, EXACT_OPS, assert_same_bits
 
 ARITHMETIC = ["add", "sub", "mul", "truediv", "pow", "and_", "or_", "xor", "lshift", "rshift"]
 A, B, C = map(OpsValue, "abc")
@@ -241,7 +241,8 @@ def test_dtypes_propagate_and_numbers_are_weak():
 
 def test_every_numpy_function_among_the_ops_has_numpys_dtype():
     records = [it for it in OPS.values() if isinstance(getattr(it, "function", 0), np.ufunc)]
-    assert len(records) > 20
+    without_ufunc = {"quot", "pow", "erf", "erfc"}
+    assert {record.name for record in records} >= {*EXACT_OPS, *BOUNDED_OPS} - without_ufunc
     for record in records:
         x = np.ones(1, FLOAT32 if "f" in record.kinds else INT64)
         found = getattr(DtypePropagationOpsHandler(), python_name(record.name))(*[x] * record.arity)

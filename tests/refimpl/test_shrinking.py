@@ -34,6 +34,12 @@ def large_case(seed, nodes=200):
     return generator.builder.finish(outputs), generator.arrays
 
 
+def case_that_shows(backend, seed):
+    """A large case whose results `backend` changes. The oracle has no say in the choice."""
+    cases = map(large_case, range(seed, seed + 20_000, 1000))
+    return next(case for case in cases if Differs(backend)(*case))
+
+
 class Differs:
     def __init__(self, backend):
         self.backend, self.calls = backend, 0
@@ -63,17 +69,15 @@ def names(graph):
     ],
 )
 def test_a_fault_among_200_nodes(fault, culprits, elements, seeds):
-    counts = []
+    backend, counts = getattr(faulty_backends, fault), []
     for seed in seeds:
-        graph, arrays = large_case(seed)
-        fails = Differs(getattr(faulty_backends, fault))
-        if fails(graph, arrays):
-            small, inputs = shrink(graph, arrays, fails)
-            counts.append(fails.calls)
-            assert fails(small, inputs)
-            assert names(small) == culprits, seed
-            assert max(it.size for it in inputs) == elements, seed
-    assert len(counts) > len(seeds) // 4  # the fault does not show in every graph
+        graph, arrays = case_that_shows(backend, seed)
+        fails = Differs(backend)
+        small, inputs = shrink(graph, arrays, fails)
+        counts.append(fails.calls)
+        assert fails(small, inputs)
+        assert names(small) == culprits, seed
+        assert max(x.size for x in inputs) == elements, seed
     assert np.median(counts) <= 50
 
 

@@ -17,7 +17,7 @@ from refimpl.oracle.reproducing import is_alike
 from refimpl.oracle.standalone import write_test
 from tests import faulty_backends
 from tests.contract import EVERY_DTYPE, special_values
-from tests.refimpl.test_shrinking import large_case, names
+from tests.refimpl.test_shrinking import case_that_shows, names
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -83,10 +83,9 @@ def test_from_a_failure_to_a_file(fault, x, kind, error, execute, tmp_path):
     "seed", [0, *(pytest.param(it, marks=pytest.mark.slow) for it in range(1, 30))]
 )
 def test_the_oracle_as_the_judge_among_200_nodes(seed):
-    graph, arrays = large_case(seed)
+    graph, arrays = case_that_shows(faulty_backends.misfuses_mul_into_add, seed)
     backend = find_backend("tests.faulty_backends:misfuses_mul_into_add")
-    if not refimpl.check(graph, backend, *arrays, blame=False).failed:
-        pytest.skip("the fault does not show in this graph")
+    assert refimpl.check(graph, backend, *arrays, blame=False).verdict == "wrong"
     small = refimpl.shrink(graph, backend, *arrays)
     assert len(small.graph.nodes) <= 3 and {"mul", "add"} <= set(names(small.graph))
 

@@ -189,7 +189,12 @@ def test_a_pt2e_model_folds_and_stays_quantised():
     graph = refimpl.from_torch(export(quantised, (x,)))
     folded = refimpl.constant_fold(graph)
     assert op_names(folded).count("quantize") == op_names(graph).count("quantize") - 2
-    assert op_names(folded).count("dequantize") == op_names(graph).count("dequantize") >= 4
+    assert op_names(folded).count("dequantize") == op_names(graph).count("dequantize")
+    weights = [
+        folded.producers[node.inputs[0]].op for node in folded.nodes if node.op.name == "dequantize"
+    ]
+    stored = [(op.value.dtype, op.value.shape) for op in weights if op.name == "constant"]
+    assert stored == [(np.int8, (4, 3, 3, 3)), (np.int8, (5, 64))]
     torch.testing.assert_close(run(folded, x)[0], quantised(x))
 
 
