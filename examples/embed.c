@@ -28,8 +28,9 @@ static truefold_tensor ones(const truefold_port *port, char *shape) {
 static void print_sum(const truefold_port *port, const truefold_tensor *tensor) {
     double sum = 0;
     if (strcmp(port->dtype, "float32")) return;
-    for (size_t at = 0; at < tensor->bytes / sizeof(float); at++)
-        sum += ((float *)tensor->data)[at];
+    int64_t count = 1;
+    for (int axis = 0; axis < tensor->rank; axis++) count *= tensor->shape[axis];
+    for (int64_t at = 0; at < count; at++) sum += ((float *)tensor->data)[at];
     printf("%s sums to %.17g\n", port->name, sum);
 }
 
@@ -47,10 +48,12 @@ int main(int argc, char **argv) {
     void *workspace = NULL;
     truefold_status status = model_open(argv[1], 0, &model);
     if (!status) status = model_measure(model, inputs, outputs, &workspace_bytes);
-    if (!status) {
-        workspace = malloc(workspace_bytes);
-        for (int at = 0; at < MODEL_OUTPUTS; at++) outputs[at].data = malloc(outputs[at].bytes);
-        status = model_run(model, inputs, outputs, workspace, workspace_bytes);
+    /* If a size depends on data, a run may ask for more room than measuring could foresee. */
+    for (int again = !status; again; again = status == TRUEFOLD_NEEDS_ROOM) {
+        workspace = realloc(workspace, workspace_bytes);
+        for (int at = 0; at < MODEL_OUTPUTS; at++)
+            outputs[at].data = realloc(outputs[at].data, outputs[at].bytes);
+        status = model_run_dynamic(model, inputs, outputs, workspace, &workspace_bytes);
     }
     if (status) fprintf(stderr, "error %d: %s\n", status, model_error());
     else

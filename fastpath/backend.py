@@ -1,16 +1,14 @@
 """The fast path as a backend, which is how the command line reaches it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from fastpath.compiler import compile_stages, generate_all
+from fastpath.compiler import build, generate_all
 from fastpath.cpu.target import host
 from fastpath.listing import listing
 from fastpath.plan.planning import Plan
-from fastpath.plan.stages import cut_into_stages
 from fastpath.programs import checked_threads
 from fastpath.recalling import Compile, compile_file
-from fastpath.runtime.pipeline import Pipeline
 from fastpath.runtime.program import Program
 from refimpl.interpreter.backend import Progress
 from refimpl.interpreter.executor import Executor
@@ -21,10 +19,10 @@ from refimpl.loops.printer import format_kernel
 class FastBackend:
     def compile(
         self, graph: Graph, threads: int | None = None, progress: Progress = iter
-    ) -> Program | Pipeline:
-        return compile_stages(graph, checked_threads("cpu", threads), progress)
+    ) -> Program:
+        return build(Plan(graph), host(), checked_threads("cpu", threads), progress)
 
-    def recall(self, path: str, threads: int | None, compile: Compile) -> Program | Pipeline:
+    def recall(self, path: str, threads: int | None, compile: Compile) -> Program:
         """The program that the cache has for a file, or else `compile(load(path))`."""
         return compile_file(path, checked_threads("cpu", threads), compile)
 
@@ -36,17 +34,13 @@ class FastBackend:
 
         return plan_for_gpu(graph)
 
-    def kernels(self, graph: Graph, device: str = "cpu") -> Iterator[str]:
-        for plan in self._plans(graph, device):
-            yield listing(plan, [format_kernel(launch.kernel) for launch in plan.launches])
+    def kernels(self, graph: Graph, device: str = "cpu") -> str:
+        plan = self.plan(graph, device)
+        return listing(plan, [format_kernel(launch.kernel) for launch in plan.launches])
 
-    def code(self, graph: Graph, device: str = "cpu") -> Iterator[str]:
-        for plan in self._plans(graph, device):
-            yield listing(plan, [source.text for source in _sources(plan, device)])
-
-    def _plans(self, graph: Graph, device: str) -> list[Plan]:
-        parts = [it.graph for it in cut_into_stages(graph)] if graph.bound_symbols else [graph]
-        return [self.plan(part, device) for part in parts]
+    def code(self, graph: Graph, device: str = "cpu") -> str:
+        plan = self.plan(graph, device)
+        return listing(plan, [source.text for source in _sources(plan, device)])
 
 
 class CudaBackend:

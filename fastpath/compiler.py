@@ -6,34 +6,13 @@ from fastpath.compile_scope import compile_scope
 from fastpath.cpu.code import kernel_code
 from fastpath.cpu.generation import generate
 from fastpath.cpu.source import KernelSource
-from fastpath.cpu.target import Target, host
+from fastpath.cpu.target import Target
+from fastpath.linker.linking import Linkage
 from fastpath.plan.blocks import ChainLaunch
 from fastpath.plan.planning import Plan
-from fastpath.plan.stages import cut_into_stages
-from fastpath.runtime.image import interface_of
-from fastpath.runtime.linking import Linkage
-from fastpath.runtime.pipeline import Pipeline
 from fastpath.runtime.program import Program
 from fastpath.workers import compiling_ahead
 from refimpl.interpreter.backend import Progress
-from refimpl.ir.graph import Graph
-from refimpl.ir.types import is_narrow
-from refimpl.passes.custom_kernels import choose_kernels
-from refimpl.passes.folding import constant_fold
-
-
-@compile_scope()
-def compile_stages(graph: Graph, threads: int, progress: Progress = iter) -> Program | Pipeline:
-    """One program if that can take the graph's arguments and run to its end, or else several."""
-    if not graph.bound_symbols and not any(
-        is_narrow(it.type.dtype) for it in (*graph.inputs, *graph.results)
-    ):
-        return build(Plan(graph), host(), threads, progress)
-    if any(node.op.name == "custom_call" for node in graph.walk()):
-        choose_kernels(constant_fold(graph), "fastpath")  # so that one error covers every stage
-    stages = cut_into_stages(graph)
-    programs = [build(Plan(stage.graph), host(), threads, progress) for stage in stages]
-    return Pipeline(interface_of(graph), repr(graph), stages, programs, lambda: graph)
 
 
 def build(plan: Plan, target: Target, threads: int, progress: Progress = iter) -> Program:

@@ -53,8 +53,8 @@ def _recipe_of(program: Program) -> _Recipe:
     graph = linkage.plan.folded
     ops = {id(node.op.value): node.op for node in graph.walk() if isinstance(node.op, Constant)}
     weights = {
-        word: (ops.get(id(array)) or Constant(array), packing)
-        for word, (array, packing) in linkage.constants.items()
+        slot: (ops.get(id(array)) or Constant(array), packing)
+        for slot, (array, packing) in linkage.constants.items()
     }
     return _Recipe(graph, program.threads, replace(linkage.image, weights={}), weights, key_of(""))
 
@@ -65,12 +65,15 @@ def _restore(recipe: _Recipe) -> Program:
         linkage = recipe()
         return Program(linkage.image, lambda: linkage)
     weights = {
-        word: pack(constant.value, packing) if packing else constant.value
-        for word, (constant, packing) in recipe.weights.items()
+        slot: pack(constant.value, packing) if packing else constant.value
+        for slot, (constant, packing) in recipe.weights.items()
     }
     # An unpickled array may be misaligned, or in memory that its sender reuses.
     image = recipe.image
     image = replace(
-        image, table=np.array(image.table), lists=np.array(image.lists), frame=np.array(image.frame)
+        image,
+        bytecode=np.array(image.bytecode),
+        argument_lists=np.array(image.argument_lists),
+        frame=np.array(image.frame),
     )
     return Program(replace(image, weights=weights), replace(recipe, image=image))

@@ -6,9 +6,9 @@ from functools import partial
 from typing import cast
 
 from fastpath.compile_scope import compile_scope
+from fastpath.cpu.target import host
 from fastpath.pickling import reduce_program
 from fastpath.recalling import compile_file
-from fastpath.runtime.pipeline import Pipeline
 from fastpath.runtime.program import Program
 from refimpl.cpus import available_cpus
 from refimpl.errors import InputError, UnsupportedError
@@ -30,7 +30,7 @@ def compile(
     threads: int | None = None,
     *,
     check: bool = False,
-) -> Program | Pipeline:
+) -> Program:
     """A program that computes `graph`, or the graph in a file, for any values of its sizes.
 
     `device` is "cpu" or "cuda". On the CPU, `threads` defaults to the number that this process may
@@ -52,10 +52,11 @@ def compile(
     return _compile_graph(require_graph(graph), threads)
 
 
-def _compile_graph(graph: Graph, threads: int) -> Program | Pipeline:
-    from fastpath.compiler import compile_stages
+def _compile_graph(graph: Graph, threads: int) -> Program:
+    from fastpath.compiler import build
+    from fastpath.plan.planning import Plan
 
-    return compile_stages(graph, threads)
+    return build(Plan(graph), host(), threads)
 
 
 def _compile_for_gpu(graph: Graph | str | os.PathLike[str]) -> Program:

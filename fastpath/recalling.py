@@ -1,55 +1,50 @@
 """Programs that are found in the cache by the contents of a model's files, which are not parsed."""
 
 import contextvars
-import dataclasses
 import hashlib
 import json
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from fastpath.compile_scope import compile_scope
 from fastpath.cpu.cache import key_of, read_entry, write_entry
 from fastpath.cpu.target import host
-from fastpath.runtime.image import Image
-from fastpath.runtime.pipeline import Pipeline, parts_of
 from fastpath.runtime.program import Program, image_of, linkage_of
 from fastpath.runtime.storing import decode, encode
 from fastpath.workers import compiling_runtime_ahead
 from refimpl.errors import LoadError
 from refimpl.files import blaming
-from refimpl.interpreter.executor import signature_of
 from refimpl.ir.graph import Graph
 from refimpl.loading import HUB, beside, data_locations, load, local_file
 from refimpl.ops.custom import CustomCall
 from refimpl.ops.precision import settings
 
-Compile = Callable[[Graph], Program | Pipeline]
+Compile = Callable[[Graph], Program]
 
 
 @compile_scope()
-def compile_file(path: str, threads: int, compile: Compile) -> Program | Pipeline:
+def compile_file(path: str, threads: int, compile: Compile) -> Program:
     """`compile(load(path))`, which is for this many threads."""
     with compiling_runtime_ahead(host(), threads):
         return _recall_or_compile(path, threads, compile)
 
 
-def _recall_or_compile(path: str, threads: int, compile: Compile) -> Program | Pipeline:
+def _recall_or_compile(path: str, threads: int, compile: Compile) -> Program:
     name = _entry_name(path, threads)
     if name and (stored := read_entry(name)):
         absolute = path if path.startswith(HUB) else str(Path(path).absolute())
         again = partial(_compile_again, absolute, threads, compile, name)
         # With a copy of this context, a later precision scope has no say.
         context = contextvars.copy_context()
-        return _restore(decode(stored), cache(lambda: context.copy().run(again)))
+        return Program(decode(stored), lambda: linkage_of(context.copy().run(again)))
     graph = load(path)
     # What a custom op does is in the user's code, of which the file says nothing.
     has_custom_op = any(isinstance(node.op, CustomCall) for node in graph.walk())
     is_storable = not has_custom_op and name == _entry_name(path, threads)
     program = compile(graph)
     if name and is_storable:
-        write_entry(name, encode(_as_data(program)))
+        write_entry(name, encode(image_of(program)))
     return program
 
 
@@ -83,31 +78,8 @@ def _digest(path: Path) -> str:
 
 
 @compile_scope()
-def _compile_again(path: str, threads: int, compile: Compile, name: str) -> Program | Pipeline:
+def _compile_again(path: str, threads: int, compile: Compile, name: str) -> Program:
     graph = load(path)
     if _entry_name(path, threads) != name:
         raise LoadError(f"{path}: it has changed since it was compiled, so its graph is gone")
     return compile(graph)
-
-
-def _as_data(program: Program | Pipeline) -> Any:
-    if isinstance(program, Program):
-        return image_of(program)
-    summary, stages, programs = parts_of(program)
-    images = list(map(image_of, programs))
-    pairs = zip(stages, images, strict=True)
-    stages = [dataclasses.replace(stage, graph=it.interface) for stage, it in pairs]
-    return signature_of(program), summary, stages, images
-
-
-def _restore(data: Any, original: Callable[[], Any]) -> Program | Pipeline:
-    """`original` gives the program with its plan, for whoever asks for that."""
-    if isinstance(data, Image):
-        return Program(data, lambda: linkage_of(original()))
-    interface, summary, stages, images = data
-
-    def stage(number: int) -> Program:
-        return Program(images[number], lambda: linkage_of(parts_of(original())[2][number]))
-
-    programs = list(map(stage, range(len(images))))
-    return Pipeline(interface, summary, stages, programs, lambda: original().graph)

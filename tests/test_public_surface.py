@@ -29,7 +29,6 @@ HANDED_OUT = (
     "refimpl.oracle.reproducing:Shrunk",
     "refimpl.passes.report:FoldReport",
     "refimpl.pictures.picture:Picture",
-    "fastpath.runtime.pipeline:Pipeline",
 )
 #: Exported, for `isinstance` and annotations, but only truefold makes them.
 NOT_MADE_BY_USERS = (

@@ -58,9 +58,6 @@ class DeviceArray:
         """A copy or a pickle must hold the elements, and not their address."""
         return _restore, (np.asarray(self),)
 
-    def view(self, dtype: DType) -> DeviceArray:
-        return replace(self, dtype=dtype)
-
     def copy(self) -> DeviceArray:
         (result := self.empty(self.device, self.dtype, self.shape)).assign(self)
         return result

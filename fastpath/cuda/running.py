@@ -1,7 +1,7 @@
 """A plan whose kernels and weights are on a device, and its runs.
 
 The host queues the launches and never waits between them. It reads the status at the end, and
-where a branch or a loop needs a value.
+where a branch, a loop or a size needs a value.
 """
 
 import zlib
@@ -17,20 +17,20 @@ from fastpath.cuda.arrays import DeviceArray
 from fastpath.cuda.device import Device, Memory
 from fastpath.cuda.generation import generate_all
 from fastpath.cuda.source import AXIS_SIZE, BAD_INDEX, FAILED_CHECK, KernelSource
-from fastpath.plan.memory import aligned
+from fastpath.plan.memory import Slot, aligned
 from fastpath.plan.overwriting import only_copies
 from fastpath.plan.planning import Plan
 from refimpl.debugging.stepping import Stepper
 from refimpl.errors import BadIndexError, locate
 from refimpl.interpreter.backend import Progress
 from refimpl.interpreter.evaluation import evaluate_node
-from refimpl.ir.dims import Dim, substitute
+from refimpl.ir.dims import Dim, Symbol, substitute
 from refimpl.ir.graph import Value
 from refimpl.ir.op import Check
 from refimpl.ir.types import INT64, Array, Sizes
 from refimpl.locks import fork_safe_lock
 from refimpl.loops.lowering import Launch
-from refimpl.loops.steps import Guard, Jump
+from refimpl.loops.steps import Bind, Guard, Jump
 
 _REMEMBERED_SIZES = 512
 #: The weights on each device. Whoever holds one also holds the host's array, and so its address.
@@ -48,11 +48,12 @@ class _Call:
 
 @dataclass(frozen=True)
 class _Layout:
-    """All that depends on the sizes. Addresses here count from the start of the arena."""
+    """All that one scope's sizes decide. Addresses here count from the start of its arena."""
 
     arena_bytes: int
-    slots: list[int]
+    offsets: dict[Slot, int]
     bytes_of: dict[Value, int]
+    #: By the position of each launch among the steps.
     calls: dict[int, _Call]
 
 
@@ -65,12 +66,13 @@ class LoadedPlan:
         distinct = list(dict.fromkeys(self.sources.values()))
         launchers = {source: device.load(source) for source in progress(distinct)}
         self.launchers = {at: launchers[source] for at, source in self.sources.items()}
-        self.copies = {
-            at for at, it in zip(positions, plan.launches, strict=True) if only_copies(it.kernel)
-        }
+        launches = dict(zip(positions, plan.launches, strict=True))
+        self.copies = {at for at, launch in launches.items() if only_copies(launch.kernel)}
+        #: The scope that settles the sizes of each launch.
+        self.scopes = {at: _scope_of(plan, launch) for at, launch in launches.items()}
         #: The node to blame for each check of an index, through all the launches.
         self.indexers = [node for launch in plan.launches for node in launch.indexers]
-        used = {*plan.holders, *(value for step in plan.steps for value in step.values)}
+        used = {*plan.result_buffers, *(value for step in plan.steps for value in step.values)}
         self.weights = {
             value: _weight(device, array)
             for value, array in plan.constants.items()
@@ -78,16 +80,24 @@ class LoadedPlan:
         }
         self.status = DeviceArray.empty(device, INT64, (3,))
         self.layout = lru_cache(_REMEMBERED_SIZES)(partial(_lay_out, plan, self.sources, device))
-        self._arena, self._turn = device.allocate(0), fork_safe_lock()
+        self._arenas: dict[int, Memory] = {}
+        self._turn = fork_safe_lock()
 
     def run(
         self, inputs: Sequence[DeviceArray], sizes: Sizes, stepper: Stepper | None = None
     ) -> list[DeviceArray]:
-        layout = self.layout(tuple(sizes[symbol] for symbol in self.plan.graph.symbols))
-        with self._turn:  # there is one arena
-            if self._arena.size < layout.arena_bytes:
-                self._arena = self.device.allocate(layout.arena_bytes)
-            return _Run(self, layout, self._arena, inputs, sizes).finish(stepper)
+        with self._turn:  # all calls share the arenas
+            return _Run(self, inputs, sizes).finish(stepper)
+
+    def arena(self, scope: int, size: int) -> Memory:
+        """A scope's arena, of at least this size. What it held is not live as the scope opens."""
+        if scope not in self._arenas or self._arenas[scope].size < size:
+            self._arenas[scope] = self.device.allocate(size)
+        return self._arenas[scope]
+
+
+def _scope_of(plan: Plan, launch: Launch) -> int:
+    return plan.scope_of(*(symbol.expr for symbol in launch.kernel.symbols))
 
 
 def _weight(device: Device, array: Array) -> DeviceArray:
@@ -100,55 +110,71 @@ def _weight(device: Device, array: Array) -> DeviceArray:
 
 
 def _lay_out(
-    plan: Plan, sources: dict[int, KernelSource], device: Device, values: tuple[int, ...]
+    plan: Plan,
+    sources: dict[int, KernelSource],
+    device: Device,
+    scope: int,
+    known: tuple[tuple[Symbol, int], ...],
 ) -> _Layout:
-    sizes = dict(zip(plan.graph.symbols, values, strict=True))
-    for node in (node for node in plan.graph.nodes if isinstance(node.op, Check)):
-        evaluate_node(node, (), sizes)  # before any memory is taken
+    sizes = dict(known)
+    for node in plan.graph.nodes:
+        if isinstance(node.op, Check) and plan.scope_of(node.op.left, node.op.right) == scope:
+            evaluate_node(node, (), sizes)  # before any memory is taken
 
     def number(dim: Dim) -> int:
         """A size may be negative in a branch whose checks fail, and so cannot run."""
         return max(int(substitute(dim, sizes)), 0)
 
-    rooms = (max(number(aligned(it)) for it in tenants) for tenants in plan.arena.tenants)
-    *slots, end = accumulate(rooms, initial=0)
-    calls, arena_bytes, checks_before = {}, end, 0
-    for (at, source), launch in zip(sources.items(), plan.launches, strict=True):
-        has_steps = all(number(it.extent) for it in launch.kernel.variables)
+    slots = plan.arenas.slots_in(scope)
+    rooms = (max(number(aligned(size)) for size in slot.sizes) for slot in slots)
+    *offsets, end = accumulate(rooms, initial=0)
+    calls, arena_bytes = {}, end
+    first_checks = accumulate((len(launch.indexers) for launch in plan.launches), initial=0)
+    for (at, source), launch, first_check in zip(
+        sources.items(), plan.launches, first_checks, strict=False
+    ):
+        if _scope_of(plan, launch) != scope:
+            continue
+        has_steps = all(number(variable.extent) for variable in launch.kernel.variables)
         blocks = min(number(source.blocks), device.target.blocks) * has_steps
         lengths = [blocks * number(count) * dtype.itemsize for dtype, count in source.scratch]
         *starts, stop = accumulate(map(number, map(aligned, lengths)), initial=end)
-        numbers = [checks_before, *(int(sizes[symbol]) for symbol in launch.kernel.symbols)]
+        numbers = [first_check, *(int(sizes[symbol]) for symbol in launch.kernel.symbols)]
         calls[at] = _Call(blocks, list(map(Memory, starts, lengths)), numbers)
-        arena_bytes, checks_before = (
-            max(arena_bytes, stop),
-            checks_before + len(launch.indexers),
-        )
-    used = (value for step in plan.steps for value in step.values)
-    bytes_of = {it: number(it.type.size * it.type.dtype.itemsize) for it in used}
-    return _Layout(arena_bytes, slots, bytes_of, calls)
+        arena_bytes = max(arena_bytes, stop)
+    bytes_of = {
+        value: number(value.type.size * value.type.dtype.itemsize)
+        for value, slot in plan.arenas.slot_of.items()
+        if isinstance(slot, Slot) and slot.scope == scope
+    }
+    return _Layout(arena_bytes, dict(zip(slots, offsets, strict=True)), bytes_of, calls)
 
 
 class _Run:
-    def __init__(
-        self,
-        loaded: LoadedPlan,
-        layout: _Layout,
-        arena: Memory,
-        inputs: Sequence[DeviceArray],
-        sizes: Sizes,
-    ) -> None:
-        self.loaded, self.layout, self.arena, self.sizes = loaded, layout, arena, sizes
-        self.plan, self.device, graph = loaded.plan, loaded.device, loaded.plan.graph
-        self.results = [
-            DeviceArray.empty(self.device, it.type.dtype, it.type.shape_at(sizes))
-            for it in graph.results
-        ]
-        given = zip([*graph.inputs, *self.plan.holders], [*inputs, *self.results], strict=True)
-        self.elsewhere = {value: array.memory for value, array in loaded.weights.items()}
-        for value, array in given:
-            self.elsewhere.setdefault(value, array.memory)
-        self.tenants: dict[int, Value] = {}
+    def __init__(self, loaded: LoadedPlan, inputs: Sequence[DeviceArray], sizes: Sizes) -> None:
+        self.loaded, self.plan, self.device = loaded, loaded.plan, loaded.device
+        self.sizes = dict(sizes)
+        #: The buffers that are in no arena.
+        self.external = {value: array.memory for value, array in loaded.weights.items()}
+        for value, array in zip(self.plan.graph.inputs, inputs, strict=True):
+            self.external[value] = array.memory
+        self.results: dict[int, DeviceArray] = {}
+        #: For each scope that has been opened, its layout and the address of its arena.
+        self.scopes: dict[int, tuple[_Layout, int]] = {}
+        #: The buffer that was last written at each address, while a watcher looks on.
+        self.contents: dict[int, Value] = {}
+        self.open(0)
+
+    def open(self, scope: int) -> None:
+        """Find memory for all that has been waiting for this scope's sizes."""
+        layout = self.loaded.layout(scope, tuple(self.sizes.items()))
+        self.scopes[scope] = layout, self.loaded.arena(scope, layout.arena_bytes).address
+        for position, result in enumerate(self.plan.typed.results):
+            if self.plan.scope_of(*result.type.shape) == scope:
+                shape = result.type.shape_at(self.sizes)
+                array = DeviceArray.empty(self.device, result.type.dtype, shape)
+                self.results[position] = array
+                self.external.setdefault(self.plan.result_buffers[position], array.memory)
 
     def finish(self, stepper: Stepper | None) -> list[DeviceArray]:
         self.loaded.status.assign(np.zeros(3, INT64))
@@ -162,29 +188,39 @@ class _Run:
                 if not step.check.with_sizes(self.sizes).verdict():
                     self.wait()  # an earlier failure comes first
                     evaluate_node(step.node, (), self.sizes)
+            elif isinstance(step, Bind):
+                self.bind(step)
             elif stepper:
                 self.show(at, step, stepper)
             else:
                 self.launch(at, step)
-        for holder, result in zip(self.plan.holders, self.results, strict=True):
-            if self.elsewhere[holder] is not result.memory:  # an input, a weight, or another result
-                self.device.copy(
-                    result.memory.address, self.elsewhere[holder].address, result.memory.size
-                )
+        results = [self.results[position] for position in range(len(self.results))]
+        for buffer, result in zip(self.plan.result_buffers, results, strict=True):
+            written, wanted = self.external[buffer], result.memory
+            if written is not wanted:  # it is an input, a weight, or another result
+                self.device.copy(wanted.address, written.address, wanted.size)
         self.wait()
-        return self.results
+        return results
+
+    def bind(self, step: Bind) -> None:
+        size = self.read(step.values[0]).reshape(())
+        evaluate_node(step.node, [size], self.sizes)  # which refuses a negative size
+        self.sizes[step.symbol] = int(size)
+        self.open(self.plan.scope_of(step.symbol.expr))
 
     def memory(self, value: Value) -> Memory:
-        home = self.plan.arena.slot_of.get(value, value)
-        if isinstance(home, Value):
-            return self.elsewhere[home]
-        return Memory(self.arena.address + self.layout.slots[home], self.layout.bytes_of[value])
+        slot = self.plan.arenas.slot_of.get(value, value)
+        if isinstance(slot, Value):
+            return self.external[slot]
+        layout, arena = self.scopes[slot.scope]
+        return Memory(arena + layout.offsets[slot], layout.bytes_of[value])
 
     def launch(self, at: int, launch: Launch) -> None:
-        call, buffers = self.layout.calls[at], list(map(self.memory, launch.values))
+        layout, arena = self.scopes[self.loaded.scopes[at]]
+        call, buffers = layout.calls[at], list(map(self.memory, launch.values))
         is_in_place = at in self.loaded.copies and buffers[0].address == buffers[-1].address
         if call.blocks and not is_in_place:
-            scratch = (Memory(self.arena.address + it.address, it.size) for it in call.scratch)
+            scratch = (Memory(arena + part.address, part.size) for part in call.scratch)
             arrays = [self.loaded.status.memory, *buffers, *scratch]
             self.loaded.launchers[at](call.blocks, arrays, call.numbers)
 
@@ -216,14 +252,14 @@ class _Run:
         outputs = launch.writes
         for value in set(outputs).difference(value for value, _ in inputs):
             # A result that takes several launches would otherwise show stale elements between them.
-            array, tenant = self.array(value), self.plan.heirs.get(value, value)
-            if self.tenants.get(array.memory.address) is not tenant:
+            array, buffer = self.array(value), self.plan.aliases.get(value, value)
+            if self.contents.get(array.memory.address) is not buffer:
                 array.assign(np.zeros(array.shape, array.dtype))
-            self.tenants[array.memory.address] = tenant
+            self.contents[array.memory.address] = buffer
 
         def compute() -> list[Array]:
             self.launch(at, launch)
             return list(map(self.read, outputs))
 
         reads, writes = launch.in_graph
-        stepper.launch(launch.nodes, inputs, compute, launch.kernel, reads, writes)
+        stepper.launch(launch.nodes, inputs, compute, self.sizes, launch.kernel, reads, writes)

@@ -3,20 +3,21 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import starmap
 from pathlib import Path
 
 from fastpath.cpu.code import ObjectCode
 from fastpath.cpu.libraries import pointer_name
 from fastpath.cpu.target import Target
 from fastpath.export.weights import WeightsFile
+from fastpath.linker.linking import Linkage
 from fastpath.plan.memory import ALIGNMENT
 from fastpath.runtime import layout
-from fastpath.runtime.linking import Linkage
 from fastpath.runtime.native import runtime_code
 from refimpl.debugging.names import launch_name, printable, sources_of
 from refimpl.debugging.stepping import Stepper, Watcher
-from refimpl.ir.graph import Graph, Value
-from refimpl.ir.op import Check
+from refimpl.ir.graph import Value
+from refimpl.ir.op import BindSize, Check
 from refimpl.ir.types import TensorType, type_of
 from refimpl.loops.lowering import Launch
 
@@ -50,16 +51,14 @@ def _list(c_type: str, items: Iterable[object]) -> str:
 
 
 class Description:
-    """`graph` is the user's. It has the narrow dtypes, where the plan's graph has only bytes."""
-
-    def __init__(self, graph: Graph, linkage: Linkage, target: Target) -> None:
-        self._graph, self._linkage, self._target = graph, linkage, target
+    def __init__(self, linkage: Linkage, target: Target) -> None:
+        self._linkage, self._target = linkage, target
         self._image, self._plan = linkage.image, linkage.plan
         self._run = runtime_code("runner", "run", target)
         self._follow = runtime_code("runner", "follow", target)
-        self._stepper = Stepper(self._plan.graph, Watcher())
-        #: Values take turns at an address. These numbers tell the debug printer which is there.
-        self._tenants: dict[Value, int] = {}
+        self._stepper = Stepper(self._plan.typed, Watcher())
+        #: Buffers take turns at an address. These numbers tell the debug printer which is there.
+        self._buffer_numbers: dict[Value, int] = {}
 
     @property
     def objects(self) -> list[ObjectCode]:
@@ -74,9 +73,11 @@ class Description:
     def write(self, source: Path, weights_path: Path, copies: Mapping[Path, str]) -> None:
         """`copies` says where in the export each imported library is."""
         image, weights = self._image, WeightsFile()
-        sizes = zip(image.size_words, image.interface.symbols, strict=True)
-        steps = enumerate(self._plan.steps, self._linkage.first_step)
-        launches = (self._launch(row, it) for row, it in steps if isinstance(it, Launch))
+        sizes = (
+            _braces(slot, c_string(printable(symbol.name)))
+            for symbol, slot in image.size_slots.items()
+        )
+        launches = starmap(self._launch, self._linkage.launches.items())
         kernels = (_braces(at, code.symbol) for at, code in image.code.items())
         places = (_braces(at, weights.add(array)) for at, array in image.weights.items())
         imports = (
@@ -84,13 +85,14 @@ class Description:
             for path, symbol in self.imports
         )
         fields = {
-            "table": _list("word", image.table.flat),
-            "lists": _list("word", image.lists),
+            "bytecode": _list("word", image.bytecode.flat),
+            "argument_lists": _list("word", image.argument_lists),
             "frame": _list("word", image.frame),
             "kernels": _list("kernel", kernels),
             "imports": _list("import", imports),
             "weights": _list("weight", places),
-            "sizes": _list("size", (_braces(at, c_string(printable(it.name))) for at, it in sizes)),
+            "sizes": _list("size", sizes),
+            "arenas": _list("arena", starmap(_braces, self._linkage.reserved_arenas)),
             "inputs": _list("input", self._inputs(weights)),
             "outputs": _list("value", self._outputs()),
             "updates": _list("update", self._updates()),
@@ -116,84 +118,79 @@ class Description:
         self,
         name: str,
         tensor_type: TensorType,
-        word: int,
+        slot: int,
         is_written: bool = False,
-        tenant: int = 0,
+        buffer: int = 0,
     ) -> str:
-        """A `value` of `program.h`, in whose shape a fixed size n is ~n, and any other a word."""
+        """A `value` of `program.h`, in whose shape a fixed size n is ~n, and any other a slot."""
         texts = map(c_string, (name, tensor_type.dtype.name, printable(str(tensor_type))))
         port = _braces(*texts, tensor_type.dtype.itemsize, tensor_type.rank, int(is_written))
         shape = (
-            ~it if isinstance(it, int) else self._linkage.word_of_size[it]
-            for it in tensor_type.shape
+            ~dim if isinstance(dim, int) else self._linkage.slot_of_size[dim]
+            for dim in tensor_type.shape
         )
-        return _braces(port, c_string(printable(name)), word, _array("word", shape), tenant)
+        return _braces(port, c_string(printable(name)), slot, _array("word", shape), buffer)
 
     def _inputs(self, weights: WeightsFile) -> Iterator[str]:
         graph = self._image.interface
-        types = {value.name: value.type for value in self._graph.inputs}
         positions = {value: at for at, value in enumerate(graph.parameters)}
-        for word, value in enumerate(graph.inputs, layout.ARGUMENTS):
-            described = self._value(value.name, types[value.name], word, value in graph.updates)
+        for slot, value in enumerate(graph.inputs, layout.ARGUMENTS):
+            described = self._value(value.name, value.type, slot, value in graph.updates)
             initial = weights.add(graph.state[value]) if value in graph.state else 0
             yield _braces(described, positions.get(value, -1), initial)
 
-    def _result_word(self, position: int) -> int:
-        return layout.ARGUMENTS + len(self._image.interface.inputs) + position
-
     def _outputs(self) -> Iterator[str]:
-        planned = self._image.interface.outputs
-        for at, (name, value) in enumerate(
-            zip(self._graph.output_names, self._graph.outputs, strict=True)
-        ):
-            tensor_type = TensorType(value.type.dtype, planned[at].type.shape)
-            yield self._value(name, tensor_type, self._result_word(at))
+        graph = self._image.interface
+        named = zip(graph.output_names, graph.outputs, strict=True)
+        for slot, (name, value) in enumerate(named, self._image.first_result):
+            yield self._value(name, value.type, slot)
 
     def _updates(self) -> Iterator[str]:
         graph = self._image.interface
         for at, (target, value) in enumerate(graph.updates.items(), len(graph.outputs)):
-            described = self._value(target.name, value.type, self._result_word(at))
+            described = self._value(target.name, value.type, self._image.first_result + at)
             yield _braces(described, graph.inputs.index(target), int(at in self._image.in_place))
 
     def _faults(self) -> Iterator[str]:
-        def fault(row: int, check: int, status: str, before: str, source: str) -> str:
-            texts = (c_string(printable(it)) for it in (before, source and f", at {source}"))
-            return _braces(row, check, f"TRUEFOLD_{status}", *texts)
+        def fault(at: int, check: int, status: str, before: str, source: str) -> str:
+            texts = (c_string(printable(text)) for text in (before, source and f", at {source}"))
+            return _braces(at, check, f"TRUEFOLD_{status}", *texts)
 
-        for row, node in self._image.checks.items():
-            op = node.op
-            assert isinstance(op, Check)
-            cause = f"{op.name}: {op.message}: {op.left} {op.relation} {op.right} does not hold"
-            yield fault(row, 0, "BAD_SIZE", cause, node.source)
-        for row, culprits in self._image.blame.items():
-            status = "KERNEL_FAILED" if row in self._image.custom_rows else "BAD_INDEX"
+        for at, node in self._image.checks.items():
+            if isinstance(op := node.op, BindSize):
+                cause = f"the data makes size {op.size} negative"
+            else:
+                assert isinstance(op, Check)
+                cause = f"{op.message}: {op.left} {op.relation} {op.right} does not hold"
+            yield fault(at, 0, "BAD_SIZE", f"{op.name}: {cause}", node.source)
+        for at, culprits in self._image.blame.items():
+            status = "KERNEL_FAILED" if at in self._image.external_calls else "BAD_INDEX"
             for check, (title, source) in enumerate(culprits, 1):
-                yield fault(row, check, status, f"{title}: ", source)
+                yield fault(at, check, status, f"{title}: ", source)
 
-    def _launch(self, row: int, launch: Launch) -> str:
+    def _launch(self, at: int, launch: Launch) -> str:
         """What the debug printer needs."""
-        words = self._image.lists[self._image.table[row, layout.SLOTS] :]
-        word_of = dict(zip(launch.values, map(int, words), strict=False))
+        slots = self._image.argument_lists[self._image.bytecode[at, layout.ARGUMENT_LIST] :]
+        slot_of = dict(zip(launch.values, map(int, slots), strict=False))
         loaded, stored = launch.reads, launch.writes
         arguments = [
-            *(self._loaded(it, word_of[it], f"in{at}") for at, it in enumerate(loaded)),
-            *(self._stored(it, word_of[it], f"out{at}") for at, it in enumerate(stored)),
+            *(self._loaded(value, slot_of[value], f"in{n}") for n, value in enumerate(loaded)),
+            *(self._stored(value, slot_of[value], f"out{n}") for n, value in enumerate(stored)),
         ]
         texts = printable(launch_name(launch)), json.dumps(sources_of(launch.nodes))
         counts = len(loaded), len(stored)
-        return _braces(row, *map(c_string, texts), *counts, _array("value", arguments))
+        return _braces(at, *map(c_string, texts), *counts, _array("value", arguments))
 
-    def _loaded(self, value: Value, word: int, unnamed: str) -> str:
+    def _loaded(self, value: Value, slot: int, unnamed: str) -> str:
         constant = self._plan.constants.get(value)
         name = self._stepper.name_of(value, constant) or unnamed
-        if (weight := self._image.weights.get(word)) is not None and weight is not constant:
-            return self._value(f"{name} (packed)", type_of(weight), word)
-        return self._value(name, value.type, word)
+        if (weight := self._image.weights.get(slot)) is not None and weight is not constant:
+            return self._value(f"{name} (packed)", type_of(weight), slot)
+        return self._value(name, value.type, slot)
 
-    def _stored(self, value: Value, word: int, name: str) -> str:
-        """The printer clears a new tenant's memory, so a result written in place is none."""
-        tenant = self._tenants.setdefault(
-            self._plan.heirs.get(value, value), len(self._tenants) + 1
-        )
-        is_in_place = word - self._result_word(0) in self._image.in_place
-        return self._value(name, value.type, word, tenant=0 if is_in_place else tenant)
+    def _stored(self, value: Value, slot: int, name: str) -> str:
+        """The printer clears memory that passes to another buffer, but must not clear an input."""
+        numbers, buffer = self._buffer_numbers, self._plan.aliases.get(value, value)
+        number = numbers.setdefault(buffer, len(numbers) + 1)
+        is_in_place = slot - self._image.first_result in self._image.in_place
+        return self._value(name, value.type, slot, buffer=0 if is_in_place else number)

@@ -26,7 +26,7 @@ def write_files(
     compiler: Sequence[str],
     progress: Progress,
 ) -> None:
-    description = Description(graph, link(Plan(graph), target, threads, progress), target)
+    description = Description(link(Plan(graph), target, threads, progress), target)
     copies = {path: copy_kernel(compiler, path, it, folder) for path, it in description.imports}
     with tempfile.TemporaryDirectory() as scratch:
         build = Path(scratch)

@@ -13,7 +13,7 @@ from fastpath.cpu.target import baseline, host
 from fastpath.export.toolchain import KERNEL_FILES, KERNELS, find_compiler
 from fastpath.export.weights import is_weights_file
 from fastpath.programs import checked_threads
-from refimpl.errors import InputError, UnsupportedError
+from refimpl.errors import InputError
 from refimpl.files import DRAFT_PREFIX
 from refimpl.interpreter.backend import Progress
 from refimpl.interpreter.executor import require_graph
@@ -53,11 +53,6 @@ def export(
     source = os.fspath(graph) if isinstance(graph, str | os.PathLike) else None
     with _Destination(Path(folder), name, source, force).replacing() as draft:
         graph = load(graph) if isinstance(graph, str | os.PathLike) else require_graph(graph)
-        if graph.bound_symbols:
-            raise UnsupportedError(
-                f"size {graph.bound_symbols[0]} depends on data, so the model cannot be exported: "
-                "the caller must be able to size the outputs and the workspace before a run"
-            )
         write_files(draft, graph, target, threads, name, compiler, progress)
     return Path(folder)
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import math
 import operator
 import os
 import weakref
@@ -28,6 +29,7 @@ _ERRORS = (
     FloatingPointError,
     OSError,
 )
+_NEEDS_ROOM = 9
 #: The kinds of dtype that can stand for each kind of Python number.
 _HOLDS = {"b": "bif", "i": "if", "u": "if", "f": "f"}
 
@@ -73,7 +75,7 @@ def _check(status: int) -> None:
 _INT, _POINTER = ctypes.c_int, ctypes.c_void_p
 _open = _function("open", _INT, ctypes.c_char_p, _INT, _POINTER)
 _measure = _function("measure", _INT, *[_POINTER] * 4)
-_run = _function("run", _INT, *[_POINTER] * 4, ctypes.c_size_t)
+_run = _function("run_dynamic", _INT, *[_POINTER] * 5)
 _reset, _close = _function("reset", None, _POINTER), _function("close", None, _POINTER)
 _error = _function("error", ctypes.c_char_p)
 
@@ -113,6 +115,8 @@ class Model:
 
     def __init__(self, threads: int | None = None) -> None:
         self._handle, self._workspaces = _POINTER(), list[Any]()
+        #: By position, the bytes to allocate for each output whose size depends on data.
+        self._capacities: dict[int, int] = {}
         if not isinstance(threads, int | np.integer | None) or not 0 <= (threads or 0) < 2**31:
             raise ValueError(f"threads must be a count, not {threads!r}")
         weights = os.fsencode(_FOLDER / f"{_NAME}.weights")
@@ -131,21 +135,36 @@ class Model:
         for tensor, array in zip(given, plain.values(), strict=True):
             tensor.data, tensor.bytes, tensor.rank = array.ctypes.data, array.nbytes, array.ndim
             tensor.shape[: array.ndim] = array.shape[: len(tensor.shape)]
-        needed, results = ctypes.c_size_t(), []
+        needed = ctypes.c_size_t()
         _check(_measure(self._handle, given, taken, ctypes.byref(needed)))
-        for tensor, dtype in zip(taken, _output_dtypes, strict=True):
-            results.append(np.empty(tensor.shape[: tensor.rank], dtype))
-            tensor.data = results[-1].ctypes.data
-        workspace = self._workspace(needed.value)
-        steps = [partial(_run, self._handle, given, taken, workspace.ctypes.data, workspace.size)]
-        for name, (_, is_written) in _inputs.items():
-            if is_written and plain[name] is not arguments[name]:
-                steps.append(partial(np.asarray(arguments[name]).__setitem__, ..., plain[name]))
-        # No bytecode runs between these steps, so Ctrl-C cannot part the run from its copies back.
-        status = next(filter(None, map(operator.methodcaller("__call__"), steps)), 0)
-        self._workspaces.append(workspace)
+        copies_back = [
+            partial(np.asarray(arguments[name]).__setitem__, ..., plain[name])
+            for name, (_, is_written) in _inputs.items()
+            if is_written and plain[name] is not arguments[name]
+        ]
+        status = _NEEDS_ROOM
+        while status == _NEEDS_ROOM:
+            results = [*itertools.starmap(self._allocate, enumerate(taken))]
+            workspace = self._workspace(needed.value)
+            needed.value, address = workspace.size, workspace.ctypes.data
+            steps = [partial(_run, self._handle, given, taken, address, ctypes.byref(needed))]
+            # No bytecode runs between these, so Ctrl-C cannot part the run from its copies back.
+            statuses = map(operator.methodcaller("__call__"), steps + copies_back)
+            status = next(filter(None, statuses), 0)
+            self._workspaces.append(workspace)
         _check(status)
-        return tuple(results)
+        return tuple(map(_trimmed, results, taken) if self._capacities else results)
+
+    def _allocate(self, position: int, tensor: _Tensor) -> Any:
+        """An output. If its shape depends on data, it is flat and has room to spare."""
+        dtype, shape = _output_dtypes[position], tensor.shape[: tensor.rank]
+        if -1 in shape:
+            if tensor.bytes > (capacity := self._capacities.setdefault(position, 0)):
+                capacity = self._capacities[position] = 2 * tensor.bytes
+            shape = [capacity // dtype.itemsize]
+        array = np.empty(shape, dtype)
+        tensor.data, tensor.bytes = array.ctypes.data, array.nbytes
+        return array
 
     def _workspace(self, size: int) -> Any:
         """Each concurrent call has its own, which is kept for the next."""
@@ -154,6 +173,11 @@ class Model:
         except IndexError:
             return np.empty(size, np.uint8)
         return workspace if workspace.size >= size else np.empty(size, np.uint8)
+
+
+def _trimmed(array: Any, tensor: _Tensor) -> Any:
+    shape = tuple(tensor.shape[: tensor.rank])
+    return array if array.shape == shape else array[: math.prod(shape)].reshape(shape).copy()
 
 
 def _by_name(arrays: tuple[Any, ...], inputs: Any, named: dict[str, Any]) -> dict[str, Any]:

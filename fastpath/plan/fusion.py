@@ -19,7 +19,7 @@ from fastpath.plan.siblings import families
 from fastpath.plan.widening import widened_values
 from refimpl.ir.dims import Dim, never_negative, product
 from refimpl.ir.graph import Graph, Node, Value
-from refimpl.ir.op import Control, Pattern, Primitive
+from refimpl.ir.op import BindSize, Control, Pattern, Primitive
 from refimpl.loops.handlers import ops
 from refimpl.loops.indices import (
     Index,
@@ -100,14 +100,15 @@ class _Fuser:
         self.families = families(graph)
         #: For each family, the earliest kernel so far whose root is of it.
         self.hosts: dict[Hashable, _Kernel] = {}
-        #: Where the first branch or loop comes after each node. What is stored must precede it.
+        #: The position of the next node that reads memory with no kernel, such as a loop.
+        #: A value that it may read must be stored before it.
         self.barrier = len(graph.nodes)
 
     def groups(self) -> list[Group]:
         for position, node in reversed(list(enumerate(self.graph.nodes))):
             if isinstance(node.op, Primitive):
                 self.place(node, position, self.demands.pop(node.outputs[0], {}))
-            elif isinstance(node.op, Control):
+            elif isinstance(node.op, Control | BindSize):
                 self.barrier = position
         return [kernel.group for kernel in sorted(self.kernels, key=lambda kernel: kernel.order)]
 

@@ -1,7 +1,12 @@
-"""The arena: values whose lives do not overlap take turns in one slot."""
+"""Arenas: by liveness analysis, values whose lives do not overlap take turns in one slot.
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+A call has one arena for the sizes that it knows at its start. Each size that is bound from data
+opens a *scope*, with another arena for the values that could not be measured before.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -25,40 +30,53 @@ def aligned_bytes(count: int) -> Array:
     return raw[skip : skip + count]
 
 
+@dataclass(eq=False)
+class Slot:
+    scope: int
+    #: The size in bytes of each buffer that it holds.
+    sizes: set[Dim] = field(default_factory=set)
+
+
 @dataclass(frozen=True)
-class Arena:
-    #: A value whose heir is a result has no slot, and lives in that result's memory.
-    slot_of: dict[Value, int | Value]
-    #: For each slot, the sizes in bytes of the values that it holds.
-    tenants: list[set[Dim]]
+class Arenas:
+    #: A buffer that is updated in place to become a result uses that result's memory, and no slot.
+    slot_of: dict[Value, Slot | Value]
+    slots: list[Slot]
+
+    def slots_in(self, scope: int) -> list[Slot]:
+        return [slot for slot in self.slots if slot.scope == scope]
 
 
-def plan_arena(
-    steps: Sequence[Step], elsewhere: Collection[Value], heirs: Mapping[Value, Value]
-) -> Arena:
-    """Slots for all the values of `steps` but those that live `elsewhere`, or with their heirs."""
-    uses = [dict.fromkeys(heirs.get(value, value) for value in step.values) for step in steps]
+def plan_arenas(
+    steps: Sequence[Step],
+    external: Collection[Value],
+    aliases: Mapping[Value, Value],
+    scope_of: Callable[..., int],
+) -> Arenas:
+    """Slots for the values of `steps`, but for `external` buffers. Aliases share one slot."""
+    uses = [dict.fromkeys(aliases.get(value, value) for value in step.values) for step in steps]
     last_use = {value: time for time, used in enumerate(uses) for value in used}
-    slot_of: dict[Value, int] = {}
-    tenants: list[set[Dim]] = []
-    free: list[int] = []
+    slot_of: dict[Value, Slot] = {}
+    slots: list[Slot] = []
+    free_in: dict[int, list[Slot]] = defaultdict(list)
     for time, used in enumerate(uses):
-        values = [value for value in used if value not in elsewhere]
+        values = [value for value in used if value not in external]
         for value in (value for value in values if value not in slot_of):
-            size = value.type.size * value.type.dtype.itemsize
-            if not free:
-                free.append(len(tenants))
-                tenants.append(set())
+            size, scope = value.type.size * value.type.dtype.itemsize, scope_of(*value.type.shape)
+            if not (free := free_in[scope]):
+                slots.append(Slot(scope))
+                free.append(slots[-1])
             # The most recently freed of the best fits, since that one may still be in the cache.
-            slot = min(reversed(free[-64:]), key=lambda it: _misfit(tenants[it], size))
-            free.remove(slot)
-            slot_of[value] = slot
-            tenants[slot].add(size)
-        free += [slot_of[value] for value in values if last_use[value] == time]
-    return Arena({**slot_of, **{old: slot_of.get(new, new) for old, new in heirs.items()}}, tenants)
+            slot_of[value] = best = min(reversed(free[-64:]), key=lambda slot: _misfit(slot, size))
+            free.remove(best)
+            best.sizes.add(size)
+        for slot in (slot_of[value] for value in values if last_use[value] == time):
+            free_in[slot.scope].append(slot)
+    shared = {old: slot_of.get(new, new) for old, new in aliases.items()}
+    return Arenas({**slot_of, **shared}, slots)
 
 
-def _misfit(tenants: set[Dim], size: Dim) -> tuple[int, int]:
+def _misfit(slot: Slot, size: Dim) -> tuple[int, int]:
     """How much the slot would grow, and then how much of it would be wasted."""
-    room = max(map(typical, tenants), default=0)
+    room = max(map(typical, slot.sizes), default=0)
     return max(typical(size) - room, 0), room

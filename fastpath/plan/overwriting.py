@@ -22,7 +22,7 @@ from refimpl.loops.instructions import (
 )
 from refimpl.loops.kernel import Kernel
 from refimpl.loops.lowering import Launch
-from refimpl.loops.steps import Jump, Step
+from refimpl.loops.steps import Bind, Jump, Step
 
 
 def only_copies(kernel: Kernel) -> bool:
@@ -107,7 +107,7 @@ def _risks(steps: Sequence[Step]) -> Iterator[int]:
     for time, step in enumerate(steps):
         if isinstance(step, Jump):
             end_of_regions = max(end_of_regions, time + 1, step.target)
-        if time < end_of_regions:
+        if time < end_of_regions or isinstance(step, Bind):
             yield time
         elif isinstance(step, Launch):  # a guard outside all regions is checked before the run
             meanings = {_meaning(step, check) for check in _checks(step.kernel)}

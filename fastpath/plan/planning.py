@@ -10,12 +10,11 @@ from fastpath.plan.chains import fuse_and_chain
 from fastpath.plan.indices import simplify
 from fastpath.plan.layouts import choose_layouts
 from fastpath.plan.loops import tidy_loops
-from fastpath.plan.memory import plan_arena
-from fastpath.plan.narrow import as_bytes
+from fastpath.plan.memory import plan_arenas
+from fastpath.plan.narrow import as_bytes, with_dtypes_of
 from fastpath.plan.overwriting import Overwriting
 from fastpath.plan.partial_results import split_long_reductions
 from refimpl.composites.convolution import Conv
-from refimpl.errors import UnsupportedError
 from refimpl.ir.graph import Graph
 from refimpl.loops.lowering import Launch
 from refimpl.loops.steps import Grouping, Steps
@@ -37,22 +36,25 @@ class Plan(Steps):
         parts: int = 32,
     ) -> None:
         """The defaults suit a CPU. A long reduction is cut into at most so many `parts`."""
-        if graph.bound_symbols:
-            raise UnsupportedError("a graph with a size that depends on data has no single plan")
         primitives = choose_layouts(decompose(stamp(graph), keep=(Conv,)))
         folded = constant_fold(as_bytes(primitives))
-        #: It has the plan's weights, and gives the same plan again without `bytewise`.
-        self.folded = multiply_bytewise(folded) if bytewise else folded
-        chosen = choose_kernels(self.folded, backend)
+        folded = multiply_bytewise(folded) if bytewise else folded
+        chosen = choose_kernels(folded, backend)
         super().__init__(split_long_reductions(chosen, parts), grouping, simplify)
+        #: `self.graph` as callers see it. Kernels know the narrow dtypes only as bytes.
+        self.typed = with_dtypes_of(graph, self.graph)
+        #: It has the plan's weights, and gives the same plan again without `bytewise`.
+        self.folded = with_dtypes_of(graph, folded)
         tidy = cache(tidy_loops)
         self.steps = [
             dataclasses.replace(step, kernel=tidy(step.kernel)) if type(step) is Launch else step
             for step in without_needless_checks(self.steps, self.constants)
         ]
         self.launches = [step for step in self.steps if isinstance(step, Launch)]
-        elsewhere = {*self.graph.inputs, *self.constants, *self.holders}
-        overwriting = Overwriting(self.steps, elsewhere)
-        self.heirs = overwriting.heirs
-        self.in_place, self.first_overwrite = overwriting.updates_in_place(self.graph, self.holders)
-        self.arena = plan_arena(self.steps, elsewhere, self.heirs)
+        external = {*self.graph.inputs, *self.constants, *self.result_buffers}
+        overwriting = Overwriting(self.steps, external)
+        self.aliases = overwriting.heirs
+        self.in_place, self.first_overwrite = overwriting.updates_in_place(
+            self.graph, self.result_buffers
+        )
+        self.arenas = plan_arenas(self.steps, external, self.aliases, self.scope_of)

@@ -10,8 +10,6 @@ from fastpath.runtime.machine_words import call, get, get_unsigned, put, stack_w
 _DESCRIPTION_WORDS = 1024
 #: An array has at most 64 axes, and its description has three more words.
 _LAST_START = _DESCRIPTION_WORDS - 67
-#: Less work than this is done with the GIL held, since passing that on would take longer.
-_SMALL_WORK = 2 * layout.WORK_PER_SHARE
 
 
 def describe(self: int, arguments: int, count: int) -> int:
@@ -55,6 +53,6 @@ def start(self: int, arguments: int, count: int) -> int:
         data = argument + 8 * cpython.DATA if is_float else get(argument, cpython.DATA)
         put(frame, layout.ARGUMENTS + position - 1, data)
     row = get(frame, layout.FIRST_STEP)
-    if get(frame, layout.TOTAL_WORK) < _SMALL_WORK:
-        row = call(get(known, cpython.RUNNER), (frame, row, _SMALL_WORK, 0))
+    if get(frame, layout.TOTAL_WORK) < layout.SMALL_WORK:
+        row = call(get(known, cpython.RUNNER), (frame, row, layout.SMALL_WORK, 0))
     return call(get(known, cpython.NEW_INT), (row,))

@@ -16,6 +16,8 @@ from fastpath.runtime.team import board_for
 from refimpl.errors import BadIndexError, KernelError, TruefoldError, locate
 from refimpl.interpreter.evaluation import evaluate_node
 from refimpl.interpreter.executor import Commit
+from refimpl.ir.dims import Symbol
+from refimpl.ir.op import BindSize
 from refimpl.ir.types import Array, DType
 from refimpl.locks import run_atomically
 
@@ -26,14 +28,16 @@ _WORK_BETWEEN_SIGNALS = 1 << 27
 
 
 class Workspace:
-    """The memory of one call at a time: a frame, and the arena with each thread's scratch."""
+    """The memory of one call at a time: a frame, and the arenas with each thread's scratch."""
 
-    __slots__ = ("address", "arena", "frame", "sizes")
+    __slots__ = ("address", "arena", "frame", "reserved", "sizes")
 
     def __init__(self, frame: Array) -> None:
         self.frame = frame.copy()
         self.address = self.frame.ctypes.data
         self.arena = np.empty(0, np.uint8)
+        #: The arenas for sizes that depend on data, by the slot of their address.
+        self.reserved: dict[int, Array] = {}
         #: What the frame is laid out for.
         self.sizes: SizeValues | None = None
 
@@ -46,10 +50,12 @@ class Machine:
     def __init__(self, image: Image) -> None:
         self.image, self.threads = image, int(image.frame[layout.THREADS])
         self._frame = frame = image.frame.copy()
-        frame[layout.TABLE], frame[layout.LISTS] = image.table.ctypes.data, image.lists.ctypes.data
+        frame[layout.BYTECODE] = image.bytecode.ctypes.data
+        frame[layout.ARGUMENT_LISTS] = image.argument_lists.ctypes.data
         self._code = LoadedCode(image.code.values())
         frame[list(image.code)] = self._code.addresses
         frame[list(image.weights)] = [array.ctypes.data for array in image.weights.values()]
+        self._given_slots = [image.size_slots[symbol] for symbol in image.interface.symbols]
         self._idle: list[Workspace] = []
         self._run, self._start = runner(), entry("start")
 
@@ -66,9 +72,9 @@ class Machine:
             if workspace.sizes != sizes:
                 self.prepare(workspace, sizes)
             results = [*starmap(empty, result_types)]
-            row = start(workspace.frame, *inputs, *results)
-            while row:
-                row = self.advance(workspace, row, _WORK_BETWEEN_SIGNALS)
+            at = start(workspace.frame, *inputs, *results)
+            while at:
+                at = self.advance(workspace, results, at, _WORK_BETWEEN_SIGNALS)
             idle.append(workspace)
             return shaped(results)
 
@@ -77,7 +83,7 @@ class Machine:
     def function_in_place(self, sizes: SizeValues) -> Callable[..., list[Array]]:
         """`function`, for a run that writes some results `into` given arrays, by position.
 
-        The runner pauses only before it writes to those, and the commit follows its last row with
+        The runner pauses only before it writes to those, and the commit follows its last step with
         no gap. So Ctrl-C and forks find all of the updates made, or none.
         """
         result_types = self.result_types(self.measured(sizes))
@@ -93,13 +99,12 @@ class Machine:
             for position in into:
                 results[position] = into[position]
             start, steps = partial(self._start, workspace.frame, *inputs, *results), commit(results)
-            row = run_atomically([start, *steps])
-            while row > 0:
+            at = run_atomically([start, *steps])
+            while at:
+                at = at if at > 0 else self._resume(workspace, results, ~at)
                 board = board_for(self.threads)
-                go_on = partial(self._run, workspace.address, row, _WORK_BETWEEN_SIGNALS, board)
-                row = run_atomically([go_on, *steps])
-            if row:
-                self._fail(workspace.frame, ~row)
+                go_on = partial(self._run, workspace.address, at, _WORK_BETWEEN_SIGNALS, board)
+                at = run_atomically([go_on, *steps])
             self._idle.append(workspace)
             return results
 
@@ -111,8 +116,12 @@ class Machine:
         return workspace
 
     def result_types(self, workspace: Workspace) -> Sequence[tuple[tuple[int, ...], DType]]:
-        pairs = zip(self.image.shape_words, self.image.interface.results, strict=True)
-        return [(tuple(workspace.frame[words].tolist()), it.type.dtype) for words, it in pairs]
+        """An axis that depends on data has the size 0 here, until the run asks for that result."""
+        pairs = zip(self.image.shape_slots, self.image.interface.results, strict=True)
+        return [
+            (tuple(max(size, 0) for size in workspace.frame[slots].tolist()), result.type.dtype)
+            for slots, result in pairs
+        ]
 
     def prepare(self, workspace: Workspace, sizes: SizeValues) -> None:
         self._measure(workspace, sizes)
@@ -122,27 +131,46 @@ class Machine:
             self._measure(workspace, sizes)
         workspace.sizes = sizes
 
-    def advance(self, workspace: Workspace, row: int, budget: int) -> int:
-        """`runner.run`, from a row that it gave. A failure is raised."""
-        if row > 0:
-            row = self._run(workspace.address, row, budget, board_for(self.threads))
-        return row if row >= 0 else self._fail(workspace.frame, ~row)
+    def advance(self, workspace: Workspace, results: list[Array], at: int, budget: int) -> int:
+        """`runner.run`, from what it last gave. It may replace a result. A failure is raised."""
+        if at > 0:
+            at = self._run(workspace.address, at, budget, board_for(self.threads))
+        return at if at >= 0 else self._resume(workspace, results, ~at)
+
+    def sizes_in(self, frame: Array) -> dict[Symbol, int]:
+        return {symbol: int(frame[slot]) for symbol, slot in self.image.size_slots.items()}
+
+    def _resume(self, workspace: Workspace, results: list[Array], at: int) -> int:
+        """Give a run that stopped for memory what it needs, and say where it goes on."""
+        image, frame = self.image, workspace.frame
+        opcode, target, needed, capacity = image.bytecode[at, : layout.RIGHT + 1].tolist()
+        if opcode != layout.RESERVE:
+            self._fail(frame, at)
+        if (position := target - image.first_result) < len(results):
+            shape = frame[image.shape_slots[position]].tolist()
+            results[position] = memory = np.empty(shape, results[position].dtype)
+        else:  # nothing in the old arena is still live
+            memory = aligned_bytes(max(int(frame[needed]), 2 * int(frame[capacity])))
+            workspace.reserved[target], frame[capacity] = memory, memory.size
+        frame[target] = memory.ctypes.data
+        return at + 1
 
     def _measure(self, workspace: Workspace, sizes: SizeValues) -> None:
-        workspace.frame[self.image.size_words] = sizes
-        if row := self._run(workspace.address, 0, 2**62, 0):
-            self._fail(workspace.frame, ~row)
+        workspace.frame[self._given_slots] = sizes
+        if stopped := self._run(workspace.address, 0, 2**62, 0):
+            self._fail(workspace.frame, ~stopped)
 
-    def _fail(self, frame: Array, row: int) -> NoReturn:
-        image = self.image
-        sizes = dict(zip(image.interface.symbols, frame[image.size_words].tolist(), strict=True))
-        if row in image.checks:
-            evaluate_node(image.checks[row], (), sizes)  # which raises
-        if row not in image.blame:
-            raise MemoryError(f"the sizes {sizes} need more memory than there can be")
+    def _fail(self, frame: Array, at: int) -> NoReturn:
+        image, sizes = self.image, self.sizes_in(frame)
+        if node := image.checks.get(at):
+            bound = [np.array(sizes[node.op.symbol])] if isinstance(node.op, BindSize) else []
+            evaluate_node(node, bound, sizes)  # which raises
+        if at not in image.blame:
+            known = {symbol: size for symbol, size in sizes.items() if size >= 0}
+            raise MemoryError(f"the sizes {known} need more memory than there can be")
         found, size = frame[[layout.BAD_INDEX, layout.AXIS_SIZE]]
         error: TruefoldError = BadIndexError.of(found, size)
-        if row in image.custom_rows:
+        if at in image.external_calls:
             error = KernelError(f"its kernel failed with status {found}")
-        locate(error, *image.blame[row][frame[layout.FAILED_CHECK] - 1])
+        locate(error, *image.blame[at][frame[layout.FAILED_CHECK] - 1])
         raise error

@@ -26,8 +26,8 @@ from refimpl.locks import cached_property
 from refimpl.loops.kernel import Kernel
 
 if TYPE_CHECKING:  # a program from the cache does without the compiler
+    from fastpath.linker.linking import Linkage
     from fastpath.plan.planning import Plan
-    from fastpath.runtime.linking import Linkage
 
 _REMEMBERED_SIZES = 512
 
@@ -72,7 +72,7 @@ class Program(Executor):
 
     @property
     def graph(self) -> Graph:
-        return self._plan.graph
+        return self._plan.typed
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -90,7 +90,10 @@ class Program(Executor):
         return draw(self)._repr_mimebundle_()
 
     def arena_bytes(self, sizes: Mapping[str, int] | None = None, /, **named: int) -> int:
-        """The working memory of one call with these sizes, less inputs, results and weights."""
+        """The working memory of one call with these sizes, less inputs, results and weights.
+
+        It leaves out the values whose sizes depend on data.
+        """
         given, names = {**(sizes or {}), **named}, [it.name for it in self._interface.symbols]
         if given.keys() != set(names):
             raise InputError(f"the sizes are {names}, not {list(given)}")
@@ -138,7 +141,8 @@ class Program(Executor):
         with compile_scope():
             from fastpath.runtime.stepping import step_through
 
-        return step_through(self._linkage, list(map(_readable, arrays)), sizes, stepper)
+        machine = Machine(self._linkage.image)
+        return step_through(machine, self._linkage, list(map(_readable, arrays)), sizes, stepper)
 
 
 def image_of(program: Program) -> Image:

@@ -46,8 +46,8 @@ def run(frame: int, number: int, budget: int, board: int) -> int:
     if callers_mode:
         set_float_mode(0)
     while True:
-        row = get(frame, layout.TABLE) + 8 * layout.ROW_WORDS * number
-        kind, following = get(row, layout.KIND), number + 1
+        row = get(frame, layout.BYTECODE) + 8 * layout.INSTRUCTION_WORDS * number
+        kind, following = get(row, layout.OPCODE), number + 1
         if kind == layout.STOP:
             number = 0
             break
@@ -105,11 +105,13 @@ def _apply(frame: int, kind: int, row: int) -> bool:
     target = get(row, layout.TARGET)
     if kind == layout.EQUAL:
         return left == right
-    if kind == layout.AT_MOST:
+    if kind == layout.AT_MOST or kind == layout.RESERVE:
         return left <= right
     if kind == layout.COPY:
         if right and left != get(frame, target):
             move_bytes(get(frame, target), left, right)
+    elif kind == layout.LOAD:
+        put(frame, target, get(left, 0))
     elif kind == layout.ADD:
         put(frame, target, left + right)
         return not sum_overflows(left, right)
@@ -184,8 +186,9 @@ def _has_chunks(cursor: int) -> bool:
 
 @_inlined
 def _run_units(frame: int, row: int, start: int, stop: int, thread: int) -> None:
-    scratch = get(frame, layout.SCRATCH) + thread * get(frame, layout.SCRATCH_STRIDE)
-    slots = get(frame, layout.LISTS) + 8 * get(row, layout.SLOTS)
+    stride = get(frame, get(row, layout.SCRATCH_STRIDE))
+    scratch = get(frame, get(row, layout.SCRATCH)) + thread * stride
+    slots = get(frame, layout.ARGUMENT_LISTS) + 8 * get(row, layout.ARGUMENT_LIST)
     failed = call(get(frame, get(row, layout.FUNCTION)), (frame, slots, start, stop, scratch))
     if failed and not fetch_and_add(frame, layout.FAILURES, 1):
         put(frame, layout.FAILED_CHECK, failed)

@@ -14,7 +14,6 @@ import numpy as np
 
 from fastpath.cpu.code import ObjectCode
 from fastpath.plan.memory import ALIGNMENT
-from fastpath.plan.stages import Stage
 from fastpath.runtime.image import Image
 from refimpl.ir.dims import Apply, Expr, Symbol
 from refimpl.ir.graph import Graph, Node, Value
@@ -22,7 +21,7 @@ from refimpl.ir.op import BindSize, Check
 from refimpl.ir.types import Array, TensorType, dtype_named, name_of
 
 _LENGTH_BYTES = 8
-_RECORDS = Image, ObjectCode, Stage, Graph, Node, Value, TensorType, Check, BindSize
+_RECORDS = Image, ObjectCode, Graph, Node, Value, TensorType, Check, BindSize
 _FIELDS: dict[type, list[str]] = {
     **{record: [field.name for field in dataclasses.fields(record)] for record in _RECORDS},
     Expr: ["terms"],

@@ -63,7 +63,7 @@ def _print(arguments: argparse.Namespace) -> None:
         return
     with status("planning"):
         backend = find_backend("fastpath")
-        listing = "\n\n".join(getattr(backend, arguments.level)(graph, arguments.device))
+        listing = getattr(backend, arguments.level)(graph, arguments.device)
     print(listing)
 
 

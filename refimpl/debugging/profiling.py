@@ -2,8 +2,7 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from refimpl.debugging.stepping import LaunchView, Watcher
@@ -30,19 +29,14 @@ class KernelCost:
 class _Profiler(Watcher):
     costs: dict[str, KernelCost] = field(default_factory=dict)
 
-    @contextmanager
-    def watching(self, arrays: Sequence[Array], sizes: Sizes) -> Iterator[Watcher]:
-        self._sizes = sizes
-        yield self
-
     def after_launch(self, launch: LaunchView) -> None:
         assert launch.kernel is not None
         cost = self.costs.setdefault(launch.name, KernelCost())
         cost.launches += 1
         cost.seconds += launch.seconds
-        cost.flops += _flops(launch.kernel, self._sizes)
-        cost.bytes += _traffic(launch.kernel, Load, launch.inputs, self._sizes)
-        cost.bytes += _traffic(launch.kernel, Store, launch.outputs, self._sizes)
+        cost.flops += _flops(launch.kernel, launch.sizes)
+        cost.bytes += _traffic(launch.kernel, Load, launch.inputs, launch.sizes)
+        cost.bytes += _traffic(launch.kernel, Store, launch.outputs, launch.sizes)
 
 
 def profile(call: Callable[[], object], rounds: int) -> dict[str, KernelCost]:

@@ -10,7 +10,7 @@ import dataclasses
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from refimpl.debugging.names import kernel_name
 from refimpl.ir.graph import Graph, Node, Value
@@ -39,6 +39,8 @@ class LaunchView:
     #: The graph's values that the inputs and the outputs hold. A loop's own copies have none.
     reads: tuple[Value, ...] = ()
     writes: tuple[Value, ...] = ()
+    #: The sizes of the call, and those that data has given so far.
+    sizes: Sizes = field(default_factory=dict)
 
     @cached_property
     def name(self) -> str:
@@ -70,7 +72,9 @@ class Stepper:
 
     def __init__(self, graph: Graph, watcher: Watcher) -> None:
         self._watcher, self._count = watcher, 0
-        self._inputs = set(graph.inputs)
+        # The bytes of a narrow input are a node's result, which has the input's name.
+        results = (value for node in graph.nodes for value in node.outputs if value.name)
+        self._inputs = {*graph.inputs, *results}
         # A weight is known by its array, since a region's values are renamed when it is compiled.
         constants = (node.op for node in graph.walk() if isinstance(node.op, Constant))
         self._labels = {id(constant.value): constant.label for constant in constants}
@@ -80,6 +84,7 @@ class Stepper:
         nodes: Sequence[Node],
         inputs: Sequence[tuple[Value, Array]],
         compute: Callable[[], list[Array]],
+        sizes: Sizes,
         kernel: Kernel | None = None,
         reads: Sequence[Value] = (),
         writes: Sequence[Value] = (),
@@ -90,7 +95,13 @@ class Stepper:
             for position, (value, array) in enumerate(inputs)
         )
         view = LaunchView(
-            self._count, tuple(nodes), kernel, shown, reads=tuple(reads), writes=tuple(writes)
+            self._count,
+            tuple(nodes),
+            kernel,
+            shown,
+            reads=tuple(reads),
+            writes=tuple(writes),
+            sizes=dict(sizes),
         )
         self._count += 1
         self._watcher.before_launch(view)

@@ -217,7 +217,7 @@ def scatter(draft: Draft, x: Tensor) -> Tensor:
 @step(0.4)
 def masked_selection(draft: Draft, x: Tensor) -> Tensor:
     """x[x > y], whose size depends on data."""
-    require(not draft.is_region, "a region cannot bind a size")
+    require(not draft.is_region, "its size could not leave the region")
     chosen = flat_nonzero(x > draft.partner(x))
     return x.reshape([x.type.size]).then(indexed.Gather(0), chosen)
 

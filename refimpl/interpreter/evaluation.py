@@ -63,7 +63,7 @@ def _step(stepper: Stepper, node: Node, operands: Sequence[Array], sizes: Sizes)
     if isinstance(node.op, BindSize | Check | Constant):
         return compute()
     inputs = list(zip(node.inputs, operands, strict=True))
-    return stepper.launch([node], inputs, compute, None, node.inputs, node.outputs)
+    return stepper.launch([node], inputs, compute, sizes, None, node.inputs, node.outputs)
 
 
 def _evaluate(op: Op, operands: Sequence[Array], sizes: Sizes) -> list[Array]:

@@ -7,10 +7,11 @@ import numpy as np
 from refimpl.float_mode import default_float_mode
 from refimpl.interpreter.evaluation import evaluate_node
 from refimpl.interpreter.executor import Executor
+from refimpl.ir.dims import symbols_in
 from refimpl.ir.graph import Value
 from refimpl.ir.types import Array, Sizes
 from refimpl.loops.evaluator import evaluate_kernel
-from refimpl.loops.steps import Guard, Jump, Steps
+from refimpl.loops.steps import Bind, Guard, Jump, Steps
 
 
 class KernelInterpreter(Executor):
@@ -20,6 +21,7 @@ class KernelInterpreter(Executor):
 
     def _execute(self, arrays: Sequence[Array], sizes: Sizes) -> list[Array]:
         given = dict(zip(self.graph.inputs, arrays, strict=True)) | self.program.constants
+        sizes = dict(sizes)
         memory = {value: np.ravel(array) for value, array in given.items()}
 
         def buffer(value: Value) -> Array:
@@ -32,10 +34,17 @@ class KernelInterpreter(Executor):
             step, position = self.program.steps[position], position + 1
             if isinstance(step, Guard):
                 evaluate_node(step.node, (), sizes)
+            elif isinstance(step, Bind):
+                size = buffer(*step.values).reshape(())
+                evaluate_node(step.node, [size], sizes)  # which refuses a negative size
+                sizes[step.symbol] = int(size)
+                for value in list(memory):  # what a loop's last step left has the old size
+                    if step.symbol in symbols_in(*value.type.shape):
+                        del memory[value]
             elif not isinstance(step, Jump):
                 with default_float_mode():
                     evaluate_kernel(step.kernel, list(map(buffer, step.values)), sizes)
             elif step.unless is None or not buffer(step.unless)[0]:
                 position = step.target
-        pairs = zip(self.program.holders, self.graph.results, strict=True)
-        return [buffer(holder).reshape(it.type.shape_at(sizes)).copy() for holder, it in pairs]
+        pairs = zip(self.program.result_buffers, self.graph.results, strict=True)
+        return [buffer(held).reshape(result.type.shape_at(sizes)).copy() for held, result in pairs]

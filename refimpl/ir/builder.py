@@ -9,8 +9,9 @@ from types import MappingProxyType
 from typing import Any
 
 from refimpl.errors import GraphError, TruefoldError, locate
+from refimpl.ir.dims import Symbol
 from refimpl.ir.graph import MAX_NODES, MAX_REGION_DEPTH, Graph, Node, Notes, Value, notes_of
-from refimpl.ir.op import Check, Control, Op, require
+from refimpl.ir.op import BindSize, Check, Control, Op, require
 from refimpl.ir.trees import flatten
 from refimpl.ir.types import Array, TensorType, read_only_copy, type_of
 
@@ -30,6 +31,8 @@ class Builder:
         self.metadata: dict[str, str] = {}
         #: How many regions are open around the next node.
         self.depth = 0
+        #: The sizes that have been bound so far, in regions too.
+        self.bound_symbols: set[Symbol] = set()
         self._checked: set[tuple[Any, ...]] = set()
 
     def input(self, name: str, tensor_type: TensorType) -> Value:
@@ -100,6 +103,10 @@ class Builder:
         self.nodes.append(node)
         for value in node.outputs:
             self.producers[value] = node
+        if isinstance(op, BindSize):
+            self.bound_symbols.add(op.symbol)
+        for region in node.regions.values():
+            self.bound_symbols.update(region.bound_symbols)
         return node.outputs
 
     def finish(

@@ -134,8 +134,8 @@ class Graph:
 
     @cached_property
     def bound_symbols(self) -> tuple[Symbol, ...]:
-        """The sizes that depend on data, and so get their values during a run."""
-        return tuple(node.op.symbol for node in self.nodes if isinstance(node.op, BindSize))
+        """The sizes that depend on data, those of regions too, in the order of their nodes."""
+        return tuple(node.op.symbol for node in self.walk() if isinstance(node.op, BindSize))
 
     @cached_property
     def producers(self) -> Mapping[Value, Node]:

@@ -192,7 +192,7 @@ class Check(Op):
 class BindSize(Op):
     """Gives a new size the value of an int64 scalar, for all later nodes. It must not be negative.
 
-    It cannot be inside a region.
+    Inside a region it lasts to the end of that region, and gets a new value each time that runs.
     """
 
     size: Dim

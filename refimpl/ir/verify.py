@@ -13,11 +13,12 @@ from refimpl.ir.types import type_of
 
 def verify(graph: Graph) -> Graph:
     """Return `graph`, or raise a GraphError that names the first rule it breaks."""
-    _verify_graph(graph, frozenset(graph.symbols))
+    _verify_graph(graph, frozenset(graph.symbols), set(graph.symbols))
     return graph
 
 
-def _verify_graph(graph: Graph, sizes: frozenset[Symbol]) -> None:
+def _verify_graph(graph: Graph, sizes: frozenset[Symbol], taken: set[Symbol]) -> None:
+    """`sizes` are in scope. A size is defined once, so `taken` has those of other regions too."""
     names = [value.name for value in graph.inputs]
     require(len(set(names)) == len(names), "two inputs have the same name")
     for value in graph.inputs:
@@ -28,8 +29,13 @@ def _verify_graph(graph: Graph, sizes: frozenset[Symbol]) -> None:
     for node in graph.nodes:
         try:
             _verify_node(node, defined, sizes, checks)
+            for region in node.regions.values():
+                is_pure = not region.updates and not region.state
+                require(is_pure, "a region cannot have state or updates")
+                _verify_graph(region, sizes, taken)
             if isinstance(node.op, BindSize):
-                require(node.op.symbol not in sizes, f"size {node.op.size} already has a value")
+                require(node.op.symbol not in taken, f"size {node.op.size} already has a value")
+                taken.add(node.op.symbol)
                 sizes |= {node.op.symbol}
         except TruefoldError as error:
             locate(error, node.op.name, node.source)
@@ -68,10 +74,6 @@ def _verify_node(
     for check in undecided:
         checked = (check.left, check.relation, check.right) in checks
         require(checked, f"nothing rules out that {check.message}")
-    for region in node.regions.values():
-        require(not region.updates and not region.state, "a region cannot have state or updates")
-        require(not region.bound_symbols, "a size cannot depend on data inside a branch or a loop")
-        _verify_graph(region, sizes)
 
 
 def _require_bound(used: Iterable[object], sizes: frozenset[Symbol]) -> None:

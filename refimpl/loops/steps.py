@@ -1,4 +1,4 @@
-"""From a graph to a flat list of steps: launches, checks of sizes, and jumps for its regions."""
+"""From a graph to a flat list of steps: launches, binds and checks of sizes, and jumps."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from refimpl.ir.dims import Dim
+from refimpl.ir.dims import Dim, Symbol, symbols_in
 from refimpl.ir.graph import Graph, Node, Value
-from refimpl.ir.op import Check, Control
+from refimpl.ir.op import BindSize, Check, Control
 from refimpl.ir.types import BOOL, INT64, Array, TensorType
 from refimpl.loops.indices import Variable, loops_over
 from refimpl.loops.instructions import Buffer
@@ -37,7 +37,16 @@ class Guard:
     values: tuple[Value, ...] = ()
 
 
-Step: TypeAlias = Launch | Jump | Guard
+@dataclass(frozen=True)
+class Bind:
+    """A `bind_size` node. From here on, `symbol` is the int64 that its one value holds."""
+
+    node: Node
+    symbol: Symbol
+    values: tuple[Value, ...]
+
+
+Step: TypeAlias = Launch | Jump | Guard | Bind
 #: Chooses the kernels of a graph that store the given values.
 Grouping: TypeAlias = Callable[[Graph, Collection[Value]], Iterable[Group]]
 
@@ -46,47 +55,64 @@ class Steps:
     """The steps that compute `graph`, which has no composites."""
 
     def __init__(
-        self, graph: Graph, grouping: Grouping, simplify: Callable[[Dim], Dim] = lambda it: it
+        self, graph: Graph, grouping: Grouping, simplify: Callable[[Dim], Dim] = lambda dim: dim
     ) -> None:
         self.graph, self._grouping, self._simplify = graph, grouping, simplify
         self.steps: list[Step] = []
         self.constants: dict[Value, Array] = {}
+        self._scopes = {symbol: scope for scope, symbol in enumerate(graph.bound_symbols, 1)}
         #: For each result of the graph, the value that holds its elements.
-        self.holders = self.region(graph, graph.inputs)
+        self.result_buffers = self.region(graph, graph.inputs)
+
+    def scope_of(self, *dims: Dim) -> int:
+        """When these sizes become known: 0 for the start of a call, and n for the nth `Bind`."""
+        if not self._scopes:
+            return 0
+        return max((self._scopes.get(symbol, 0) for symbol in symbols_in(*dims)), default=0)
 
     def region(self, graph: Graph, arguments: Sequence[Value]) -> list[Value]:
-        """Add the steps of a graph whose inputs are held by `arguments`, and give its holders."""
-        reshaped: dict[Value, Value] = {}  # a reshape moves nothing
-        for node in (node for node in graph.nodes if node.op.name == "reshape"):
-            reshaped[node.outputs[0]] = reshaped.get(node.inputs[0], node.inputs[0])
+        """Add the steps of a graph that reads `arguments`, and give the buffers of its results."""
+        reshaped = self._reshaped(graph)
         # One graph may be the region of several nodes, so a region's values get stand-ins.
         names = dict(zip(graph.inputs, arguments, strict=True))
 
-        def holder(value: Value) -> Value:
+        def buffer(value: Value) -> Value:
             return names.setdefault(value, value if graph is self.graph else Value(value.type))
 
-        def holders(values: Iterable[Value]) -> list[Value]:
-            return [holder(reshaped.get(value, value)) for value in values]
+        def buffers(values: Iterable[Value]) -> list[Value]:
+            return [buffer(reshaped.get(value, value)) for value in values]
 
-        operands = (
-            it for node in graph.nodes if isinstance(node.op, Control) for it in node.inputs
-        )
+        readers = (node for node in graph.nodes if isinstance(node.op, Control | BindSize))
+        stored = (*graph.results, *(value for node in readers for value in node.inputs))
         groups: dict[Node, list[Group]] = {}
-        for group in self._grouping(
-            graph, {reshaped.get(it, it) for it in (*graph.results, *operands)}
-        ):
+        for group in self._grouping(graph, {reshaped.get(value, value) for value in stored}):
             groups.setdefault(group.root, []).append(group)
         for node in graph.nodes:
             if isinstance(node.op, Check):
                 self.steps.append(Guard(node, node.op))
+            elif isinstance(node.op, BindSize):
+                self.steps.append(Bind(node, node.op.symbol, tuple(buffers(node.inputs))))
             elif isinstance(node.op, Control):
-                node.op.lower(Assembler(self, node), holders(node.outputs), holders(node.inputs))
+                node.op.lower(Assembler(self, node), buffers(node.outputs), buffers(node.inputs))
             elif node.op.name == "constant":
-                self.constants[holder(node.outputs[0])] = node.op.attributes["value"]
+                self.constants[buffer(node.outputs[0])] = node.op.attributes["value"]
             for launch in (group.lower(self._simplify) for group in groups.get(node, ())):
-                held = tuple(map(holder, launch.values))
+                held = tuple(map(buffer, launch.values))
                 self.steps.append(dataclasses.replace(launch, values=held, originals=launch.values))
-        return holders(graph.results)
+        return buffers(graph.results)
+
+    def _reshaped(self, graph: Graph) -> dict[Value, Value]:
+        """For each reshape's result, the value whose buffer it shares.
+
+        One whose shape is known later than its operand's is copied instead: as a result of the
+        graph, it would have no memory yet when the operand is written.
+        """
+        shared: dict[Value, Value] = {}
+        for node in (node for node in graph.nodes if node.op.name == "reshape"):
+            (operand,), (result,) = node.inputs, node.outputs
+            if self.scope_of(*result.type.shape) <= self.scope_of(*operand.type.shape):
+                shared[result] = shared.get(operand, operand)
+        return shared
 
 
 class Assembler:
@@ -154,7 +180,7 @@ class Assembler:
         return is_inside
 
     def _launch(self, ops: Recorder, variables: tuple[Variable, ...], *values: Value) -> None:
-        buffers = tuple(Buffer(number, it.type.dtype) for number, it in enumerate(values))
+        buffers = tuple(Buffer(number, value.type.dtype) for number, value in enumerate(values))
         self.steps.append(
             Launch(ops.finish(variables, buffers), values, (self.node,), (self.node,))
         )

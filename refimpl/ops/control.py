@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from refimpl.ir.dims import symbols_in
 from refimpl.ir.graph import Graph, Value
 from refimpl.ir.op import Control, require
 from refimpl.ir.types import BOOL, Array, Sizes, TensorType
@@ -19,6 +20,12 @@ _TRUTH = TensorType(BOOL, ())
 def _results(region: Graph, operands: Sequence[TensorType]) -> Types:
     taken = [value.type for value in region.inputs]
     require(taken == list(operands), f"a region takes {taken}, not {list(operands)}")
+    for value in region.outputs:
+        require(
+            set(symbols_in(*value.type.shape)).isdisjoint(region.bound_symbols),
+            f"a region gives {value.type}, whose size is found from data inside it and so means "
+            "nothing outside. Reduce it, or write it into an array of a size that is known outside",
+        )
     return tuple(value.type for value in region.outputs)
 
 

@@ -6,12 +6,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from refimpl.debugging.stepping import LaunchView, Watcher
-from refimpl.interpreter.arguments import bind_sizes
 from refimpl.interpreter.contract import Contract
 from refimpl.interpreter.executor import Executor, rehearse
-from refimpl.ir.dims import Symbol, as_atom
 from refimpl.ir.graph import Value
-from refimpl.ir.types import Array
+from refimpl.ir.types import Array, Sizes
 from refimpl.oracle.judging import Results, judge
 from refimpl.oracle.pieces import Cutter
 from refimpl.oracle.tally import FirstFailure, Tally
@@ -24,7 +22,7 @@ def check_kernels(
 
     They are those of a second run, which vouches for the results `got` only if it has the same.
     """
-    checker = _KernelChecker(executor, arrays, contract)
+    checker = _KernelChecker(executor, contract)
     try:
         again = rehearse(executor, arrays, checker)
         checker.judge_work()
@@ -41,14 +39,15 @@ class _Work:
 
     read: dict[Value, Array] = field(default_factory=dict)
     written: dict[Value, Array] = field(default_factory=dict)
+    sizes: Sizes = field(default_factory=dict)
 
 
 class _KernelChecker(Watcher):
     """It keeps the arrays of one kernel at a time."""
 
-    def __init__(self, executor: Executor, arrays: Sequence[Array], contract: Contract) -> None:
+    def __init__(self, executor: Executor, contract: Contract) -> None:
         self.cutter, self.contract, self.tally = Cutter(executor.graph), contract, Tally()
-        self.sizes, self.work = bind_sizes(executor.graph.inputs, arrays), _Work()
+        self.work = _Work()
 
     def before_launch(self, launch: LaunchView) -> None:
         if self.work.written.keys().isdisjoint(launch.writes):
@@ -59,20 +58,18 @@ class _KernelChecker(Watcher):
 
     def after_launch(self, launch: LaunchView) -> None:
         self.work.written.update(self._pairs(launch.writes, launch.outputs))
+        self.work.sizes = launch.sizes
 
     def _pairs(
         self, values: Sequence[Value], shown: Sequence[tuple[str, Array]]
     ) -> Iterator[tuple[Value, Array]]:
         for value, (_, array) in zip(values, shown, strict=bool(values)):
-            for dim, size in zip(value.type.shape, array.shape, strict=True):
-                if isinstance(symbol := as_atom(dim), Symbol):  # one that the data decided
-                    self.sizes.setdefault(symbol, size)
             yield value, np.array(array)
 
     def judge_work(self) -> None:
         work, self.work = self.work, _Work()
         if work.written:
             given = {value: it for value, it in work.read.items() if value not in work.written}
-            piece = self.cutter.cut(given, list(work.written), self.sizes)
+            piece = self.cutter.cut(given, list(work.written), work.sizes)
             got = dict(enumerate(work.written.values()))
             self.tally.add(piece, judge(piece.graph, piece.arrays, {}, got, self.contract), got)

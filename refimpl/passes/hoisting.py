@@ -68,7 +68,9 @@ class _Hoister(Rewriter):
         """Emit what follows from `weights` out here, extend `values`, and give the other nodes."""
         outside, rest = {value: values[value] for value in weights}, []
         for node in region.nodes:
-            if all(value in outside for value in node.inputs) and self.can_move(node):
+            needs_region = any(size in region.bound_symbols for size in node.op.symbols())
+            is_invariant = all(value in outside for value in node.inputs) and not needs_region
+            if is_invariant and self.can_move(node):
                 self.builder.copy_nodes([node], outside)
                 if not weights.isdisjoint(node.inputs):
                     weights.update(node.outputs)

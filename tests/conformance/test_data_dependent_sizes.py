@@ -9,7 +9,7 @@ from refimpl.errors import GraphError, InputError, TruefoldError
 from tests.contract import EXECUTORS, assert_same_bits
 from tests.onnx_runtimes import assert_equal, in_onnx_runtime, one_node, written
 
-WHOLE_GRAPH_EXECUTORS = ["interpreted", "folded", "reparsed"]
+UNCOMPILED = [name for name in EXECUTORS if name != "compiled"]
 random = np.random.default_rng(0)
 
 COUNTING = """
@@ -47,7 +47,7 @@ def matrices():
 
 
 @pytest.mark.parametrize("function", SELECTIONS)
-@pytest.mark.parametrize("executor", WHOLE_GRAPH_EXECUTORS)
+@pytest.mark.parametrize("executor", UNCOMPILED)
 def test_numpy_selections(function, executor):
     run = EXECUTORS[executor](refimpl.trace(function, refimpl.TensorType("int64", ("m", "n"))))
     for x in matrices():
@@ -81,7 +81,7 @@ def test_written_selections(function):
         assert_equal(refimpl.run(refimpl.from_onnx(model), x), expected)
 
 
-@pytest.mark.parametrize("executor", [*WHOLE_GRAPH_EXECUTORS, "compiled"])
+@pytest.mark.parametrize("executor", EXECUTORS)
 def test_a_negative_size_raises(executor):
     run = EXECUTORS[executor](refimpl.parse(COUNTING))
     assert run(3).tolist() == [0, 1, 2]
@@ -141,7 +141,8 @@ THRESHOLDS = [np.float32([0.2]), np.float32([0.3])]
     ],
 )
 @pytest.mark.parametrize(
-    "executor", ["interpreted", "folded", pytest.param("compiled", marks=pytest.mark.slow)]
+    "executor",
+    ["interpreted", "folded", "fused kernels", pytest.param("compiled", marks=pytest.mark.slow)],
 )
 def test_onnx_ops(op_type, passed, options, executor):
     model = one_node(op_type, passed, **options)

@@ -11,7 +11,6 @@ from fastpath.cuda.generation import generate_all, plan_for_gpu
 from fastpath.cuda.strided import write_copy
 from fastpath.cuda.target import Target
 from fastpath.cuda.toolchain import to_cubin, to_ptx
-from fastpath.plan.stages import cut_into_stages
 from refimpl.ir.types import FLOAT64
 from tests.benchmarks.exports import resnet50
 from tests.benchmarks.workloads import WORKLOADS, softmax
@@ -47,17 +46,15 @@ def compiled(text, block):
 
 def assert_compiles(graph):
     """Gives the PTX of each distinct kernel."""
-    graphs = [it.graph for it in cut_into_stages(graph)] if graph.bound_symbols else [graph]
-    found = {}
-    for plan in map(plan_for_gpu, graphs):
-        for launch, source in zip(plan.launches, generate_all(plan, Target()), strict=True):
-            ptx = found[source.text] = compiled(source.text, source.block)
-            if all(it.result.dtype != FLOAT64 for it in launch.kernel.instructions):
-                # Reducing a huge angle takes one product, for each call.
-                allowed = {"mul.f64", "mul.rn.f64"} if ANGLE.search(source.text) else set()
-                assert set(FLOAT64_ARITHMETIC.findall(ptx)) <= allowed, source.text
-            if not LIBRARY_CALL.search(source.text):
-                assert not LOOSE.findall(ptx), source.text
+    plan, found = plan_for_gpu(graph), {}
+    for launch, source in zip(plan.launches, generate_all(plan, Target()), strict=True):
+        ptx = found[source.text] = compiled(source.text, source.block)
+        if all(it.result.dtype != FLOAT64 for it in launch.kernel.instructions):
+            # Reducing a huge angle takes one product, for each call.
+            allowed = {"mul.f64", "mul.rn.f64"} if ANGLE.search(source.text) else set()
+            assert set(FLOAT64_ARITHMETIC.findall(ptx)) <= allowed, source.text
+        if not LIBRARY_CALL.search(source.text):
+            assert not LOOSE.findall(ptx), source.text
             for op in set(re.findall(r"\b(add|sub|mul|div|sqrt)_(f32|f64)\(", source.text)):
                 assert "{}.rn.{}".format(*op) in ptx
     print(f"{len(found)} kernel(s)")

@@ -152,7 +152,7 @@ def counting(total, x, at):
 
 
 @pytest.mark.parametrize("keys", [["picked", "again"], ["picked", "positive"]])
-def test_state_structure_stages_and_errors_are_recalled(tmp_path, folder, loads, keys):
+def test_state_structure_sizes_from_data_and_errors_are_recalled(tmp_path, folder, loads, keys):
     def function(total, x, at):
         results = counting(total, x, at)
         return {key: results[key] for key in keys}

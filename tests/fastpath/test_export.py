@@ -109,9 +109,11 @@ def test_the_c_interface_checks_its_buffers(model):
         fields = [(it.ctypes.data, it.nbytes, it.ndim, it.shape) for it in arrays]
         return (model._Tensor * len(arrays))(*fields)
 
+    run = model._function("run", ctypes.c_int, *[ctypes.c_void_p] * 4, ctypes.c_size_t)
+
     def failure(inputs=(X, places), outputs=results, space=workspace):
         buffers = tensors(*inputs), tensors(*outputs), space.ctypes.data, space.size
-        return model._run(opened._handle, *buffers) and model._error().decode()
+        return run(opened._handle, *buffers) and model._error().decode()
 
     assert not model._measure(
         opened._handle, tensors(X, places), tensors(*results), ctypes.byref(needed)
@@ -127,7 +129,7 @@ def test_the_c_interface_checks_its_buffers(model):
     huge[0].shape[0] = 2**62
     assert model._measure(opened._handle, huge, tensors(*results), ctypes.byref(needed))
     assert b"more memory than there can be" in model._error()
-    assert model._run(opened._handle, None, None, None, 0) and b"null" in model._error()
+    assert run(opened._handle, None, None, None, 0) and b"null" in model._error()
 
 
 def test_it_runs_with_numpy_alone(folder):
@@ -408,7 +410,6 @@ def test_an_earlier_export_is_replaced_whole_or_not_at_all(folder, tmp_path):
 @pytest.mark.parametrize(
     ("function", "options", "message"),
     [
-        (lambda x: x[x > 0], [], "depends on data"),
         (abs, ["--cc", "no-such-compiler"], "needs a C compiler"),
         (abs, ["--cpu", "z80"], "there is no CPU 'z80'"),
         (abs, ["--name", "../x"], "must be a C identifier"),

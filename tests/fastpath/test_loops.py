@@ -201,4 +201,4 @@ def test_parts_of_a_float16_sum_are_not_rounded():
 def test_siblings_share_a_kernel_and_parts_store_only_their_results(function, launches):
     plan = Plan(refimpl.trace(function, TensorType("float32", (512, 512))))
     assert len(plan.launches) == launches
-    assert sum(map(max, plan.arena.tenants)) <= 256
+    assert sum(max(slot.sizes) for slot in plan.arenas.slots) <= 256

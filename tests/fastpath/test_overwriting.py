@@ -45,7 +45,7 @@ def test_an_update_takes_the_memory_of_a_value_that_is_read_no_more(function, sl
     assert_same_bits(program(grid()), function(grid()))
     with refimpl.debug("print"):
         assert_same_bits(program(grid()), function(grid()))
-    assert len(plan_of(program).arena.tenants) == slots
+    assert len(plan_of(program).arenas.slots) == slots
 
 
 def descend(x, y, at):

@@ -6,7 +6,7 @@ import pytest
 
 import fastpath
 import refimpl
-from fastpath.plan.stages import cut_into_stages
+from fastpath.plan.planning import Plan
 from refimpl import TensorType
 from refimpl.cli.main import main
 from refimpl.frontends.shared.assertions import assert_all
@@ -124,7 +124,7 @@ def test_a_default_is_a_constant_after_a_size_from_data():
         <float[2] w = {3, 4}> { rows = Compress<axis=0>(x, keep)  y = Mul(rows, w) }""")
     graph = refimpl.from_onnx(model)
     assert_equal(fastpath.compile(graph)(X, [False, True]), [X[1:] * np.float32([3, 4])])
-    assert TensorType("float32", [2]) not in [it.type for it in cut_into_stages(graph)[1].taken]
+    assert [3, 4] in [array.ravel().tolist() for array in Plan(graph).constants.values()]
 
 
 @pytest.mark.parametrize(

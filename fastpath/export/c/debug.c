@@ -132,6 +132,7 @@ static void show_call(watcher *self) {
     }
     record(self, "],\n\"sizes\": {");
     EACH(it, program.sizes) {
+        if (self->frame[it->at] < 0) continue; /* it depends on data */
         if (self->wants[PRINT])
             printf("truefold: model_inputs - %s\nValue:  %" PRId64 "\n", it->name,
                    self->frame[it->at]);
@@ -201,7 +202,8 @@ bool is_watched(void) {
     return self.status; /* which `run_watched` will report */
 }
 
-truefold_status run_watched(word *frame, word *board) {
+truefold_status run_watched(memory *lent, word *board) {
+    word *frame = lent->frame;
     watcher self = {.frame = frame, .tenants = calloc(program.frame.count, sizeof(word))};
     if (!self.tenants) return fail(TRUEFOLD_SYSTEM, "out of memory");
     read_levels(&self);
@@ -212,7 +214,9 @@ truefold_status run_watched(word *frame, word *board) {
             bsearch(&row, program.launches.items, program.launches.count, sizeof *it, by_row);
         row = it ? step_launch(&self, it, board) : program.run(frame, row, 0, board);
         self.launches_run += it != NULL;
-        if (row < 0) self.status = fail_at_row(frame, ~row);
+        if (row >= 0) continue;
+        row = ~row;
+        self.status = resume(lent, &row);
     }
     record(&self, "]}\n");
     if (self.manifest && fclose(self.manifest)) fail_to_save(&self);

@@ -30,7 +30,7 @@ static void append_sizes(const word *frame, const char *lead) {
     }
 }
 
-truefold_status fail_at_row(const word *frame, word row) {
+truefold_status fail_at(const word *frame, word row) {
     EACH(it, program.faults) {
         if (it->row != row || it->check != frame[FAILED_CHECK]) continue;
         fail(it->status, "%s", it->before);

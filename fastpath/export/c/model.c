@@ -1,13 +1,11 @@
-/* The functions of model.h. A workspace holds the frame, the arena and the updates. */
+/* The functions of model.h. A workspace holds the frame, the arena, the updates, and then the
+ * arenas for sizes that depend on data. */
 
 #include "program.h"
 
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-
-#define CHECK(call) \
-    for (truefold_status failure = (call); failure;) return failure
 
 struct truefold_model {
     char *weights;
@@ -18,7 +16,6 @@ struct truefold_model {
 };
 
 static size_t frame_bytes(void) { return program.frame.count * sizeof(word); }
-static bool is_state(const input *it) { return it->passed_at < 0; }
 
 const truefold_port *model_input(int position) {
     EACH(it, program.inputs)
@@ -40,8 +37,8 @@ static truefold_status load(truefold_model *self, const char *weights_path, int 
     if (!frame || !(self->spare_frame = malloc(frame_bytes())) ||
         !(self->team = start_team(threads)))
         return fail(TRUEFOLD_SYSTEM, "out of memory");
-    frame[TABLE] = (word)program.table.items;
-    frame[LISTS] = (word)program.lists.items;
+    frame[BYTECODE] = (word)program.bytecode.items;
+    frame[ARGUMENT_LISTS] = (word)program.argument_lists.items;
     frame[THREADS] = board_of(self->team)[MEMBERS];
     EACH(it, program.kernels) frame[it->at] = (word)it->function;
     EACH(it, program.weights) frame[it->at] = (word)(self->weights + it->offset);
@@ -113,27 +110,24 @@ static truefold_status check_shapes(const word *frame, const truefold_tensor *in
     return TRUEFOLD_OK;
 }
 
-static word aligned(word address) { return (address + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT; }
-
 /* Work out every size and address for a workspace that starts at `start`, and where it ends. */
 static truefold_status lay_out(const truefold_model *self, word *frame,
                                const truefold_tensor *inputs, word start, word *end) {
-    const word too_many_bytes = (word)1 << 60;
     memcpy(frame, self->frame, frame_bytes());
     CHECK(bind_sizes(frame, inputs));
     frame[ARENA] = aligned(start + frame_bytes());
-    word row = program.run(frame, 0, INT64_MAX, NULL);
-    if (row) return fail_at_row(frame, ~row);
+    word stopped = program.run(frame, 0, INT64_MAX, NULL);
+    if (stopped) return fail_at(frame, ~stopped);
     CHECK(check_shapes(frame, inputs));
     *end = frame[ARENA_END];
     EACH(it, program.updates) {
         word bytes = it->is_in_place ? 0 : bytes_of(&it->value, frame);
-        if (bytes > too_many_bytes || *end > too_many_bytes) return fail_at_row(frame, -1);
+        if (bytes > TOO_MANY_BYTES || *end > TOO_MANY_BYTES) return fail_at(frame, -1);
         frame[it->value.address] = *end;
         *end += aligned(bytes);
     }
     EACH(it, program.outputs)
-        if (bytes_of(it, frame) > too_many_bytes) return fail_at_row(frame, -1);
+        if (bytes_of(it, frame) > TOO_MANY_BYTES) return fail_at(frame, -1);
     return TRUEFOLD_OK;
 }
 
@@ -141,6 +135,15 @@ static truefold_status require_pointers(const void *self, const void *inputs, co
                                         const void *last) {
     bool are_given = self && (inputs || !model_input(0)) && (outputs || !model_output(0)) && last;
     return are_given ? TRUEFOLD_OK : fail(TRUEFOLD_BAD_ARGUMENT, "a pointer is null");
+}
+
+static void set_shapes(const word *frame, truefold_tensor *outputs) {
+    EACH(it, program.outputs) {
+        outputs->rank = it->port.rank;
+        for (word axis = 0; axis < it->port.rank; axis++)
+            outputs->shape[axis] = size_of(it, frame, axis);
+        outputs++;
+    }
 }
 
 truefold_status model_measure(truefold_model *self, const truefold_tensor *inputs,
@@ -151,69 +154,24 @@ truefold_status model_measure(truefold_model *self, const truefold_tensor *input
     truefold_status status = lay_out(self, frame, inputs, 0, &end);
     if (!status) {
         *workspace_bytes = (size_t)end + ALIGNMENT - 1; /* so that it may start anywhere */
-        EACH(it, program.outputs) {
-            outputs->rank = it->port.rank;
-            for (word axis = 0; axis < it->port.rank; axis++)
-                outputs->shape[axis] = size_of(it, frame, axis);
-            outputs++->bytes = bytes_of(it, frame);
-        }
+        set_shapes(frame, outputs);
+        EACH(it, program.outputs) outputs++->bytes = bytes_of(it, frame);
     }
     pthread_mutex_unlock(&self->measuring.mutex);
     return status;
 }
 
-static truefold_status attach(word *frame, const value *it, const truefold_tensor *given) {
-    word bytes = bytes_of(it, frame);
-    if (given->bytes < (size_t)bytes)
-        return fail(TRUEFOLD_BAD_SIZE, "'%s' needs %lld bytes, not %zu", it->label,
-                    (long long)bytes, given->bytes);
-    if (bytes && (!given->data || (word)given->data % it->port.element_bytes))
-        return fail(TRUEFOLD_BAD_ARGUMENT, "the data of '%s' is null or misaligned", it->label);
-    frame[it->address] = (word)given->data;
-    return TRUEFOLD_OK;
-}
-
-static bool overlaps(const word *frame, const value *it, word start, word bytes) {
-    word own = bytes_of(it, frame);
-    return own && bytes && frame[it->address] < start + bytes && start < frame[it->address] + own;
-}
-
-/* Memory that a run writes, for `writer` or else as its workspace, must have no other use. */
-static truefold_status require_apart(const word *frame, const value *writer, word start,
-                                     word bytes) {
-    const value *other = NULL;
-    EACH(it, program.inputs)
-        if (&it->value != writer && overlaps(frame, &it->value, start, bytes)) other = &it->value;
-    EACH(it, program.outputs)
-        if (it != writer && overlaps(frame, it, start, bytes)) other = it;
-    if (!other) return TRUEFOLD_OK;
-    return fail(TRUEFOLD_BAD_ARGUMENT, "'%s' overlaps '%s', which is written to", other->label,
-                writer ? writer->label : "workspace");
-}
-
-static truefold_status attach_all(word *frame, const truefold_tensor *inputs,
-                                  const truefold_tensor *outputs, word end) {
-    EACH(it, program.inputs)
-        if (!is_state(it)) CHECK(attach(frame, &it->value, &inputs[it->passed_at]));
-    EACH(it, program.outputs) CHECK(attach(frame, it, outputs++));
-    CHECK(require_apart(frame, NULL, (word)frame, end - (word)frame));
-    EACH(it, program.outputs)
-        CHECK(require_apart(frame, it, frame[it->address], bytes_of(it, frame)));
-    EACH(it, program.updates) {
-        const value *target = &program.inputs.items[it->input].value;
-        CHECK(require_apart(frame, target, frame[target->address], bytes_of(target, frame)));
-        if (it->is_in_place) frame[it->value.address] = frame[target->address];
-    }
-    return TRUEFOLD_OK;
-}
-
-static truefold_status run_and_commit(word *frame, word *board) {
+static truefold_status run_and_commit(memory *lent, word *board) {
+    word *frame = lent->frame;
     if (is_watched()) {
-        CHECK(run_watched(frame, board));
+        CHECK(run_watched(lent, board));
     } else {
-        word row = frame[FIRST_STEP];
-        while (row > 0) row = program.run(frame, row, INT64_MAX, board);
-        if (row) return fail_at_row(frame, ~row);
+        for (word at = frame[FIRST_STEP]; at;) {
+            at = program.run(frame, at, INT64_MAX, board);
+            if (at >= 0) continue;
+            at = ~at;
+            CHECK(resume(lent, &at));
+        }
     }
     EACH(it, program.updates) {
         word target = frame[program.inputs.items[it->input].value.address];
@@ -223,18 +181,36 @@ static truefold_status run_and_commit(word *frame, word *board) {
     return TRUEFOLD_OK;
 }
 
-truefold_status model_run(truefold_model *self, const truefold_tensor *inputs,
-                          const truefold_tensor *outputs, void *workspace, size_t workspace_bytes) {
-    CHECK(require_pointers(self, inputs, outputs, workspace));
+static truefold_status run(truefold_model *self, const truefold_tensor *inputs, memory *lent,
+                           void *workspace, size_t workspace_bytes) {
     word start = aligned((word)workspace), end = start + frame_bytes(), *frame = (word *)start;
     if ((size_t)(end - (word)workspace) <= workspace_bytes)
         CHECK(lay_out(self, frame, inputs, start, &end));
     if ((size_t)(end - (word)workspace) > workspace_bytes)
         return fail(TRUEFOLD_BAD_SIZE, "a workspace of %zu bytes is too small", workspace_bytes);
-    CHECK(attach_all(frame, inputs, outputs, end));
+    lent->frame = frame;
+    lent->fixed_end = aligned(end);
+    lent->limit = (word)workspace + workspace_bytes;
+    CHECK(attach_all(lent, inputs));
     if (program.updates.count) pthread_mutex_lock(&self->turn.mutex);
-    truefold_status status =
-        run_and_commit(frame, frame[THREADS] > 1 ? board_of(self->team) : NULL);
+    truefold_status status = run_and_commit(lent, frame[THREADS] > 1 ? board_of(self->team) : NULL);
     if (program.updates.count) pthread_mutex_unlock(&self->turn.mutex);
+    return status;
+}
+
+truefold_status model_run(truefold_model *self, const truefold_tensor *inputs,
+                          const truefold_tensor *outputs, void *workspace, size_t workspace_bytes) {
+    CHECK(require_pointers(self, inputs, outputs, workspace));
+    return run(self, inputs, &(memory){.outputs = outputs}, workspace, workspace_bytes);
+}
+
+truefold_status model_run_dynamic(truefold_model *self, const truefold_tensor *inputs,
+                                  truefold_tensor *outputs, void *workspace,
+                                  size_t *workspace_bytes) {
+    CHECK(require_pointers(self, inputs, outputs, workspace_bytes ? workspace : NULL));
+    memory lent = {.outputs = outputs, .wanted_outputs = outputs};
+    truefold_status status = run(self, inputs, &lent, workspace, *workspace_bytes);
+    if (!status) set_shapes(lent.frame, outputs);
+    if (lent.wanted_limit) *workspace_bytes = lent.wanted_limit - (word)workspace + ALIGNMENT;
     return status;
 }

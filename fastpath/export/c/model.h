@@ -26,6 +26,7 @@ typedef enum {
     TRUEFOLD_KERNEL_FAILED, /* the kernel of a custom op gave a status other than 0 */
     TRUEFOLD_NAN,           /* the debug printer was told to stop at one */
     TRUEFOLD_SYSTEM,        /* no memory was left, or a file could not be written */
+    TRUEFOLD_NEEDS_ROOM,    /* the data needs a larger output or workspace */
 } truefold_status;
 
 /* Elements in row-major order, aligned to their size. */
@@ -58,7 +59,7 @@ truefold_status model_open(const char *weights_path, int threads, truefold_model
 void model_close(truefold_model *self);
 
 /* From the shapes of the inputs: set the rank, shape and bytes of each output, and say how large
- * a workspace a run needs. */
+ * a workspace a run needs. A size that depends on data is -1, and no bytes are counted for it. */
 truefold_status model_measure(truefold_model *self, const truefold_tensor *inputs,
                               truefold_tensor *outputs, size_t *workspace_bytes);
 
@@ -66,6 +67,13 @@ truefold_status model_measure(truefold_model *self, const truefold_tensor *input
  * own workspace. A run that fails leaves the state and the inputs as they were. */
 truefold_status model_run(truefold_model *self, const truefold_tensor *inputs,
                           const truefold_tensor *outputs, void *workspace, size_t workspace_bytes);
+
+/* `model_run`, for a model whose sizes may depend on data. The bytes of each output are its
+ * capacity, and a run that succeeds sets its actual shape. One that gives TRUEFOLD_NEEDS_ROOM has
+ * raised the bytes of outputs, or `*workspace_bytes`: allocate that much, and call again. */
+truefold_status model_run_dynamic(truefold_model *self, const truefold_tensor *inputs,
+                                  truefold_tensor *outputs, void *workspace,
+                                  size_t *workspace_bytes);
 
 /* Go back to the initial state. */
 void model_reset(truefold_model *self);

@@ -46,21 +46,26 @@ typedef struct {
 } launch;
 
 typedef struct { word at; const char *name; } size;
+/* The slots of an arena for sizes that depend on data. */
+typedef struct { word address, capacity; } arena;
 typedef struct { word at; void (*function)(void); } kernel;
 typedef struct { word at, offset; } weight;
 /* A custom op's C kernel. The code calls it through `pointer`. */
 typedef struct { const char *library, *symbol; void **pointer; } import;
 
+#define CHECK(call) \
+    for (truefold_status failure = (call); failure;) return failure
 #define LIST(type) struct { word count; const type *items; }
 #define EACH(name, list) \
     for (__auto_type name = (list).items; name < (list).items + (list).count; name++)
 
 extern const struct program {
-    LIST(word) table, lists, frame;
+    LIST(word) bytecode, argument_lists, frame;
     LIST(kernel) kernels;
     LIST(import) imports;
     LIST(weight) weights;
     LIST(size) sizes;
+    LIST(arena) arenas;
     LIST(input) inputs;
     LIST(value) outputs;
     LIST(update) updates;
@@ -76,7 +81,7 @@ extern const struct program {
 /* errors.c: each sets the message of this thread, and gives the status. */
 truefold_status fail(truefold_status status, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
-truefold_status fail_at_row(const word *frame, word row);
+truefold_status fail_at(const word *frame, word row);
 truefold_status fail_at_shape(const word *frame, const value *wanted, const truefold_tensor *given);
 
 /* cpu.c, imports.c, quota.c, weights.c and team.c */
@@ -89,6 +94,20 @@ team *start_team(int threads);
 word *board_of(team *self);
 void stop_team(team *self);
 
+/* memory.c: what the caller lends to one run. */
+#define TOO_MANY_BYTES ((word)1 << 60)
+typedef struct {
+    word *frame;
+    const truefold_tensor *outputs;
+    /* In the workspace: where the arenas for sizes from data start, and where they must end. */
+    word fixed_end, limit;
+    /* What a run that lacked room asks for: the end of the workspace, and the bytes of outputs. */
+    word wanted_limit;
+    truefold_tensor *wanted_outputs; /* or NULL */
+} memory;
+truefold_status attach_all(const memory *self, const truefold_tensor *inputs);
+truefold_status resume(memory *self, word *at);
+
 /* locks.c */
 typedef struct lock {
     pthread_mutex_t mutex;
@@ -99,7 +118,7 @@ void remove_lock(lock *it);
 
 /* debug.c: run the second part of the table one row at a time, as TRUEFOLD_DEBUG asks. */
 bool is_watched(void);
-truefold_status run_watched(word *frame, word *board);
+truefold_status run_watched(memory *lent, word *board);
 /* arrays.c */
 void print_array(const value *it, const word *frame);
 bool has_nan(const value *it, const word *frame);
@@ -109,10 +128,15 @@ static inline word size_of(const value *it, const word *frame, word axis) {
     return it->shape[axis] < 0 ? ~it->shape[axis] : frame[it->shape[axis]];
 }
 
-/* INT64_MAX if that overflows. */
+static inline word aligned(word bytes) { return (bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT; }
+
+static inline bool is_state(const input *it) { return it->passed_at < 0; }
+
+/* INT64_MAX if that overflows, and 0 while a size is not known. */
 static inline word bytes_of(const value *it, const word *frame) {
     word bytes = it->port.element_bytes;
     for (word axis = 0; axis < it->port.rank; axis++)
-        if (__builtin_mul_overflow(bytes, size_of(it, frame, axis), &bytes)) bytes = INT64_MAX;
+        if (size_of(it, frame, axis) < 0) return 0;
+        else if (__builtin_mul_overflow(bytes, size_of(it, frame, axis), &bytes)) bytes = INT64_MAX;
     return bytes;
 }

@@ -1,5 +1,6 @@
 """Symbolic sizes as ONNX arithmetic on the shapes of the inputs."""
 
+import copy
 from collections.abc import Sequence
 from functools import partial, reduce
 from itertools import groupby
@@ -25,6 +26,12 @@ class SizeWriter:
             for term in reversed(main.inputs)
             for axis, size in enumerate(term.type.shape)
         }
+
+    def within(self, region: Draft) -> "SizeWriter":
+        """For a region that binds sizes, which the main graph cannot see."""
+        inner = copy.copy(self)
+        inner._draft, inner.bound = region, dict(self.bound)
+        return inner
 
     def vector(self, sizes: Sequence[Dim]) -> Term:
         pieces: list[Term] = []

@@ -66,7 +66,8 @@ class Writer(ViewWriter):
         self, region: Graph, draft: Draft, operands: Sequence[View | Term], reached: Term | None
     ) -> tuple[list[Term], list[Term]]:
         """The results of a region, and the zeros of its guards."""
-        writer = Writer(region, draft, self.sizes, reached)
+        sizes = self.sizes.within(draft) if region.bound_symbols else self.sizes
+        writer = Writer(region, draft, sizes, reached)
         return writer.write(operands), writer.zeros
 
     def only_reader(self, node: Node, record: type[Op]) -> Any:

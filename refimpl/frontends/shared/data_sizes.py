@@ -27,10 +27,7 @@ def scalars_of(x: Tensor) -> list[Tensor]:
 
 
 def bind_sizes(elements: Sequence[Tensor | Dim]) -> list[Dim]:
-    """A new size for each int64 scalar among `elements`. A negative one raises in the run.
-
-    The binders are emitted side by side, so compiled code stops once for all of them.
-    """
+    """A new size for each int64 scalar among `elements`. A negative one raises in the run."""
     return [_bind(it) if isinstance(it, Tensor) else it for it in elements]
 
 
@@ -48,11 +45,9 @@ def bind_positions(elements: Sequence[Tensor | Dim]) -> list[Dim]:
 
 def _bind(scalar: Tensor) -> Dim:
     builder = scalar.builder
-    if builder.depth:
-        raise UnsupportedError("a size cannot depend on data inside a branch or a loop")
     declared = (dim for value in builder.inputs.values() for dim in value.type.shape)
     taken: set[Dim] = {atom.expr for dim in declared for atom in atoms(dim)}
-    taken.update(node.op.size for node in builder.nodes if isinstance(node.op, BindSize))
+    taken.update(bound.expr for bound in builder.bound_symbols)
     size = next(it for number in count() if (it := symbol(f"found{number}")) not in taken)
     builder.emit_many(BindSize(size), [scalar.value])
     return size
