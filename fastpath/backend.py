@@ -1,9 +1,10 @@
 """The fast path as a backend, which is how the command line reaches it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from fastpath.compiler import build, generate_all
+from fastpath.compiler import build, generate_all, kernels_of
+from fastpath.cpu.generation import schedule
 from fastpath.cpu.target import host
 from fastpath.listing import listing
 from fastpath.plan.planning import Plan
@@ -13,6 +14,7 @@ from fastpath.runtime.program import Program
 from refimpl.interpreter.backend import Progress
 from refimpl.interpreter.executor import Executor
 from refimpl.ir.graph import Graph
+from refimpl.loops.external import ExternalKernel
 from refimpl.loops.printer import format_kernel
 
 
@@ -27,7 +29,7 @@ class FastBackend:
         return compile_file(path, checked_threads("cpu", threads), compile)
 
     def plan(self, graph: Graph, device: str = "cpu") -> Plan:
-        """This, and the two listings, need no GPU even for the device "cuda"."""
+        """This, and the listings, need no GPU even for the device "cuda"."""
         if device == "cpu":
             return Plan(graph)
         from fastpath.cuda.generation import plan_for_gpu
@@ -37,6 +39,10 @@ class FastBackend:
     def kernels(self, graph: Graph, device: str = "cpu") -> str:
         plan = self.plan(graph, device)
         return listing(plan, [format_kernel(launch.kernel) for launch in plan.launches])
+
+    def loops(self, graph: Graph, device: str = "cpu") -> str:
+        plan = self.plan(graph, device)
+        return listing(plan, list(map(str, _schedules(plan, device))))
 
     def code(self, graph: Graph, device: str = "cpu") -> str:
         plan = self.plan(graph, device)
@@ -59,9 +65,21 @@ class CudaBackend:
         return compile_for(self._device, graph, progress)
 
 
+def _schedules(plan: Plan, device: str) -> Iterator[object]:
+    for kernel, chain, constants in kernels_of(plan):
+        if isinstance(kernel, ExternalKernel):
+            yield kernel
+        elif device == "cpu":
+            yield schedule(kernel, chain, constants, host()).function
+        else:
+            from fastpath.cuda import generation, target
+
+            yield generation.schedule(kernel, target.Target())
+
+
 def _sources(plan: Plan, device: str) -> Sequence[Any]:
     if device == "cpu":
-        return generate_all(plan, host(), checked_threads("cpu", None))
+        return generate_all(plan, host())
     from fastpath.cuda import generation, target
 
     return generation.generate_all(plan, target.Target())

@@ -1,5 +1,6 @@
 """The whole pipeline: plan, generate, compile or find in the cache, and link into a program."""
 
+from collections.abc import Iterator
 from functools import cache
 
 from fastpath.compile_scope import compile_scope
@@ -8,11 +9,13 @@ from fastpath.cpu.generation import generate
 from fastpath.cpu.source import KernelSource
 from fastpath.cpu.target import Target
 from fastpath.linker.linking import Linkage
-from fastpath.plan.blocks import ChainLaunch
+from fastpath.plan.blocks import Chain, ChainLaunch
 from fastpath.plan.planning import Plan
 from fastpath.runtime.program import Program
 from fastpath.workers import compiling_ahead
 from refimpl.interpreter.backend import Progress
+from refimpl.loops.instructions import Buffer
+from refimpl.loops.kernel import Kernel
 
 
 def build(plan: Plan, target: Target, threads: int, progress: Progress = iter) -> Program:
@@ -22,7 +25,7 @@ def build(plan: Plan, target: Target, threads: int, progress: Progress = iter) -
 
 @compile_scope()
 def link(plan: Plan, target: Target, threads: int, progress: Progress = iter) -> Linkage:
-    sources = generate_all(plan, target, threads)
+    sources = generate_all(plan, target)
     distinct = list({id(source): source for source in sources}.values())
     distinct.sort(key=lambda it: -len(it.text))  # so that no long one is left for last
     with compiling_ahead(distinct, target, threads):
@@ -31,13 +34,15 @@ def link(plan: Plan, target: Target, threads: int, progress: Progress = iter) ->
 
 
 @compile_scope()
-def generate_all(plan: Plan, target: Target, threads: int) -> list[KernelSource]:
+def generate_all(plan: Plan, target: Target) -> list[KernelSource]:
     """The source of each launch. Launches of the same structure share one."""
     once = cache(generate)
-    sources = []
+    return [once(*kernel, target) for kernel in kernels_of(plan)]
+
+
+def kernels_of(plan: Plan) -> Iterator[tuple[Kernel, Chain | None, frozenset[Buffer]]]:
+    """What a schedule needs of each launch: its kernel, its chain, and its constant buffers."""
     for launch in plan.launches:
         pairs = zip(launch.kernel.buffers, launch.values, strict=True)
         constants = frozenset(buffer for buffer, value in pairs if value in plan.constants)
-        chain = launch.chain if isinstance(launch, ChainLaunch) else None
-        sources.append(once(launch.kernel, chain, constants, target, threads))
-    return sources
+        yield launch.kernel, launch.chain if isinstance(launch, ChainLaunch) else None, constants

@@ -11,7 +11,7 @@ import numpy as np
 
 from fastpath.compile_scope import compile_scope
 from fastpath.cpu.cache import key_of
-from fastpath.cpu.panels import pack
+from fastpath.cpu.gemm.panels import pack
 from fastpath.cpu.source import Packing
 from fastpath.cpu.target import host
 from fastpath.runtime.image import Image

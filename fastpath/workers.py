@@ -1,12 +1,11 @@
-"""Compiling on several cores. Numba compiles one function at a time, so this takes processes.
+"""Compiling on several cores. LLVM is behind one lock, so this takes processes.
 
 A worker only fills the cache, starting from the far end of the list. The caller never waits for
 one, and compiles whatever it does not find. So a worker that fails costs nothing but time.
 """
 
-import dataclasses
-import json
 import os
+import pickle
 import subprocess
 import sys
 import tempfile
@@ -20,7 +19,6 @@ from fastpath.cpu.source import KernelSource
 from fastpath.cpu.target import Target
 from fastpath.runtime.native import is_runtime_compiled, runtime_code
 from refimpl.cpus import available_cpus
-from refimpl.ir.types import dtype_named, name_of
 
 #: So many lines of kernels take about as long to compile as a worker takes to start, twice over.
 _LINES_PER_WORKER = 200
@@ -32,10 +30,9 @@ def compiling_ahead(
 ) -> AbstractContextManager[None]:
     """Have the last of these compiled elsewhere, while the block compiles the first."""
     # A custom op's kernel needs the user's code, which only this process has.
-    missing = [it for it in reversed(sources) if it.names is dict and not is_compiled(it, target)]
+    missing = [it for it in reversed(sources) if it.function and not is_compiled(it, target)]
     lines = sum(source.text.count("\n") for source in missing)
-    jobs = [[it.text, list(map(name_of, it.dtypes)), it.size_count] for it in missing]
-    return _sharing(jobs, lines // _LINES_PER_WORKER, target, threads)
+    return _sharing(missing, lines // _LINES_PER_WORKER, target, threads)
 
 
 def compiling_runtime_ahead(target: Target, threads: int) -> AbstractContextManager[None]:
@@ -49,7 +46,7 @@ def _sharing(jobs: Sequence[Any], wanted: int, target: Target, threads: int) -> 
     with ExitStack() as running:
         for number in range(count if count > 0 and _can_help() else 0):
             with suppress(OSError):
-                worker = _start([dataclasses.astuple(target), number, jobs[number::count]])
+                worker = _start([target, number, jobs[number::count]])
                 running.enter_context(worker)
                 running.callback(worker.kill)
         yield
@@ -63,7 +60,7 @@ def _can_help() -> bool:
 def _start(order: Any) -> subprocess.Popen[bytes]:
     folders = (it for it in sys.path if isinstance(it, str))  # imports ignore the rest too
     with tempfile.TemporaryFile() as file:
-        file.write(json.dumps(order).encode())
+        file.write(pickle.dumps(order))
         file.seek(0)
         return subprocess.Popen(
             [sys.executable, "-P", "-m", __name__],
@@ -74,16 +71,14 @@ def _start(order: Any) -> subprocess.Popen[bytes]:
         )
 
 
-def _work(fields: Any, number: int, jobs: Any) -> None:
-    target = Target(*fields)
+def _work(target: Target, number: int, sources: Sequence[KernelSource]) -> None:
     if number == 0:  # the caller needs these last of all
         runtime_code("runner", "run", target)
         runtime_code("runner", "follow", target)
         runtime_code("entry", "start", target)
-    for text, names, size_count in jobs:
-        dtypes: Any = tuple(map(dtype_named, names))
-        kernel_code(KernelSource(text, dtypes, size_count), target)
+    for source in sources:
+        kernel_code(source, target)
 
 
 if __name__ == "__main__":
-    _work(*json.load(sys.stdin))
+    _work(*pickle.load(sys.stdin.buffer))

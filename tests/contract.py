@@ -4,10 +4,16 @@ import numpy as np
 
 import fastpath
 import refimpl
+from fastpath.compiler import generate_all
+from fastpath.cpu.gemm.panels import pack
+from fastpath.cpu.source import THREADS
+from fastpath.cpu.target import host
+from fastpath.loopir.evaluator import evaluate
 from fastpath.plan.planning import Plan
 from refimpl.fuzzing.data import special_values as special_values
 from refimpl.interpreter.launches import KernelInterpreter
 from refimpl.ir.builder import Builder
+from refimpl.ir.dims import substitute
 from refimpl.ir.trees import flatten, map_leaves
 from refimpl.ir.types import TEXT_NAMES, dtype_named, float_info, is_bfloat16, is_float, type_of
 from refimpl.loops.lowering import unfused_groups
@@ -29,6 +35,22 @@ def evaluate_unfused(graph):
 
 def evaluate_fused(graph):
     return KernelInterpreter(Plan(graph))
+
+
+class LoopInterpreter(KernelInterpreter):
+    """Runs the loop IR of each launch in its evaluator, as scheduled for three threads."""
+
+    def __init__(self, graph, target=None):
+        super().__init__(plan := Plan(graph))
+        sources = generate_all(plan, target or host())
+        self.sources = dict(zip(map(id, plan.launches), sources, strict=True))
+
+    def _launch(self, launch, buffers, sizes):
+        source = self.sources[id(launch)]
+        for number, packing in source.packings.items():
+            buffers[number] = pack(buffers[number], packing).reshape(-1)
+        if all(substitute(loop.extent, sizes) > 0 for loop in launch.kernel.variables):
+            evaluate(source.function, buffers, {**sizes, THREADS: 3})
 
 
 EXECUTORS = {

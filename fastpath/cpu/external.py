@@ -4,7 +4,7 @@ It copies each written operand to its result, and passes that. So the function m
 while the graph's values stay as they were.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,9 +12,10 @@ import numpy as np
 
 from fastpath.cpu.fingerprints import fingerprint
 from fastpath.cpu.libraries import library_fingerprint, pointer_name
-from fastpath.cpu.source import KernelSource, Writer
+from fastpath.cpu.source import KernelSource
+from fastpath.plan.memory import ALIGNMENT
 from refimpl.errors import UnsupportedError
-from refimpl.ir.dims import Expr
+from refimpl.ir.dims import Dim, Expr, format_dim
 from refimpl.ir.types import TensorType, is_half
 from refimpl.loops.external import ExternalKernel
 from refimpl.loops.instructions import Buffer
@@ -35,8 +36,26 @@ class _Tensor:
     is_writable: bool
 
 
+class _Writer:
+    """The lines of `kernel(scratch, *buffers, *sizes)`. No name from a graph reaches them."""
+
+    def __init__(self, kernel: ExternalKernel) -> None:
+        self.kernel, self.lines = kernel, list[str]()
+        self.line = self.lines.append
+        self.sizes = {size: f"size{number}" for number, size in enumerate(kernel.symbols)}
+
+    def dim(self, dim: Dim) -> str:
+        return format_dim(dim, self.sizes.__getitem__)  # type: ignore[arg-type]
+
+    def finish(self, **fields: Any) -> KernelSource:
+        parameters = ", ".join(["scratch", *map(str, self.kernel.buffers), *self.sizes.values()])
+        text = "\n    ".join([f"def kernel({parameters}):", *self.lines]) + "\n"
+        dtypes = tuple(buffer.dtype for buffer in self.kernel.buffers)
+        return KernelSource(text, None, dtypes, self.kernel.symbols, 1, ALIGNMENT, _WORK, **fields)
+
+
 def write_external(kernel: ExternalKernel) -> KernelSource:
-    node, writer = kernel.node, Writer(kernel)
+    node, writer = kernel.node, _Writer(kernel)
     assert isinstance(node.op, ExternalCall)
     call, function, count = node.op.call, node.op.function, len(node.inputs)
     pairs = zip(kernel.buffers, (*node.inputs, *node.outputs), strict=True)
@@ -55,15 +74,14 @@ def write_external(kernel: ExternalKernel) -> KernelSource:
 
 
 class _Caller:
-    def __init__(self, writer: Writer, title: str) -> None:
+    def __init__(self, writer: _Writer, title: str) -> None:
         self.writer, self.title = writer, title
 
     def finish(self, call: str, identity: str, **fields: Any) -> KernelSource:
         """The cache knows a kernel by its text, so that holds a hash of the user's code."""
         self.writer.line(f"status = {call}  # {identity}")
-        with self.writer.block("if status"):
-            self.writer.line("return fail(scratch, status)")
-        return replace(self.writer.finish(1, _WORK, {}), **fields)
+        self.writer.line("return fail(scratch, status) if status else 0")
+        return self.writer.finish(**fields)
 
 
 class _NumbaCaller(_Caller):
@@ -96,7 +114,7 @@ class _NumbaCaller(_Caller):
 
 
 class _CCaller(_Caller):
-    """Every item is 64-bit words, and `table(...)` is the address of some words on the stack."""
+    """Every item is 64-bit integers, and `table(...)` is the address of some on the stack."""
 
     def source(self, user: CFunction, arguments: list[tuple[Parameter, Any]]) -> KernelSource:
         passed, are_floats = [], []
@@ -147,13 +165,16 @@ def _as_words(data: bytes) -> list[str]:
 
 
 def _numba_names(user: NumbaFunction, title: str, constants: dict[str, Any]) -> dict[str, Any]:
-    from fastpath.cpu import external_words
+    from fastpath.cpu import external_intrinsics
 
-    attempt = external_words.attempting(user.function, title)
-    return {**external_words.NAMES, **constants, "attempt": attempt}
+    attempt = external_intrinsics.attempting(user.function, title)
+    return {**external_intrinsics.NAMES, **constants, "attempt": attempt}
 
 
 def _c_names(pointer: str, are_floats: list[bool]) -> dict[str, Any]:
-    from fastpath.cpu import external_words
+    from fastpath.cpu import external_intrinsics
 
-    return {**external_words.NAMES, "function": external_words.c_function(pointer, are_floats)}
+    return {
+        **external_intrinsics.NAMES,
+        "function": external_intrinsics.c_function(pointer, are_floats),
+    }

@@ -1,26 +1,78 @@
-"""From a kernel to its source, by the first writer that suits it."""
+"""From a kernel to the function that is compiled: a schedule, and then the passes after it."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
-from fastpath.cpu.chains import write_chain
+from fastpath.cpu.chains import schedule_chain
 from fastpath.cpu.external import write_external
-from fastpath.cpu.loop_nest import write_loop_nest
-from fastpath.cpu.matmul import write_matmul
-from fastpath.cpu.source import KernelSource
+from fastpath.cpu.gemm.schedule import schedule_gemm
+from fastpath.cpu.loop_nest import schedule_loop_nest
+from fastpath.cpu.source import THREADS, KernelSource, Schedule, scratch_offsets
 from fastpath.cpu.target import Target
-from fastpath.cpu.transposing import write_transposing
+from fastpath.cpu.transposing import schedule_transpose
+from fastpath.loopir.legalising import legalise_corners
+from fastpath.loopir.reductions import Precision, expand_reductions, kind_of
+from fastpath.loopir.statements import Function, Invoke, Kind, Statement, rewrite
 from fastpath.plan.blocks import Chain
+from refimpl.ir.dims import Dim
+from refimpl.ir.types import FLOAT64, DType, accumulator_dtype, is_float
 from refimpl.loops.external import ExternalKernel
-from refimpl.loops.instructions import Buffer
+from refimpl.loops.instructions import Buffer, Instruction, Scan
 from refimpl.loops.kernel import Kernel
+from refimpl.loops.legalisation import LLVM
 
 
 def generate(
-    kernel: Kernel, chain: Chain | None, constants: Collection[Buffer], target: Target, threads: int
+    kernel: Kernel, chain: Chain | None, constants: Collection[Buffer], target: Target
 ) -> KernelSource:
     if isinstance(kernel, ExternalKernel):
         return write_external(kernel)
+    scheduled = schedule(kernel, chain, constants, target)
+    function = prepare(scheduled.function)
+    *_, scratch_bytes = scratch_offsets(function)
+    return KernelSource(
+        text=str(function),
+        function=function,
+        dtypes=tuple(buffer.dtype for buffer in function.buffers),
+        sizes=function.sizes,
+        units=function.trip_count(Kind.PARALLEL),
+        scratch_bytes=scratch_bytes,
+        work=scheduled.work,
+        packings=scheduled.packings,
+    )
+
+
+def schedule(
+    kernel: Kernel,
+    chain: Chain | None,
+    constants: Collection[Buffer],
+    target: Target,
+    threads: Dim = THREADS.expr,
+) -> Schedule:
+    """The first schedule that suits the kernel."""
     if chain:
-        return write_chain(kernel, chain, lambda part: generate(part, None, (), target, 1))
-    tiled = write_matmul(kernel, constants, target, threads) or write_transposing(kernel, target)
-    return tiled or write_loop_nest(kernel, target)
+        return schedule_chain(kernel, chain, lambda part: schedule(part, None, (), target, 1))
+    tiled = schedule_gemm(kernel, constants, target, threads) or schedule_transpose(kernel, target)
+    return tiled or schedule_loop_nest(kernel, target)
+
+
+def prepare(function: Function) -> Function:
+    """A scheduled function, and those that it invokes, in the terms that the emitter takes."""
+
+    def in_callee(statement: Statement) -> list[Statement] | None:
+        if isinstance(statement, Invoke):
+            return [replace(statement, function=prepare(statement.function))]
+        return None
+
+    return legalise_corners(expand_reductions(rewrite(function, in_callee), _PRECISION), LLVM)
+
+
+def _accumulator_dtype(instruction: Instruction, given: DType) -> DType:
+    """Products and running sums have no compensation, so they are kept in float64."""
+    if not is_float(given) or kind_of(instruction) not in ("add", "mul"):
+        return given
+    is_sum = kind_of(instruction) == "add" and not isinstance(instruction, Scan)
+    return accumulator_dtype(given) if is_sum else FLOAT64
+
+
+_PRECISION = Precision(_accumulator_dtype, run=32, compensates_scans=False)

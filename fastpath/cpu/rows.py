@@ -1,13 +1,12 @@
 """Which values of a row to keep between passes over it, such as the exponentials of a softmax."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from fastpath.plan.costs import price
 from refimpl.loops.indices import Variable
-from refimpl.loops.instructions import Instruction
+from refimpl.loops.instructions import REDUCTIONS, IndirectIndexing, Instruction, Store
 from refimpl.loops.kernel import Kernel
 
-REDUCTIONS = ("reduction", "arg_reduction", "dot")
 #: The price from which a store and a load are cheaper than computing a value again.
 _WORTH_KEEPING = 5
 
@@ -23,7 +22,9 @@ def worth_keeping(kernel: Kernel, vectorised: Collection[Variable]) -> set[int]:
             number = waiting.pop()
             if number not in in_row or number in computed:
                 continue
-            if prices.get(number, 0) >= _WORTH_KEEPING and in_row[number].op != "indirect_indexing":
+            if prices.get(number, 0) >= _WORTH_KEEPING and not isinstance(
+                in_row[number], IndirectIndexing
+            ):
                 keep.add(number)
             else:
                 computed.add(number)
@@ -38,12 +39,14 @@ def worth_keeping(kernel: Kernel, vectorised: Collection[Variable]) -> set[int]:
 
 def _passes(
     kernel: Kernel, vectorised: Collection[Variable]
-) -> Iterator[tuple[list[Instruction], Variable]]:
+) -> Iterator[tuple[Sequence[Instruction], Variable]]:
     """The innermost loops that run once for each step of the kernel's outer loops, in order."""
-    reductions = kernel.find(*REDUCTIONS)
+    reductions = kernel.all(*REDUCTIONS)
     reduced = {variable for reduction in reductions for variable in reduction.loops}
-    passes = [([reduction], reduction.loops[-1]) for reduction in reductions]
-    passes += [(kernel.find("store"), variable) for variable in kernel.variables[-1:]]
+    passes: list[tuple[Sequence[Instruction], Variable]] = [
+        ([reduction], reduction.loops[-1]) for reduction in reductions
+    ]
+    passes += [(kernel.all(Store), variable) for variable in kernel.variables[-1:]]
     for goals, row in passes:
         is_innermost = all(variable.parent != row for variable in kernel.all_variables)
         runs_once = all(it not in reduced and it not in vectorised for it in row.nest[:-1])

@@ -53,7 +53,7 @@ class Target:
         return set(extensions) <= set(self.extensions)
 
 
-#: The target of the kernel being compiled, for the words that use an instruction if it is there.
+#: The target of the kernel being compiled, for the ops that use an instruction if it is there.
 compiling_for: ContextVar[Target] = ContextVar("compiling_for")
 
 

@@ -1,19 +1,26 @@
-"""The source of a pointwise kernel that reads across the direction in which it writes.
+"""The schedule for a pointwise kernel that reads across the direction in which it writes.
 
-Two of its loops become the rows and the columns of a block. What lies the wrong way is transposed
-into scratch memory, a square of registers at a time, and the kernel then runs along the rows.
+Two of its loops are cut into blocks. What lies the wrong way is packed into scratch memory, a
+square of registers at a time, and the kernel then runs along the rows of the block.
 """
 
-from fastpath.cpu.source import KernelSource, Local, Writer, ceil_divide
-from fastpath.cpu.statements import SHORT_STRIDES, Simd, name, write_statement
+from functools import partial
+
+from fastpath.cpu.source import Schedule
 from fastpath.cpu.target import Target
 from fastpath.cpu.vectorisation import estimate_work
+from fastpath.loopir.builder import Builder
+from fastpath.loopir.lowering import Lowering, buffer_of
+from fastpath.loopir.rewrites import pack, parallelise, reorder, split
+from fastpath.loopir.statements import For, Matrix, Prefetch, TransposeTile
+from fastpath.loopir.values import Access, Buffer, Space
+from fastpath.loopir.vectorising import SHORT_STEPS, vectorise
 from fastpath.plan.costs import typical
 from fastpath.plan.indices import is_affine, stride
 from fastpath.plan.memory import ALIGNMENT
-from refimpl.ir.dims import product, substitute
+from refimpl.ir.dims import minimum, substitute
 from refimpl.loops.indices import Variable
-from refimpl.loops.instructions import Instruction
+from refimpl.loops.instructions import Load, Store
 from refimpl.loops.kernel import Kernel
 
 _SHORTEST_SIDE, _LARGEST_SQUARE = 8, 16
@@ -21,96 +28,63 @@ _SHORTEST_SIDE, _LARGEST_SQUARE = 8, 16
 _HEIGHT_IN_BYTES, _WIDTH = 1024, 128
 
 
-def write_transposing(kernel: Kernel, target: Target) -> KernelSource | None:
+def schedule_transpose(kernel: Kernel, target: Target) -> Schedule | None:
     if kernel.ordered or any(instruction.loops for instruction in kernel.instructions):
         return None
-    long = [it for it in kernel.variables if typical(it.extent) >= _SHORTEST_SIDE]
-    stored = kernel.find("store")[-1].indices[0]
+    long = [loop for loop in kernel.variables if typical(loop.extent) >= _SHORTEST_SIDE]
+    stored = kernel.all(Store)[-1].index
     for columns, rows in ((a, b) for a in long if stride(stored, a) == 1 for b in long):
-        if across := [it for it in kernel.find("load") if _lies_across(it, rows, columns)]:
-            return _Blocks(kernel, rows, columns, across, target).source()
+        if across := [load for load in kernel.all(Load) if _lies_across(load, rows, columns)]:
+            return _in_blocks(kernel, rows, columns, across, target)
     return None
 
 
-def _lies_across(load: Instruction, rows: Variable, columns: Variable) -> bool:
-    _, index, mask = load.arguments
-    is_plain = mask is None and is_affine(index) and stride(index, rows) == 1
-    return is_plain and stride(index, columns) not in (0, 1, *SHORT_STRIDES)
+def _lies_across(load: Load, rows: Variable, columns: Variable) -> bool:
+    is_plain = load.mask is None and is_affine(load.index) and stride(load.index, rows) == 1
+    return is_plain and stride(load.index, columns) not in (0, 1, *SHORT_STEPS)
 
 
-class _Blocks:
-    """A unit of work is one block."""
+def _in_blocks(
+    kernel: Kernel, rows: Variable, columns: Variable, across: list[Load], target: Target
+) -> Schedule:
+    itemsize = max(load.buffer.dtype.itemsize for load in across)
+    side, height = (
+        min(target.vector_bytes // itemsize, _LARGEST_SQUARE),
+        _HEIGHT_IN_BYTES // itemsize,
+    )
+    lanes = side * (2 if typical(columns.extent) > side else 1)
+    width = min(_WIDTH, columns.extent) if isinstance(columns.extent, int) else _WIDTH
+    # The padding keeps the rows of a square from competing for one set of the cache.
+    pitch = width + -width % lanes + ALIGNMENT // itemsize
+    others = [loop for loop in kernel.variables if loop not in (rows, columns)]
 
-    def __init__(
-        self,
-        kernel: Kernel,
-        rows: Variable,
-        columns: Variable,
-        across: list[Instruction],
-        target: Target,
-    ) -> None:
-        self.kernel, self.out, self.rows, self.columns = kernel, Writer(kernel), rows, columns
-        itemsize = max(it.result.dtype.itemsize for it in across)
-        self.side = min(target.vector_bytes // itemsize, _LARGEST_SQUARE)
-        self.height = _HEIGHT_IN_BYTES // itemsize
-        self.lanes = self.side * (2 if typical(columns.extent) > self.side else 1)
-        width = min(_WIDTH, columns.extent) if isinstance(columns.extent, int) else _WIDTH
-        # The padding keeps the rows of a square from competing for one set of the cache.
-        self.pitch = width + -width % self.lanes + ALIGNMENT // itemsize
-        self.blocks = {
-            it: self.out.scratch(
-                f"block{it.result.number}", it.result.dtype, self.height * self.pitch
-            )
-            for it in across
-        }
+    function, band = split(Lowering(kernel).serial(), rows, height, "band")
+    function, strip = split(function, columns, _WIDTH, "strip")
+    function = reorder(function, [*others, band, strip, rows, columns])
+    function = parallelise(function, [*others, band, strip])
+    for load in across:
+        block = Buffer(
+            f"block{load.result.number}", load.buffer.dtype, Space.SCRATCH, height * pitch
+        )
+        access = Access(buffer_of(load.buffer), load.index)
+        function = pack(
+            function, access, rows, block, pitch, partial(_copy, access, block, pitch, side)
+        )
+    return Schedule(vectorise(function, columns, lanes), estimate_work(kernel) // 8)
 
-    def source(self) -> KernelSource:
-        out, rows, columns = self.out, self.rows, self.columns
-        counts = {repr(it): it.extent for it in self.kernel.variables if it not in (rows, columns)}
-        counts["band"] = ceil_divide(rows.extent, self.height)
-        counts["strip"] = ceil_divide(columns.extent, _WIDTH)
-        with out.block("for unit in range(start, stop)"):
-            out.split_unit(counts)
-            out.line(f"top, left = band * {self.height}, strip * {_WIDTH}")
-            out.line(f"height = min({out.dim(rows.extent)} - top, {self.height})")
-            out.line(f"width = min({out.dim(columns.extent)} - left, {_WIDTH})")
-            self.transpose()
-            self.run_along_rows()
-        return out.finish(product(counts.values()), estimate_work(self.kernel) // 8, {})
 
-    def transpose(self) -> None:
-        out, side = self.out, self.side
-        top, left, row, column = (Local(it).expr for it in ("top", "left", "row", "column"))
-        corner = {self.rows: top + row, self.columns: left + column}
-        with (
-            out.block(f"for column in range(0, width, {side})"),
-            out.block(f"for row in range(0, height, {side})"),
-        ):
-            size = f"width - column, {self.count('height - row', self.rows, side)}"
-            for load, block in self.blocks.items():
-                buffer, index, _ = load.arguments
-                start, step = substitute(index, corner), stride(index, self.columns) or 0
-                into = f"{block}, row * {self.pitch} + column, {self.pitch}, {side}"
-                source = f"{buffer}, {out.dim(start)}, {out.dim(step)}"
-                beside = out.dim(start + side * step + side - 1)
-                out.line(f"prefetch_rows({buffer}, {beside}, {out.dim(step)}, {side})")
-                out.line(f"transpose_tile({into}, {source}, {size})")
-
-    def run_along_rows(self) -> None:
-        out, lanes = self.out, self.lanes
-        with (
-            out.block("for row in range(height)"),
-            out.block(f"for column in range(0, width, {lanes})"),
-        ):
-            out.line(f"{self.rows}, {self.columns} = top + row, left + column")
-            out.line(f"live = {self.count('width - column', self.columns, lanes)}")
-            for instruction in self.kernel.instructions:
-                if block := self.blocks.get(instruction):
-                    place = f"{block}, row * {self.pitch} + column, {lanes}, {lanes}"
-                    out.line(f"{name(instruction.result)} = load({place})")
-                else:
-                    write_statement(out, instruction, Simd(self.columns, lanes, "live"))
-
-    def count(self, remaining: str, variable: Variable, step: int) -> str:
-        """How much of a step exists."""
-        return str(step) if variable.extent % step == 0 else f"min({remaining}, {step})"
+def _copy(
+    access: Access, block: Buffer, pitch: int, side: int, out: Builder, rows: For, columns: For
+) -> None:
+    assert isinstance(rows.counter, Variable) and isinstance(columns.counter, Variable)
+    step = stride(access.index, columns.counter) or 0
+    with (
+        out.loop("left", columns.start, columns.stop, side) as left,
+        out.loop("top", rows.start, rows.stop, side) as top,
+    ):
+        corner = substitute(access.index, {rows.counter: top, columns.counter: left})
+        height = side if rows.counter.extent % side == 0 else minimum(rows.stop - top, side)
+        width = side if columns.counter.extent % side == 0 else minimum(columns.stop - left, side)
+        into = Matrix(block, (top - rows.start) * pitch + left - columns.start, pitch)
+        out.add(Prefetch(access.buffer, corner + side * step + side - 1, step, side))
+        out.add(TransposeTile(into, Matrix(access.buffer, corner, step), side, width, height))

@@ -6,15 +6,15 @@ three coordinates, is better done for many results at once.
 
 import math
 
-from fastpath.cpu.source import ceil_divide
-from fastpath.cpu.statements import SHORT_STRIDES
 from fastpath.cpu.target import Target
+from fastpath.loopir.values import ceil_divide
+from fastpath.loopir.vectorising import SHORT_STEPS
 from fastpath.plan.costs import price, typical
 from fastpath.plan.indices import stride
 from refimpl.ir.dims import Dim, product
 from refimpl.ir.types import is_float, is_half
 from refimpl.loops.indices import Variable
-from refimpl.loops.instructions import Instruction
+from refimpl.loops.instructions import Access, Instruction, Load, Scan, Sort, Store
 from refimpl.loops.kernel import Kernel
 
 _FOLD_ACROSS_LANES = 12
@@ -26,7 +26,7 @@ _FAR = 1024
 
 def ordered_loops(kernel: Kernel) -> set[Variable]:
     """The loops in which two steps may store to one element, as those over a scatter's indices."""
-    combining = [store.indices[0] for store in kernel.find("store") if store.arguments[3]]
+    combining = [store.index for store in kernel.all(Store) if store.combine]
     return {it for it in kernel.variables if any(not stride(index, it) for index in combining)}
 
 
@@ -35,10 +35,10 @@ def has_masked_stores(target: Target) -> bool:
 
 
 def choose_lanes(kernel: Kernel, target: Target) -> dict[Variable, int]:
-    sequential = {scan.loops[0] for scan in kernel.find("scan") if _rounds(scan)} | ordered_loops(
+    sequential = {scan.loops[0] for scan in kernel.all(Scan) if _rounds(scan)} | ordered_loops(
         kernel
     )
-    sequential |= {outer for sort in kernel.find("sort") for outer in sort.loops[0].nest[:-1]}
+    sequential |= {outer for sort in kernel.all(Sort) for outer in sort.loops[0].nest[:-1]}
 
     def best(variable: Variable | None) -> tuple[float, dict[Variable, int]]:
         """The least cost of everything in this loop, and the choice that gives it."""
@@ -60,9 +60,9 @@ def choose_lanes(kernel: Kernel, target: Target) -> dict[Variable, int]:
     return best(None)[1]
 
 
-def _rounds(scan: Instruction) -> bool:
+def _rounds(scan: Scan) -> bool:
     """Such a scan stays in order, or the running sums of positive numbers might not ascend."""
-    return is_float(scan.result.dtype) and scan.arguments[0] in ("add", "mul")
+    return is_float(scan.result.dtype) and scan.kind in ("add", "mul")
 
 
 def estimate_work(kernel: Kernel, inside: Variable | None = None) -> Dim:
@@ -90,15 +90,15 @@ def _within(kernel: Kernel, variable: Variable) -> list[Instruction]:
     return [it for it in kernel.instructions if (place := _place(it)) and variable in place.nest]
 
 
-def _accesses(kernel: Kernel, variable: Variable) -> list[Instruction]:
-    return [it for it in _within(kernel, variable) if it.op in ("load", "store")]
+def _accesses(kernel: Kernel, variable: Variable) -> list[Access]:
+    return [it for it in _within(kernel, variable) if isinstance(it, Access)]
 
 
 def _per_register(kernel: Kernel, variable: Variable, target: Target) -> int:
     """How many of the widest values in the loop fit a register. Scattered ones count as wide."""
     varying = (it.result for it in kernel.instructions if variable in it.result.variables)
     sizes = [4 if is_half(it.dtype) else it.dtype.itemsize for it in varying]
-    is_dense = all(stride(it.indices[0], variable) in (0, 1) for it in _accesses(kernel, variable))
+    is_dense = all(stride(it.index, variable) in (0, 1) for it in _accesses(kernel, variable))
     return min(target.vector_bytes // max([1 if is_dense else 4, *sizes]), _MOST_PER_REGISTER)
 
 
@@ -106,14 +106,14 @@ def _lanes(kernel: Kernel, variable: Variable, target: Target) -> int:
     """Several registers at once, so that no step waits for the one before."""
     per_register, extent = _per_register(kernel, variable, target), typical(variable.extent)
     within = _within(kernel, variable)
-    if any(it.loops == (variable,) for it in kernel.find("scan")):
+    if any(it.loops == (variable,) for it in kernel.all(Scan)):
         return per_register
     has_inner_loops = any(it.parent == variable for it in kernel.all_variables)
     is_long_fold = any(variable in it.loops for it in within) and extent >= 32 * per_register
     is_light = all(price(it.op) == 1 for it in within)
     lanes = per_register * (4 if is_light and (has_inner_loops or is_long_fold) else 2)
     # A wide strip of columns uses more of each page that it visits, but its stores would pile up.
-    if {it.op for it in _accesses(kernel, variable) if far_pitch(it, variable)} == {"load"}:
+    if {type(it) for it in _accesses(kernel, variable) if far_pitch(it, variable)} == {Load}:
         room = extent // 4 if isinstance(variable.extent, int) else lanes
         for _ in range(2 if is_light and len(within) <= 8 else 1):
             lanes *= 2 if lanes <= room else 1
@@ -122,9 +122,9 @@ def _lanes(kernel: Kernel, variable: Variable, target: Target) -> int:
     return lanes
 
 
-def far_pitch(access: Instruction, columns: Variable) -> Dim | None:
+def far_pitch(access: Access, columns: Variable) -> Dim | None:
     """The distance between rows, if a load or a store walks down many that are far apart."""
-    index, rows = access.indices[0], access.result.loop_level
+    index, rows = access.index, access.result.loop_level
     if not rows or rows == columns or stride(index, columns) != 1 or typical(rows.extent) < 32:
         return None
     pitch = stride(index, rows) or 0
@@ -138,13 +138,13 @@ def _vector_cost(kernel: Kernel, variable: Variable, target: Target) -> float:
     total = 0.0
     for instruction in _within(kernel, variable):
         cost: float = price(instruction.op)
-        if instruction.op in ("load", "store"):
-            step = stride(instruction.indices[0], variable)
-            is_short = step in SHORT_STRIDES and (
-                instruction.op == "load" or has_masked_stores(target)
+        if isinstance(instruction, Access):
+            step = stride(instruction.index, variable)
+            is_short = step in SHORT_STEPS and (
+                isinstance(instruction, Load) or has_masked_stores(target)
             )
             cost = 1 if step in (0, 1) else 4 if is_short else 2 * min(lanes, extent)
-        if instruction.op == "scan" and variable in instruction.loops:
+        if isinstance(instruction, Scan) and variable in instruction.loops:
             cost = 2 * math.log2(lanes)
         total += cost * _steps(instruction) * share
         if variable in instruction.loops:

@@ -2,21 +2,28 @@
 
 from functools import lru_cache
 
-from fastpath.cuda.loop_nest import write_loop_nest
-from fastpath.cuda.matmul import write_matmul
-from fastpath.cuda.source import KernelSource
+from fastpath.cuda.gemm import schedule_gemm
+from fastpath.cuda.loop_nest import schedule_loop_nest
+from fastpath.cuda.scalars import working
+from fastpath.cuda.source import KernelSource, emit
 from fastpath.cuda.target import Target
-from fastpath.cuda.transposing import write_transposing
+from fastpath.cuda.transposing import schedule_transpose
+from fastpath.loopir.legalising import legalise_corners
+from fastpath.loopir.reductions import Precision, expand_reductions
+from fastpath.loopir.statements import Function
 from fastpath.plan.fusion import fuse
 from fastpath.plan.planning import Plan
 from refimpl.errors import UnsupportedError
 from refimpl.ir.graph import Graph
 from refimpl.loops.external import ExternalKernel
 from refimpl.loops.kernel import Kernel
+from refimpl.loops.legalisation import CUDA
 
 BACKEND = "fastpath-cuda"
 #: Each part of a long reduction gets a block.
 _PARTS = 512
+#: float64 is slow here, so a long sum is compensated at every step instead.
+_PRECISION = Precision(lambda _, given: working(given), run=1, compensates_scans=True)
 
 
 def plan_for_gpu(graph: Graph) -> Plan:
@@ -31,9 +38,14 @@ def generate_all(plan: Plan, target: Target) -> list[KernelSource]:
 
 
 def generate(kernel: Kernel, target: Target) -> KernelSource:
+    return emit(legalise_corners(expand_reductions(schedule(kernel, target), _PRECISION), CUDA))
+
+
+def schedule(kernel: Kernel, target: Target) -> Function:
+    """The first schedule that suits the kernel."""
     if isinstance(kernel, ExternalKernel):
         raise UnsupportedError(
             f"{kernel.node.op.title}: a GPU can run only a lowering, not a function"
         )
-    tiled = write_matmul(kernel, target) or write_transposing(kernel, target)
-    return tiled or write_loop_nest(kernel, target)
+    tiled = schedule_gemm(kernel, target) or schedule_transpose(kernel, target)
+    return tiled or schedule_loop_nest(kernel, target)

@@ -1,24 +1,24 @@
-"""Each pointwise op as an expression in words, with the corners of the numeric contract."""
+"""Each pointwise op as an expression in intrinsics. A 16-bit float is computed in float32."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from fastpath.cuda.words import WORDS
+from fastpath.cuda.intrinsics import INTRINSICS
 from refimpl.errors import UnsupportedError
 from refimpl.ir.op import OPS
 from refimpl.ir.types import BOOL, FLOAT32, FLOAT64, INT64, UINT8, DType, is_float, is_half, name_of
 
-_UINT16, _UINT32, _UINT64 = np.dtype("uint16"), np.dtype("uint32"), np.dtype("uint64")
+_UINT16, _UINT32 = np.dtype("uint16"), np.dtype("uint32")
 _COMPARISONS = ("eq", "lt", "le")
 
 
 def call(op: str, dtype: DType, *operands: object) -> str:
-    word = f"{op}_{name_of(_carrier(dtype))}"
-    if op in OPS and word not in WORDS:
-        raise UnsupportedError(f"{op}: CUDA's vocabulary has no word for this op on {dtype}")
-    return f"{word}({', '.join(map(str, operands))})"
+    intrinsic = f"{op}_{name_of(_carrier(dtype))}"
+    if op in OPS and intrinsic not in INTRINSICS:
+        raise UnsupportedError(f"{op}: CUDA has no intrinsic for this op on {dtype}")
+    return f"{intrinsic}({', '.join(map(str, operands))})"
 
 
 def literal(value: Any, dtype: DType) -> str:
@@ -41,7 +41,7 @@ def _carrier(dtype: DType) -> DType:
 
 
 def stored(dtype: DType) -> DType:
-    """The dtype of the words that move an element to and from memory."""
+    """The dtype of the intrinsics that move an element to and from memory."""
     return UINT8 if dtype == BOOL else _carrier(dtype)
 
 
@@ -52,21 +52,22 @@ def working(dtype: DType) -> DType:
     return FLOAT32 if is_float(dtype) else np.dtype("int32")
 
 
-def load(memory: object, index: str, dtype: DType, word: str = "load") -> str:
-    element = call(word, stored(dtype), memory, index)
+def load(memory: str, index: str, dtype: DType, space: str) -> str:
+    element = call(f"load{space}", stored(dtype), memory, index)
     return cast(element, UINT8, BOOL) if dtype == BOOL else element
 
 
-def store(memory: object, index: str, value: str, dtype: DType, word: str = "store") -> str:
-    return call(
-        word, stored(dtype), memory, index, cast(value, BOOL, UINT8) if dtype == BOOL else value
-    )
+def store(memory: str, index: str, value: str, dtype: DType, space: str) -> str:
+    value = cast(value, BOOL, UINT8) if dtype == BOOL else value
+    return call(f"store{space}", stored(dtype), memory, index, value)
 
 
 def pointwise(op: str, dtype: DType, operands: Sequence[str]) -> str:
     """`dtype` is that of the last operand."""
     if op == "select":
         return call(op, dtype, *operands)
+    if op == "multiply_add" and is_float(dtype):
+        return call("fma", dtype, *operands)
     if is_half(dtype):
         if op in ("neg", "abs"):  # which keep a NaN's other bits
             sign = ("xor", "u16(32768)") if op == "neg" else ("and", "u16(32767)")
@@ -88,42 +89,29 @@ def _on_floats(op: str, dtype: DType, *operands: str) -> str:
 
 
 def _on_integers(op: str, dtype: DType, *operands: str) -> str:
-    def word(op: str, *operands: str) -> str:
+    def native(op: str, *operands: str) -> str:
         return call(op, dtype, *operands)
 
     x, y, is_signed = operands[0], operands[-1], dtype.kind == "i"
-    zero, one = literal(0, dtype), literal(1, dtype)
+    zero = literal(0, dtype)
     match op:
         case "neg":
-            return word("sub", zero, x)
+            return native("sub", zero, x)
         case "abs":
-            return word("select", word("lt", x, zero), word("sub", zero, x), x) if is_signed else x
+            return (
+                native("select", native("lt", x, zero), native("sub", zero, x), x)
+                if is_signed
+                else x
+            )
         case "max" | "min":
-            return word("select", word("lt", x, y), *((y, x) if op == "max" else (x, y)))
-        case "shl" | "shr":
-            last, unsigned = 8 * dtype.itemsize - 1, np.dtype(f"u{dtype.itemsize}")
-            fits = call("le", unsigned, cast(y, dtype, unsigned), literal(last, unsigned))
-            beyond = word("shr", x, literal(last, dtype)) if is_signed and op == "shr" else zero
-            return word("select", fits, word(op, x, y), beyond)
-        case "quot" | "rem":  # by 0 or by -1, a quotient is the product, and nothing remains
-            is_trivial = word("eq", y, zero)
-            if is_signed:
-                is_trivial = call("or", BOOL, is_trivial, word("eq", y, literal(-1, dtype)))
-            result = word(op, x, word("select", is_trivial, one, y))
-            return word("select", is_trivial, word("mul", x, y), result) if op == "quot" else result
-    return word(op, *operands)
+            return native("select", native("lt", x, y), *((y, x) if op == "max" else (x, y)))
+        case "multiply_add":
+            return native("add", native("mul", x, operands[1]), y)
+    return native(op, *operands)
 
 
 def _is_number(x: str, dtype: DType) -> str:
     return call("eq", dtype, x, x)
-
-
-def beats(kind: str, dtype: DType, x: str, y: str) -> str:
-    """Whether x is strictly the better "max" or "min". NaN beats every number."""
-    low, high = (y, x) if kind == "max" else (x, y)
-    if not is_float(dtype):
-        return call("lt", dtype, low, high)
-    return call("and", BOOL, call("not", BOOL, call("le", dtype, high, low)), _is_number(y, dtype))
 
 
 def cast(x: str, old: DType, new: DType) -> str:
@@ -138,12 +126,6 @@ def cast(x: str, old: DType, new: DType) -> str:
         return call("not", BOOL, call("eq", old, x, literal(0, old)))
     if is_half(new):
         return call(f"{name_of(new)}_of", FLOAT32, _rounded_to_odd(x, old))
-    if is_float(old) and not is_float(new):
-        wide = call("select", INT64, _is_number(x, old), call("i64_of", old, x), "i64(0)")
-        if new != _UINT64:
-            return cast(wide, INT64, new)
-        is_positive = call("lt", old, literal(0, old), x)
-        return call("select", new, is_positive, call("u64_of", old, x), cast(wide, INT64, new))
     return call(f"{name_of(new)}_of", old, x)
 
 

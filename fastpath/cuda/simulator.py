@@ -1,4 +1,4 @@
-"""A device that runs the generated kernels on Numba's simulator, with a stand-in for each word.
+"""A device that runs the generated kernels on Numba's simulator, with stand-ins for intrinsics.
 
 Numba's simulator would pass a kernel that lacks a barrier. So memory here remembers who touched
 each element since the last barrier, and a race is an error. So are a step outside an array,
@@ -16,11 +16,11 @@ import numpy as np
 
 from fastpath.cuda import dlpack
 from fastpath.cuda.device import Launcher, Memory
+from fastpath.cuda.intrinsics import INTRINSICS
 from fastpath.cuda.scalars import stored
 from fastpath.cuda.source import FAILED_CHECK, KernelSource
 from fastpath.cuda.target import Target
 from fastpath.cuda.toolchain import python_function, simulate
-from fastpath.cuda.words import WORDS
 from refimpl.float_mode import default_float_mode
 from refimpl.ir.types import INT64, Array, DType
 from refimpl.locks import delaying_forks
@@ -190,4 +190,4 @@ _STAND_INS: dict[str, Callable[..., Any]] = {
 
 
 def _stand_in(name: str) -> Callable[..., Any]:
-    return WORDS[name].stand_in or _STAND_INS.get(name) or _STAND_INS[name.partition("_")[0]]
+    return INTRINSICS[name].stand_in or _STAND_INS.get(name) or _STAND_INS[name.partition("_")[0]]

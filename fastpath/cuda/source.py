@@ -1,20 +1,46 @@
-"""Writing the source of a kernel, and what the runtime must know to launch it.
+"""From the loop IR to Python for Numba's CUDA compiler, and what its launch must know.
 
 No name from a graph reaches the source: buffers, sizes and values are all numbered.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
-from fastpath.cpu.source import BaseWriter, Local
 from fastpath.cuda import scalars
-from refimpl.ir.dims import Apply, Dim, atoms, bounds, never_negative, product, substitute
-from refimpl.ir.types import DType
-from refimpl.loops.kernel import Kernel
+from fastpath.loopir.statements import (
+    Assign,
+    Barrier,
+    Block,
+    For,
+    Function,
+    If,
+    Kind,
+    Let,
+    Statement,
+    Store,
+    While,
+)
+from fastpath.loopir.values import (
+    Buffer,
+    Cast,
+    Compare,
+    Constant,
+    Intrinsic,
+    Load,
+    Local,
+    Op,
+    Ramp,
+    Space,
+    Value,
+    Var,
+)
+from refimpl.ir.dims import Apply, Dim, Expr, atoms, bounds, format_dim, never_negative, substitute
+from refimpl.ir.types import INT64, DType
 
-#: The words of a run's status: the number (from 1) of the check that failed, and what it met.
+#: The fields of a run's status: the number (from 1) of the check that failed, and what it met.
 FAILED_CHECK, BAD_INDEX, AXIS_SIZE = range(3)
+STATUS = Buffer("status", INT64)
 #: The shared memory that a block may have on every device.
 SHARED_BYTES = 48 * 1024
 
@@ -36,92 +62,117 @@ class KernelSource:
     scratch: tuple[tuple[DType, Dim], ...]
 
 
-@dataclass(frozen=True)
-class SharedArray:
-    name: str
-    dtype: DType
+def emit(function: Function) -> KernelSource:
+    """The first of its buffers is STATUS."""
+    scratch = [buffer for buffer in function.locals if buffer.space is Space.SCRATCH]
+    parameters = [buffer.name for buffer in (*function.buffers, *scratch)]
+    lines = [f"def kernel({', '.join([*parameters, *map(function.name_of, function.sizes)])}):"]
+    used: Any = 0
+    for buffer in (buffer for buffer in function.locals if buffer.space is Space.SHARED):
+        lines.append(f"    {buffer.name} = shared_array({used}, {buffer.size})")
+        used += (buffer.size * buffer.dtype.itemsize + 7) // 8 * 8
+    threads = function.trip_count(Kind.THREAD)
+    assert isinstance(threads, int) and used <= SHARED_BYTES
+    return KernelSource(
+        text="\n".join([*lines, *_Emitter(function).block(function.body), ""]),
+        dtypes=tuple(buffer.dtype for buffer in function.buffers[1:]),
+        block=threads,
+        blocks=function.trip_count(Kind.BLOCK),
+        shared_bytes=used,
+        scratch=tuple((buffer.dtype, buffer.size) for buffer in scratch),
+    )
 
-    def load(self, index: str) -> str:
-        return scalars.load(self.name, index, self.dtype, "load_shared")
 
-    def store(self, index: str, value: str) -> str:
-        return scalars.store(self.name, index, value, self.dtype, "store_shared")
+class _Emitter:
+    def __init__(self, function: Function) -> None:
+        self.name_of = function.name_of
 
+    def block(self, block: Block) -> Iterator[str]:
+        for statement in block:
+            if isinstance(statement, For) and statement.kind is Kind.THREAD:
+                yield f"    {statement.counter} = thread_index()"
+                yield from self.block(statement.body)
+                continue
+            yield f"    {self.statement(statement)}"
+            for number, inner in enumerate(filter(None, statement.blocks)):
+                yield from ["    else:"] * number
+                yield from (f"    {line}" for line in self.block(inner))
 
-def local(name: str) -> Dim:
-    """A variable of the source, for use in an index."""
-    return Local(name).expr
+    def statement(self, statement: Statement) -> str:
+        index, value = self.index, self.value
+        match statement:
+            case Assign(target, source):
+                return f"{target.name} = {value(source)}"
+            case Let(target, Value() as source):
+                return f"{self.name_of(target)} = as_index({value(source)})"
+            case Let(target, int() | Expr() as number):
+                return f"{self.name_of(target)} = {index(number)}"
+            case Store(access, source):
+                buffer, place = access.buffer, index(access.index)
+                return scalars.store(
+                    buffer.name, place, value(source), buffer.dtype, _suffix(buffer)
+                )
+            case For(counter, _, stop, _, Kind.BLOCK):
+                return f"for {counter} in range(block_index(), {index(stop)}, block_count()):"
+            case For(counter, start, stop, step):
+                limits = (start, stop, step) if step != 1 else (start, stop)[start == 0 :]
+                return f"for {counter} in range({', '.join(map(index, limits))}):"
+            case While(condition):
+                return f"while {value(condition)}:"
+            case If(condition):
+                return f"if {value(condition)}:"
+            case Barrier():
+                return "barrier()"
+        raise AssertionError(f"CUDA has no {statement}")
 
+    def value(self, value: Value) -> str:
+        match value:
+            case Var(name):
+                return name
+            case Constant(bits):
+                return scalars.literal(bits.value, bits.dtype)
+            case Ramp(start, 1):
+                return f"i64({self.index(start)})"
+            case Compare(left, relation, right):
+                return f"({self.index(left)} {relation} {self.index(right)})"
+            case Load(access, mask):
+                buffer, zero = access.buffer, scalars.literal(0, value.dtype)
+                element = scalars.load(
+                    buffer.name, self.index(access.index), buffer.dtype, _suffix(buffer)
+                )
+                return f"({element} if {self.value(mask)} else {zero})" if mask else element
+            case Op(name, operands):
+                return scalars.pointwise(name, operands[-1].dtype, list(map(self.value, operands)))
+            case Cast(operand, dtype, keeps_bits):
+                convert = scalars.bitcast if keeps_bits else scalars.cast
+                return convert(self.value(operand), operand.dtype, dtype)
+            case Intrinsic("block_index"):
+                return "i64(block_index())"
+            case Intrinsic(name, arguments):
+                return f"{name}({', '.join(map(self.argument, arguments))})"
+        raise AssertionError(f"CUDA has no {value}")
 
-class Writer(BaseWriter):
-    def __init__(self, kernel: Kernel) -> None:
-        super().__init__(kernel)
-        self.shared_bytes = 0
-        self._shared: dict[str, str] = {}
-        self._scratch: dict[str, tuple[DType, Dim]] = {}
+    def argument(self, argument: Value | Buffer | Dim) -> str:
+        if isinstance(argument, Buffer):
+            return argument.name
+        return self.value(argument) if isinstance(argument, Value) else self.index(argument)
 
-    @contextmanager
-    def when(self, *conditions: str | None) -> Iterator[None]:
-        """A block under those conditions that are not None, or no block if all are."""
-        if test := " and ".join(filter(None, conditions)):
-            with self.block(f"if {test}"):
-                yield
-        else:
-            yield
-
-    @contextmanager
-    def across_grid(self, name: str, count: Dim) -> Iterator[None]:
-        """A loop whose steps the blocks take in turn."""
-        with self.block(f"for {name} in range(block_index(), {self.dim(count)}, block_count())"):
-            yield
-
-    def dim(self, dim: Dim) -> str:
-        plain = {
-            it: local(self.divide(it.function, it.left, it.right, bounds(it.left)[1]))
-            for it in atoms(dim)
-            if isinstance(it, Apply) and it.divides
-            if never_negative(it.left) and never_negative(it.right - 1)
+    def index(self, index: Dim) -> str:
+        """A division of numbers that are not negative is far quicker than Python's."""
+        natural = {
+            atom: Local(self.division(atom), atom.bounds()).expr
+            for atom in atoms(index)
+            if isinstance(atom, Apply) and atom.divides
+            if never_negative(atom.left) and never_negative(atom.right)
         }
-        return super().dim(substitute(dim, plain) if plain else dim)
+        return format_dim(substitute(index, natural), self.name_of)
 
-    def divide(self, function: str, left: Dim, right: Dim, largest: float) -> str:
-        """For numbers that are not negative, which is far quicker than Python's `//` and `%`."""
-        bits = 32 if max(largest, bounds(right)[1]) < 2**32 else 64
-        word = "quotient" if function == "//" else "remainder"
-        return f"{word}{bits}({self.dim(left)}, {self.dim(right)})"
+    def division(self, atom: Apply) -> str:
+        bits = 32 if max(bounds(atom.left)[1], bounds(atom.right)[1]) < 2**32 else 64
+        name, right = "quotient" if atom.function == "//" else "remainder", self.index(atom.right)
+        call = f"{name}{bits}({self.index(atom.left)}, {right})"
+        return call if never_negative(atom.right - 1) else f"({call} if {right} else 0)"
 
-    def split(self, position: Dim, extents: Sequence[tuple[object, Dim]]) -> None:
-        """Define these counters from a valid `position`, with the last one changing fastest."""
-        largest = bounds(product(extent for _, extent in extents))[1]
-        for at, (name, extent) in enumerate(extents):
-            below, steps = product(it for _, it in extents[at + 1 :]), position
-            if below != 1:
-                steps = local(self.divide("//", position, below, largest))
-            self.line(
-                f"{name} = {self.divide('%', steps, extent, largest) if at else self.dim(steps)}"
-            )
 
-    def shared(self, name: str, dtype: DType, count: int) -> SharedArray:
-        if name not in self._shared:
-            self._shared[name] = f"    {name} = shared_array({self.shared_bytes}, {count})"
-            self.shared_bytes += -(-count * dtype.itemsize // 8) * 8
-        return SharedArray(name, dtype)
-
-    def scratch(self, name: str, dtype: DType, count: Dim) -> str:
-        self._scratch[name] = dtype, count
-        return name
-
-    def finish(self, block: int, blocks: Dim) -> KernelSource:
-        assert self.shared_bytes <= SHARED_BYTES
-        buffers = self.kernel.buffers
-        parameters = [
-            "status",
-            *map(str, buffers),
-            *self._scratch,
-            "checks_before",
-            *self._sizes.values(),
-        ]
-        head = [f"def kernel({', '.join(parameters)}):", "    thread = thread_index()"]
-        text = "\n".join([*head, *self._shared.values(), *self._lines, ""])
-        dtypes, scratch = tuple(it.dtype for it in buffers), tuple(self._scratch.values())
-        return KernelSource(text, dtypes, block, blocks, self.shared_bytes, scratch)
+def _suffix(buffer: Buffer) -> str:
+    return "_shared" if buffer.space is Space.SHARED else ""

@@ -2,25 +2,19 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from math import prod
+from math import inf, prod
 from typing import NamedTuple
 
 import numpy as np
 
 from fastpath.compile_scope import compile_scope
 from fastpath.cuda.device import Device, Launcher, Memory
-from fastpath.cuda.source import KernelSource
+from fastpath.cuda.source import STATUS, KernelSource, emit
 from fastpath.cuda.target import Target
-
-_KERNEL = """\
-def kernel(status, to, source, count, to_first, source_first{parameters}):
-    for position in range(block_index()*{block} + thread_index(), count, block_count()*{block}):
-        rest, here, there = position, to_first, source_first{axes}
-        store_u{bits}(to, here, load_u{bits}(source, there))
-"""
-_AXIS = """
-        step, rest = remainder64(rest, size{0}), quotient64(rest, size{0})
-        here, there = here + step*to_step{0}, there + step*source_step{0}"""
+from fastpath.loopir.builder import Builder
+from fastpath.loopir.statements import Kind
+from fastpath.loopir.values import Buffer, Compare, Local, ceil_divide, load
+from refimpl.ir.dims import Dim
 
 
 class Layout(NamedTuple):
@@ -81,10 +75,31 @@ def _launcher(device: Device, itemsize: int, rank: int) -> Launcher:
 
 
 def write_copy(itemsize: int, rank: int, target: Target) -> KernelSource:
-    text = _KERNEL.format(
-        parameters="".join(f", size{at}, to_step{at}, source_step{at}" for at in range(rank)),
-        axes="".join(map(_AXIS.format, reversed(range(rank)))),
-        block=target.block,
-        bits=8 * itemsize,
-    )
-    return KernelSource(text, (np.dtype(f"u{itemsize}"),) * 2, target.block, target.blocks, 0, ())
+    """Its sizes are the count, the first element of each side, and each axis's size and steps."""
+    to, source = (Buffer(name, np.dtype(f"u{itemsize}")) for name in ("to", "source"))
+    count, to_first, source_first = map(Local, ("count", "to_first", "source_first"))
+    axes = [
+        (
+            Local(f"size{axis}", (1, inf)),
+            *(Local(f"{side}_step{axis}", (-inf, inf)) for side in ("to", "source")),
+        )
+        for axis in range(rank)
+    ]
+    out, block = Builder(), target.block
+    with (
+        out.loop("thread", 0, block, kind=Kind.THREAD) as thread,
+        out.loop("turn", 0, ceil_divide(count.expr, block), kind=Kind.BLOCK) as turn,
+        out.when(Compare(turn * block + thread, "<", count.expr)),
+    ):
+        rest = turn * block + thread
+        here: Dim = to_first.expr
+        there: Dim = source_first.expr
+        for axis, (size, to_step, source_step) in reversed(list(enumerate(axes))):
+            step, rest = (
+                out.let(f"i{axis}", rest % size.expr),
+                out.let(f"rest{axis}", rest // size.expr),
+            )
+            here, there = here + step * to_step.expr, there + step * source_step.expr
+        out.store(to, here, load(source, there))
+    sizes = [count, to_first, source_first, *(size for axis in axes for size in axis)]
+    return emit(out.finish("kernel", [STATUS, to, source], sizes))

@@ -4,21 +4,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from fastpath.cpu.source import ceil_divide
-from fastpath.cuda.source import local
-from fastpath.cuda.statements import Scope
+from fastpath.cuda.lowering import GpuLowering
+from fastpath.loopir.statements import Kind
+from fastpath.loopir.values import Compare, Local, ceil_divide
 from fastpath.plan.indices import stride
-from refimpl.ir.dims import Dim, product
+from refimpl.ir.dims import Atom, Dim, bounds, product
 from refimpl.loops.indices import Variable
-from refimpl.loops.instructions import Instruction
+from refimpl.loops.instructions import Access
 
 
 @dataclass(frozen=True)
 class Side:
-    """Some loops, taken as one, of which a tile has `length` steps.
-
-    In the source, `name` counts the steps within the tile, and `name_tile` the tiles.
-    """
+    """Some loops, taken as one, of which a tile has `length` steps."""
 
     name: str
     loops: tuple[Variable, ...]
@@ -33,48 +30,51 @@ class Side:
         return ceil_divide(self.extent, self.length)
 
     @property
-    def position(self) -> Dim:
-        return local(f"{self.name}_tile") * self.length + local(self.name)
+    def step(self) -> Local:
+        """It counts the steps within a tile."""
+        return Local(self.name, (0, self.length - 1))
 
-    def is_contiguous_in(self, accesses: Sequence[Instruction]) -> bool:
-        return any(
-            stride(it.indices[0], last) in (1, -1) for it in accesses for last in self.loops[-1:]
-        )
+    @property
+    def tile(self) -> Local:
+        return Local(f"{self.name}_tile", (0, max(bounds(self.tiles)[1] - 1, 0)))
+
+    @property
+    def position(self) -> Dim:
+        return self.tile.expr * self.length + self.step.expr
+
+    def is_contiguous_in(self, accesses: Sequence[Access]) -> bool:
+        steps = (stride(access.index, last) for access in accesses for last in self.loops[-1:])
+        return any(step in (1, -1) for step in steps)
 
 
 @contextmanager
-def each_tile(scope: Scope, others: Sequence[Variable], *sides: Side) -> Iterator[None]:
+def each_tile(scope: GpuLowering, others: Sequence[Variable], *sides: Side) -> Iterator[None]:
     """A loop over the tiles that this block takes, for every step of the other loops."""
-    counters = [
-        *((it, it.extent) for it in others),
-        *((f"{it.name}_tile", it.tiles) for it in sides),
-    ]
-    with scope.out.across_grid("turn", count_tiles(others, *sides)), scope.inside(others):
-        scope.out.split(local("turn"), counters)
+    counters: list[tuple[Atom, Dim]] = [(loop, loop.extent) for loop in others]
+    counters += [(side.tile, side.tiles) for side in sides]
+    count = product(extent for _, extent in counters)
+    with scope.out.loop("turn", 0, count, kind=Kind.BLOCK) as turn, scope.inside(others):
+        scope.out.unflatten(turn, counters)
         yield
 
 
-def count_tiles(others: Sequence[Variable], *sides: Side) -> Dim:
-    return product([*(it.extent for it in others), *(it.tiles for it in sides)])
-
-
 @contextmanager
-def each_place(scope: Scope, block: int, slow: Side, fast: Side) -> Iterator[None]:
+def each_place(scope: GpuLowering, block: int, slow: Side, fast: Side) -> Iterator[None]:
     """A loop over a thread's places in a tile. Neighbouring threads are neighbours along `fast`."""
     count = slow.length * fast.length
     assert count % block == 0
-    with scope.out.block(f"for step in range({count // block})"):
-        place = local("step") * block + local("thread")
-        scope.out.split(place, [(slow.name, slow.length), (fast.name, fast.length)])
+    with scope.out.loop("step", 0, count // block) as step:
+        counters = [(side.step, side.length) for side in (slow, fast)]
+        scope.out.unflatten(step * block + scope.thread, counters)
         yield
 
 
 @contextmanager
-def if_inside(scope: Scope, *sides: Side) -> Iterator[None]:
+def if_inside(scope: GpuLowering, *sides: Side) -> Iterator[None]:
     """For the places of a tile that are steps of the loops, whose variables it defines."""
-    out, ragged = scope.out, [it for it in sides if it.extent % it.length != 0]
-    tests = (f"{out.dim(it.position)} < {out.dim(it.extent)}" for it in ragged)
-    with out.when(*tests), scope.inside(variable for it in sides for variable in it.loops):
+    ragged = (side for side in sides if side.extent % side.length != 0)
+    tests = (Compare(side.position, "<", side.extent) for side in ragged)
+    with scope.out.when(*tests), scope.inside(loop for side in sides for loop in side.loops):
         for side in sides:
-            out.split(side.position, [(it, it.extent) for it in side.loops])
+            scope.out.unflatten(side.position, [(loop, loop.extent) for loop in side.loops])
         yield

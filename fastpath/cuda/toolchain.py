@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from fastpath.cuda import thread_words  # noqa: F401 (it defines words)
-from fastpath.cuda.words import LLVM_TYPES, WORDS
+from fastpath.cuda import thread_intrinsics  # noqa: F401 (it defines intrinsics)
+from fastpath.cuda.intrinsics import INTRINSICS, LLVM_TYPES
 from refimpl.ir.types import DTYPES
 
 
@@ -20,10 +20,10 @@ class Cubin:
 
 
 def python_function(text: str, meaning: Callable[[str], Any]) -> Callable[..., None]:
-    """The kernel that `text` defines, with `meaning(name)` for each of its words."""
+    """The kernel that `text` defines, with `meaning(name)` for each of its intrinsics."""
     names: dict[str, Any] = {"__name__": "truefold", "inf": math.inf, "nan": math.nan}
     exec(text, names)
-    names |= {it: meaning(it) for it in names["kernel"].__code__.co_names if it in WORDS}
+    names |= {it: meaning(it) for it in names["kernel"].__code__.co_names if it in INTRINSICS}
     return names["kernel"]
 
 
@@ -59,15 +59,15 @@ def _intrinsic(name: str) -> Any:
     from numba import cuda
     from numba.cuda.extending import intrinsic
 
-    word = WORDS[name]
+    record = INTRINSICS[name]
     spelt = {it: dtype.name for it, dtype in DTYPES.items()} | {"bool": "boolean", "index": "int64"}
     result, *operands = (
-        getattr(cuda.types, spelt.get(it, it)) for it in (word.result, *word.operands)
+        getattr(cuda.types, spelt.get(it, it)) for it in (record.result, *record.operands)
     )
 
     def generate(context: Any, builder: Any, _: Any, arguments: Sequence[Any]) -> Any:
-        value = word.emit(builder, LLVM_TYPES[word.result], *arguments)
-        return context.get_dummy_value() if word.result == "none" else value
+        value = record.emit(builder, LLVM_TYPES[record.result], *arguments)
+        return context.get_dummy_value() if record.result == "none" else value
 
     def typed(*given: Any) -> Any:
         """Numba would quietly convert an operand of another type, so that is refused."""

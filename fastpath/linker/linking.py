@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fastpath.cpu.code import ObjectCode
-from fastpath.cpu.panels import pack
-from fastpath.cpu.source import KernelSource, Packing
+from fastpath.cpu.gemm.panels import pack
+from fastpath.cpu.source import THREADS, KernelSource, Packing
 from fastpath.linker.assembling import Assembly, Instruction
 from fastpath.plan.memory import ALIGNMENT, aligned
 from fastpath.plan.planning import Plan
@@ -48,6 +48,7 @@ class Linkage:
         graph, out = plan.graph, self._out
 
         copied_results = self._place_arguments()
+        out.slots[THREADS] = layout.THREADS
         size_slots = {
             symbol: out.slot(symbol, scope=plan.scope_of(symbol.expr))
             for symbol in (*graph.symbols, *graph.bound_symbols)
@@ -190,7 +191,7 @@ class Linkage:
         self._argument_lists += [
             self.slot_of(value, source.packings.get(at)) for at, value in enumerate(launch.values)
         ]
-        self._argument_lists += map(self._out.slot, launch.kernel.symbols)
+        self._argument_lists += map(self._out.slot, source.sizes)
         scratch = self._scratch[self._out.scope_of(needs.scratch_bytes)]
         operands = self._out.slot(code), start, needs.units, needs.work, *scratch
         return Instruction(layout.RUN, operands, launch)

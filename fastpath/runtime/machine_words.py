@@ -1,34 +1,54 @@
 """What the runtime's native code can say beyond arithmetic. Every value is a 64-bit integer."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
-import numba
 from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
 
-from fastpath.cpu.compilation import WORDS
 from fastpath.cpu.simd import lanes
-from fastpath.cpu.simd.binding import NOTHING, VOCABULARY, gives, word
 from fastpath.cpu.simd.lanes import I32, I64
 from fastpath.cpu.target import compiling_for
 
-_INTEGER, _TRUTH = gives(numba.int64), gives(numba.boolean)
+_INTEGER, _TRUTH, NOTHING = types.int64, types.boolean, types.void
 _BYTES = ir.IntType(8).as_pointer()
 #: x86's register for floats. Its other bits only record exceptions.
 _MXCSR_CONTROL, _MXCSR_DEFAULT = 0xFFC0, 0x1F80
 
 
-def _intrinsic(rule: Callable[..., Any]) -> Callable[[Any], Any]:
-    def define(function: Any) -> Any:
-        name = f"machine_{function.__name__}"
-        word(rule, name)(function)
-        return VOCABULARY.pop(name)  # it is not for kernels
+def _intrinsic(result: Any) -> Callable[[Any], Any]:
+    """The function gets LLVM's builder and values, or the literal where it is annotated `int`."""
 
-    return define
+    def register(function: Any) -> Any:
+        _, *parameters = inspect.signature(function).parameters.values()
+        is_literal = [parameter.annotation is int for parameter in parameters]
+
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            typed = zip(signature.args, values, is_literal, strict=True)
+            given = (kind.literal_value if literal else value for kind, value, literal in typed)
+            value = function(builder, *given)
+            return context.get_dummy_value() if result == NOTHING else value
+
+        def define(context: Any, *kinds: Any) -> Any:
+            pairs = list(zip(kinds, is_literal, strict=True))
+            if any(literal and not isinstance(kind, types.Literal) for kind, literal in pairs):
+                return None
+            taken = (kind if literal else types.unliteral(kind) for kind, literal in pairs)
+            return result(*taken), generate
+
+        vars(define)["__signature__"], define.__name__ = (
+            inspect.signature(function),
+            function.__name__,
+        )
+        return intrinsic(prefer_literal=any(is_literal))(define)
+
+    return register
 
 
 def _word_at(builder: Any, address: Any, index: Any) -> Any:
-    return builder.gep(builder.inttoptr(address, WORDS), [index])
+    return builder.gep(builder.inttoptr(address, I64.as_pointer()), [index])
 
 
 @_intrinsic(_INTEGER)

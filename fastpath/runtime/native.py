@@ -14,7 +14,7 @@ from fastpath.runtime.cpython import builtin, forever
 
 def runtime_code(module: str, name: str, target: Target) -> ObjectCode:
     def build(symbol: str) -> bytes:
-        from fastpath.cpu.compilation import compile_plain
+        from fastpath.cpu.numba_functions import compile_plain
 
         function = getattr(import_module(f"fastpath.runtime.{module}"), name)
         return compile_plain(function, symbol, target)

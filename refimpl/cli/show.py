@@ -19,7 +19,7 @@ def show(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "level",
         nargs="?",
-        choices=["graph", "kernels", "code"],
+        choices=["graph", "kernels", "loops", "code"],
         default="graph",
         help="what to print (default graph)",
     )
@@ -27,7 +27,7 @@ def show(parser: argparse.ArgumentParser) -> None:
         "--device",
         choices=["cpu", "cuda"],
         default="cpu",
-        help="whose kernels and code (default cpu)",
+        help="whose kernels, loops and code (default cpu)",
     )
     parser.add_argument("--fold", action="store_true", help="fold the graph first")
     parser.add_argument(
@@ -68,7 +68,7 @@ def _print(arguments: argparse.Namespace) -> None:
 
 
 def _draw(arguments: argparse.Namespace) -> None:
-    if arguments.level == "code":
+    if arguments.level in ("loops", "code"):
         raise InputError("code has no picture: draw the graph or the kernels")
     picture_format(arguments.output)
     outputs = Outputs("show", [arguments.model], arguments.force)

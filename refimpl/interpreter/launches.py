@@ -11,6 +11,7 @@ from refimpl.ir.dims import symbols_in
 from refimpl.ir.graph import Value
 from refimpl.ir.types import Array, Sizes
 from refimpl.loops.evaluator import evaluate_kernel
+from refimpl.loops.lowering import Launch
 from refimpl.loops.steps import Bind, Guard, Jump, Steps
 
 
@@ -43,8 +44,11 @@ class KernelInterpreter(Executor):
                         del memory[value]
             elif not isinstance(step, Jump):
                 with default_float_mode():
-                    evaluate_kernel(step.kernel, list(map(buffer, step.values)), sizes)
+                    self._launch(step, list(map(buffer, step.values)), sizes)
             elif step.unless is None or not buffer(step.unless)[0]:
                 position = step.target
         pairs = zip(self.program.result_buffers, self.graph.results, strict=True)
         return [buffer(held).reshape(result.type.shape_at(sizes)).copy() for held, result in pairs]
+
+    def _launch(self, launch: Launch, buffers: list[Array], sizes: Sizes) -> None:
+        evaluate_kernel(launch.kernel, buffers, sizes)

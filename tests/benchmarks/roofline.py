@@ -5,9 +5,9 @@ from functools import partial
 
 import numba
 import numpy as np
+from numba.extending import intrinsic
 
 import fastpath
-from fastpath.cpu.simd.binding import VOCABULARY, gives, word
 from fastpath.cpu.simd.lanes import I64, Lanes, loop
 from fastpath.cpu.target import host
 from refimpl.cli.terminal import print_table
@@ -19,9 +19,8 @@ LANES, SUMS, STEPS = host().vector_bytes // 4, 12, 1 << 23
 random = np.random.default_rng(0)
 
 
-@word(gives(numba.float32))
 def multiply_adds(builder, seed):
-    factor = Lanes.of(builder, seed, np.dtype("float32")).spread(LANES)
+    factor = Lanes.of(builder, seed, np.dtype("float32")).splat(LANES)
     factor += factor.holding(factor.value.type([float(it) for it in range(LANES)]))
     sums = [(factor + it).value for it in range(SUMS)]
     with loop(builder, I64(0), I64(STEPS), sums):
@@ -30,7 +29,11 @@ def multiply_adds(builder, seed):
     return builder.uitofp((total < 0).any(), seed.type)  # so that every lane is needed
 
 
-_multiply_adds = VOCABULARY["multiply_adds"]
+@intrinsic
+def _multiply_adds(_, seed):
+    return seed(seed), lambda context, builder, signature, values: multiply_adds(builder, *values)
+
+
 spin = numba.njit(nogil=True)(lambda seed: _multiply_adds(seed))
 
 

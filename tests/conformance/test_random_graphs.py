@@ -8,7 +8,13 @@ import refimpl
 from fastpath.compiler import build
 from fastpath.cpu.target import host
 from fastpath.plan.planning import Plan
-from tests.contract import EXECUTORS, assert_any_order, assert_same_bits, assert_within_ulps
+from tests.contract import (
+    EXECUTORS,
+    LoopInterpreter,
+    assert_any_order,
+    assert_same_bits,
+    assert_within_ulps,
+)
 from tests.random_graphs import MAX_ELEMENTS, random_case
 
 seeds = st.integers(0, 2**32)
@@ -36,8 +42,8 @@ def test_passes_and_kernels_keep_the_contract(seed):
 
 @settings(max_examples=120)
 @given(seeds)
-def test_compiled_code_keeps_the_contract(seed):
-    check(seed, {"compiled": EXECUTORS["compiled"]})
+def test_the_loop_ir_and_its_code_keep_the_contract(seed):
+    check(seed, {"loop IR": LoopInterpreter, "compiled": EXECUTORS["compiled"]})
 
 
 #: The host's own are tested above.

@@ -1,5 +1,7 @@
 """What the planner learns from handlers: which checks to drop, and what an op costs."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -25,8 +27,8 @@ def guards(graph):
     """Whether the generated code checks an index, and whether it wraps one."""
     plan = Plan(graph)
     assert any(launch.kernel.find("indirect_indexing") for launch in plan.launches)
-    text = "".join(source.text for source in generate_all(plan, host(), 1))
-    return "report_bad_index" in text, "wrap_index" in text
+    text = "".join(source.text for source in generate_all(plan, host()))
+    return "bounds_check(" in text, bool(re.search(r"(index|at_tmp)\d+.* = select\(lt", text))
 
 
 @pytest.mark.parametrize(

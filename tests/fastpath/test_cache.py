@@ -221,7 +221,7 @@ def test_a_worker_compiles_into_the_cache(tmp_path, monkeypatch):
     monkeypatch.setattr(workers, "_start", lambda it: started.append(start(it)) or started[-1])
     monkeypatch.setattr(sys, "path", [*sys.path, tmp_path])  # scripts often append a Path
     graph = refimpl.trace(lambda x: x * 7919, np.zeros(7907, np.int16))
-    (source,) = generate_all(Plan(graph), host(), 2)
+    (source,) = generate_all(Plan(graph), host())
     assert not is_compiled(source, host())
     for variable, useless in ("TRUEFOLD_CACHE_MB", "0"), ("TRUEFOLD_CACHE", __file__):
         with monkeypatch.context() as patch:

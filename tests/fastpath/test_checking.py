@@ -8,6 +8,8 @@ import pytest
 import fastpath
 import refimpl
 from fastpath import compiler
+from fastpath.loopir.statements import Assign, rewrite
+from fastpath.loopir.values import Op
 
 X = np.random.default_rng(0).standard_normal((24, 24), np.float32)
 
@@ -21,9 +23,15 @@ def network(x):
 
 
 def miscompile(monkeypatch, right, wrong):
+    def mistake(statement):
+        match statement:
+            case Assign(target, Op(name, operands)) if name == right:
+                return [Assign(target, Op(wrong, operands))]
+
     def generate(*arguments, generate=compiler.generate):
         source = generate(*arguments)
-        return dataclasses.replace(source, text=source.text.replace(right, wrong))
+        function = rewrite(source.function, mistake)
+        return dataclasses.replace(source, function=function, text=str(function))
 
     monkeypatch.setattr(compiler, "generate", generate)
 
@@ -42,7 +50,7 @@ def test_a_checked_program_answers_as_any_other_and_steps_its_state_once():
     assert checked.threads == plain.threads
 
 
-@pytest.mark.parametrize(("right", "wrong"), [("tanh(", "erf("), ("sin(", "tan(")])
+@pytest.mark.parametrize(("right", "wrong"), [("tanh", "erf"), ("sin", "tan")])
 def test_the_first_bad_kernel_is_named_with_its_line(monkeypatch, right, wrong):
     miscompile(monkeypatch, right, wrong)
     checked = fastpath.jit(network, check=True)
@@ -50,13 +58,13 @@ def test_the_first_bad_kernel_is_named_with_its_line(monkeypatch, right, wrong):
         with pytest.raises(refimpl.CheckError) as caught:
             checked(X)
     culprit = caught.value.report.culprit
-    assert right.rstrip("(") in [node.op.name for node in culprit.nodes]
-    line = network.__code__.co_firstlineno + (4 if right == "tanh(" else 2)
+    assert right in [node.op.name for node in culprit.nodes]
+    line = network.__code__.co_firstlineno + (4 if right == "tanh" else 2)
     assert any(source.endswith(f":{line}") for source in culprit.sources)
 
 
 def test_a_program_whose_sizes_depend_on_data_is_checked_too(monkeypatch):
-    miscompile(monkeypatch, "tanh(", "erf(")
+    miscompile(monkeypatch, "tanh", "erf")
     graph = refimpl.trace(lambda x: np.tanh(x[x > 0]), X)
     with pytest.raises(refimpl.CheckError):
         fastpath.compile(graph, check=True)(X)

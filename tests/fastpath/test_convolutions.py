@@ -78,7 +78,7 @@ def test_only_the_input_and_the_result_are_copied(shape):
 @pytest.mark.parametrize("shape", [(1, 3, 112, 112), ("n", 3, "h", "w")])
 def test_a_depthwise_convolution_reads_and_writes_whole_vectors(shape):
     graph = build(lambda x: conv(conv(conv(x, 32), 32, groups=32), 16, 1), TensorType("f4", shape))
-    *_, depthwise, _ = generate_all(Plan(graph), host(), 1)
+    *_, depthwise, _ = generate_all(Plan(graph), host())
     assert "multiply_add" in depthwise.text
     assert "gather" not in depthwise.text
     assert "scatter" not in depthwise.text

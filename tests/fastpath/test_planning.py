@@ -57,7 +57,7 @@ def test_equal_layers_share_their_code_and_their_memory():
 
     graph = refimpl.trace(layers, ROWS)
     plan = Plan(graph)
-    assert len({source.text for source in generate_all(plan, host(), 1)}) == 1
+    assert len({source.text for source in generate_all(plan, host())}) == 1
     assert (
         fastpath.compile(graph, threads=1).arena_bytes(batch=10, length=100) < 2.1 * 1000 * 64 * 4
     )

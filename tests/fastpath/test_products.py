@@ -35,7 +35,7 @@ def check(graph, *arrays, target=TARGETS["host"]):
     """Compares with the interpreter, and gives the plan and the sources of its products."""
     plan = Plan(graph)
     assert_same_bits(build(plan, target, 3)(*arrays), refimpl.Interpreter(graph)(*arrays))
-    return plan, [it for it in generate_all(plan, target, 3) if "multiply_tile" in it.text]
+    return plan, [it for it in generate_all(plan, target) if "multiply_tile" in it.text]
 
 
 def as_weights(model, **arrays):
@@ -93,7 +93,7 @@ def test_integer_products_are_exact_and_take_bytes(left, right, depth, are_weigh
     if are_weights:
         model, arrays = as_weights(model, x1=b, x3=arrays[3]), arrays[::2]
     plan, (product,) = check(refimpl.from_onnx(model), *arrays, target=TARGETS[target])
-    assert ("push_byte" in product.text) != are_weights
+    assert ("packed.view(u32)" in product.text) != are_weights
     assert [it.group for it in product.packings.values()] == [4] * are_weights
     assert sum(it.nbytes for it in plan.constants.values()) < 2 * b.nbytes
 

@@ -61,7 +61,7 @@ def test_code_for_a_lesser_cpu_runs_here(name):
 @pytest.mark.parametrize("name", ELF_MACHINES)
 def test_objects_are_emitted_for_a_linker_on_another_cpu(name):
     target = baseline(name)
-    for source in generate_all(Plan(refimpl.trace(layer, *operands())), target, 1):
+    for source in generate_all(Plan(refimpl.trace(layer, *operands())), target):
         code = compile_kernel(source, "the_kernel", target)
         assert code.startswith(b"\x7fELF") and b"the_kernel" in code
         assert struct.unpack_from("<H", code, 18) == (ELF_MACHINES[name],)
@@ -71,7 +71,7 @@ def test_objects_are_emitted_for_a_linker_on_another_cpu(name):
 def test_a_kernel_for_windows_loads_and_follows_its_calling_convention():
     target, x = baseline("x86-64", "x86_64-pc-windows-msvc"), np.arange(37.0)
     plan = Plan(refimpl.trace(lambda x: x * x + 0.5, x))
-    (source,), (launch,), y = generate_all(plan, target, 1), plan.launches, np.empty_like(x)
+    (source,), (launch,), y = generate_all(plan, target), plan.launches, np.empty_like(x)
     code = kernel_code(source, target)
     assert code.data.startswith(b"\x7fELF")  # LLVM would end the process at a COFF file
     loaded, scratch, slots = LoadedCode([code]), np.zeros(source.scratch_bytes), np.arange(2)
@@ -101,10 +101,10 @@ def test_products_of_bytes_are_exact_on_neon(tmp_path):
         return tuple((it == multiply(a, b)).astype("f4") for it in found)
 
     graph = refimpl.freeze(refimpl.trace(matches, np.ones(1, "f4"), b), weight=b)
-    sources = generate_all(Plan(graph), baseline("aarch64"), 1)
+    sources = generate_all(Plan(graph), baseline("aarch64"))
     products = [it for it in sources if "multiply_tile" in it.text]
     assert [it.group for it in products[0].packings.values()] == [4]
-    assert "push_byte" in products[1].text
+    assert "packed.view(u32)" in products[1].text
     folder = fastpath.export(graph, tmp_path / "arm", cpu="aarch64", threads=1)
     embed = c_program(folder, "aarch64-linux-gnu-gcc")
     ended = embed("1", under=["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"])

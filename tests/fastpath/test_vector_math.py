@@ -29,7 +29,7 @@ def special_pairs(dtype):
 
 
 def object_code(graph, target):
-    sources = generate_all(Plan(graph), target, 1)
+    sources = generate_all(Plan(graph), target)
     return b"".join(compile_kernel(it, "kernel", target) for it in sources)
 
 

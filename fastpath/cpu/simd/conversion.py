@@ -1,11 +1,10 @@
-"""Casts, literals and the 16-bit floats, whose arithmetic is in software since few CPUs have it."""
+"""Casts, and the 16-bit floats, whose arithmetic is in software since few CPUs have it."""
 
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 
-from fastpath.cpu.simd.binding import Vector, word
 from fastpath.cpu.simd.lanes import Lanes, call, mangled
 from fastpath.cpu.target import compiling_for
 from refimpl.ir.types import (
@@ -14,9 +13,7 @@ from refimpl.ir.types import (
     FLOAT32,
     FLOAT64,
     INT64,
-    TEXT_NAMES,
     DType,
-    dtype_named,
     float_info,
     is_bfloat16,
     is_float,
@@ -139,31 +136,6 @@ def from_stored(builder: Any, value: Any, dtype: DType) -> Lanes:
     return Lanes(builder, (size | ((half & 0x8000) << 16)).bits("f").value, FLOAT16)
 
 
-def dtype_of_word(name: str) -> DType:
-    """Looked up when a kernel uses the word, so that only bfloat16 kernels need its package."""
-    dtype = dtype_named(name)
-    assert dtype is not None
-    return dtype
-
-
-def _add_words(name: str) -> None:
-    """`f32(x)` casts a vector, or makes one lane of a number. `bits_as_f32(x)` keeps the bits."""
-
-    def rule(x: Any) -> Vector:
-        return Vector(dtype_of_word(name), getattr(x, "lanes", 1))
-
-    @word(rule, "boolean" if name == "bool" else name)
-    def convert(builder: Any, x: Any) -> Lanes:
-        if not isinstance(x, Lanes):
-            x = Lanes.of(builder, x, FLOAT64 if isinstance(x.type, ir.DoubleType) else INT64)
-        return cast(x, dtype_of_word(name))
-
-    @word(rule, f"bits_as_{name}")
-    def reinterpret(x: Lanes) -> Lanes:
-        dtype = dtype_of_word(name)
-        target = x.type_with(_UINT16 if is_half(dtype) else dtype)
-        return from_stored(x.builder, x.builder.bitcast(to_stored(x), target), dtype)
-
-
-for _name in TEXT_NAMES:
-    _add_words(_name)
+def bitcast(x: Lanes, dtype: DType) -> Lanes:
+    target = x.type_with(_UINT16 if is_half(dtype) else dtype)
+    return from_stored(x.builder, x.builder.bitcast(to_stored(x), target), dtype)

@@ -33,6 +33,14 @@ def mangled(vector_type: Any) -> str:
     return f"v{vector_type.count}{vector_type.element.intrinsic_name}"
 
 
+class _Splat(ir.FormattedConstant):
+    """LLVM's short form of a constant vector, which saves printing and parsing each lane."""
+
+    def __init__(self, lane: Any, count: int) -> None:
+        self.type, self.lane = ir.VectorType(lane.type, count), lane
+        self.constant = f"splat ({lane})"
+
+
 def _operator(on_floats: str, on_signed: str, on_unsigned: str = "", swapped: bool = False) -> Any:
     def method(self: Lanes, other: Any) -> Lanes:
         x, y = self.beside(other)[:: -1 if swapped else 1]
@@ -75,6 +83,11 @@ class Lanes:
         empty = ir.VectorType(scalar.type, 1)(ir.Undefined)
         return cls(builder, builder.insert_element(empty, scalar, I32(0)), dtype)
 
+    @classmethod
+    def constant(cls, builder: Any, number: Any, dtype: DType, count: int = 1) -> Lanes:
+        number = float(number) if is_float(dtype) else int(number) & (1 if dtype == BOOL else -1)
+        return cls(builder, _Splat(register_type(dtype)(number), count), dtype)
+
     @property
     def count(self) -> int:
         return self.value.type.count
@@ -100,21 +113,26 @@ class Lanes:
         return ir.VectorType(register_type(dtype), self.count)
 
     def number(self, number: float) -> Lanes:
-        number = float(number) if is_float(self.dtype) else int(number)
-        lane = register_type(self.dtype)(number & 1 if self.dtype == BOOL else number)  # type: ignore[operator]
-        return Lanes.of(self.builder, lane, self.dtype).spread(self.count)
+        return Lanes.constant(self.builder, number, self.dtype, self.count)
 
     def steps(self) -> Lanes:
         """0, 1, 2... in this vector's type."""
         return self.holding(self.value.type(list(range(self.count))))
 
-    def spread(self, count: int) -> Lanes:
-        return self if self.count == count else self.shuffle([0] * count)
+    def splat(self, count: int) -> Lanes:
+        if self.count == count:
+            return self
+        is_constant = isinstance(self.value, _Splat)
+        return (
+            self.holding(_Splat(self.value.lane, count))
+            if is_constant
+            else self.shuffle([0] * count)
+        )
 
     def beside(self, *others: Any) -> list[Lanes]:
         """This vector and `others`, with the same number of lanes."""
         vectors = [self, *(it if isinstance(it, Lanes) else self.number(it) for it in others)]
-        return [vector.spread(max(it.count for it in vectors)) for vector in vectors]
+        return [vector.splat(max(it.count for it in vectors)) for vector in vectors]
 
     def shuffle(self, picks: Iterable[int], other: Lanes | None = None) -> Lanes:
         """The chosen lanes, where those of `other` are numbered after this vector's."""
@@ -176,8 +194,24 @@ class Lanes:
 
 def first_lanes(builder: Any, live: Any, count: int) -> Lanes:
     """A mask of `count` lanes, of which the first `live` (an LLVM integer) are true."""
-    limit = Lanes.of(builder, builder.trunc(live, I32), np.dtype("int32")).spread(count)
+    limit = Lanes.of(builder, builder.trunc(live, I32), np.dtype("int32")).splat(count)
     return limit.steps() < limit
+
+
+def index_op(builder: Any, function: str, left: Any, right: Any, is_natural: bool = False) -> Any:
+    """A function of `Dim`s, on scalars. If neither can be negative, a division is cheaper."""
+    if function in ("min", "max"):
+        return call(builder, f"llvm.s{function}.i64", I64, left, right)
+    is_zero = builder.icmp_signed("==", right, I64(0))
+    right = builder.select(is_zero, I64(1), right)
+    quotient = (builder.udiv if is_natural else builder.sdiv)(left, right)
+    rest = (builder.urem if is_natural else builder.srem)(left, right)
+    if not is_natural:  # the hardware rounds toward zero
+        signs_differ = builder.icmp_signed("<", builder.xor(rest, right), I64(0))
+        is_above = builder.and_(signs_differ, builder.icmp_signed("!=", rest, I64(0)))
+        quotient = builder.sub(quotient, builder.zext(is_above, I64))
+        rest = builder.select(is_above, builder.add(rest, right), rest)
+    return builder.select(is_zero, I64(0), quotient) if function == "//" else rest
 
 
 def choose(builder: Any, condition: Any, usual: Callable[[], Any], rare: Callable[[], Any]) -> Any:

@@ -1,20 +1,45 @@
 """Loads and stores. Only the first `live` lanes, or those of a mask, ever touch memory."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
-from numba import types
 
-from fastpath.cpu.simd.binding import NOTHING, Memory, Pointer, Vector, gives, like_operands, word
-from fastpath.cpu.simd.conversion import cast, dtype_of_word, from_stored, to_stored
-from fastpath.cpu.simd.lanes import I32, I64, Lanes, call, choose, first_lanes, mangled
+from fastpath.cpu.simd.conversion import from_stored, to_stored
+from fastpath.cpu.simd.lanes import (
+    I32,
+    I64,
+    Lanes,
+    call,
+    choose,
+    first_lanes,
+    mangled,
+    register_type,
+)
 from fastpath.cpu.target import compiling_for
-from refimpl.ir.types import TEXT_NAMES
+from refimpl.ir.types import DType, is_float
 
 
-def _loaded(pointer: Pointer, index: Any, lanes: Any, *_: Any) -> Vector:
-    return Vector(pointer.element, lanes.literal_value)
+@dataclass(frozen=True)
+class Memory:
+    """A buffer, in LLVM's IR builder."""
+
+    builder: Any
+    start: Any
+    dtype: DType
+
+    @property
+    def stored_type(self) -> Any:
+        is_plain_float = is_float(self.dtype) and self.dtype.itemsize > 2
+        return register_type(self.dtype) if is_plain_float else ir.IntType(8 * self.dtype.itemsize)
+
+    def at(self, index: Any, lanes: int = 0) -> Any:
+        """The address of an element, as a pointer to it or to a vector of `lanes`."""
+        elements = self.builder.bitcast(self.start, self.stored_type.as_pointer())
+        wanted = ir.VectorType(self.stored_type, lanes) if lanes else self.stored_type
+        return self.builder.bitcast(self.builder.gep(elements, [index]), wanted.as_pointer())
 
 
 def _is_full(builder: Any, live: Any, lanes: int) -> Any:
@@ -28,44 +53,52 @@ def _masked_load(memory: Memory, index: Any, mask: Lanes) -> Any:
     return call(memory.builder, name, stored, address, I32(1), mask.value, stored(None))
 
 
-@word(_loaded)
-def load(memory: Memory, index: Any, lanes: int, live: Any) -> Lanes:
+def load(
+    memory: Memory, index: Any, lanes: int, live: Any, step: int = 1, mask: Lanes | None = None
+) -> Lanes:
+    """`live` is None if all lanes are."""
     builder = memory.builder
-    value = choose(
-        builder,
-        _is_full(builder, live, lanes),
-        lambda: builder.load(memory.at(index, lanes), align=1),
-        lambda: _masked_load(memory, index, first_lanes(builder, live, lanes)),
-    )
+    if step != 1:
+        return _load_every(memory, index, lanes, I64(lanes) if live is None else live, step)
+
+    def whole() -> Any:
+        return builder.load(memory.at(index, lanes), align=1)
+
+    def in_part() -> Any:
+        wanted = first_lanes(builder, I64(lanes) if live is None else live, lanes)
+        return _masked_load(memory, index, wanted & mask if mask else wanted)
+
+    if mask or live is None:
+        value = in_part() if mask else whole()
+    else:
+        value = choose(builder, _is_full(builder, live, lanes), whole, in_part)
     return from_stored(builder, value, memory.dtype)
 
 
-@word(lambda pointer, index, mask: Vector(pointer.element, mask.lanes))
-def load_where(memory: Memory, index: Any, mask: Lanes) -> Lanes:
-    return from_stored(memory.builder, _masked_load(memory, index, mask), memory.dtype)
-
-
-@word(_loaded)
-def load_every(memory: Memory, index: Any, lanes: int, live: Any, stride: int) -> Lanes:
-    """For a short stride, reading the gaps too and then shuffling beats a gather."""
-    builder, span = memory.builder, (lanes - 1) * abs(stride) + 1
-    reach = builder.add(builder.mul(builder.sub(live, I64(1)), I64(abs(stride))), I64(1))
+def _load_every(memory: Memory, index: Any, lanes: int, live: Any, step: int) -> Lanes:
+    """Reads the gaps too, and then shuffles."""
+    builder, span = memory.builder, (lanes - 1) * abs(step) + 1
+    reach = builder.add(builder.mul(builder.sub(live, I64(1)), I64(abs(step))), I64(1))
     wanted = first_lanes(builder, reach, 1 << span.bit_length())
-    picks = range(0, span, abs(stride))
-    if stride < 0:
+    picks = range(0, span, abs(step))
+    if step < 0:
         index, last = builder.sub(index, I64(wanted.count - 1)), wanted.count - 1
-        wanted, picks = wanted.shuffle(range(last, -1, -1)), range(last, last - span, stride)
-    return load_where(memory, index, wanted).shuffle(picks)
+        wanted, picks = wanted.shuffle(range(last, -1, -1)), range(last, last - span, step)
+    return from_stored(builder, _masked_load(memory, index, wanted), memory.dtype).shuffle(picks)
 
 
-@word(NOTHING)
-def store(memory: Memory, index: Any, lanes: int, live: Any, x: Lanes) -> None:
-    builder, value, address = memory.builder, to_stored(x.spread(lanes)), memory.at(index, lanes)
+def store(memory: Memory, index: Any, lanes: int, live: Any, step: int, x: Lanes) -> None:
+    builder, x = memory.builder, x.splat(lanes)
+    if step != 1:
+        return _store_every(memory, index, I64(lanes) if live is None else live, step, x)
+    value, address = to_stored(x), memory.at(index, lanes)
+    if live is None:
+        return builder.store(value, address, align=1)
     with builder.if_else(_is_full(builder, live, lanes), likely=True) as (full, partial):
         with full:
             builder.store(value, address, align=1)
         with partial:
-            _masked_store(memory, index, first_lanes(builder, live, lanes), value)
+            return _masked_store(memory, index, first_lanes(builder, live, lanes), value)
 
 
 def _masked_store(memory: Memory, index: Any, mask: Lanes, value: Any) -> None:
@@ -83,15 +116,14 @@ def _hidden(mask: Lanes) -> Any:
     return (mask & Lanes.of(builder, builder.trunc(one, ir.IntType(1)), mask.dtype)).value
 
 
-@word(NOTHING)
-def store_every(memory: Memory, index: Any, lanes: int, live: Any, stride: int, x: Lanes) -> None:
-    """For a short stride, stretching the vector and masking out the gaps beats a scatter."""
-    builder, x = memory.builder, x.spread(lanes)
-    for part in range(stride):
+def _store_every(memory: Memory, index: Any, live: Any, step: int, x: Lanes) -> None:
+    """Stretches the vector, and masks out the gaps."""
+    builder, lanes = memory.builder, x.count
+    for part in range(step):
         places = range(part * lanes, (part + 1) * lanes)
-        picks = [place // stride for place in places]
+        picks = [place // step for place in places]
         is_live = first_lanes(builder, live, lanes).shuffle(picks)
-        is_hit = is_live.holding(is_live.value.type([place % stride == 0 for place in places]))
+        is_hit = is_live.holding(is_live.value.type([place % step == 0 for place in places]))
         start = builder.add(index, I64(places.start))
         _masked_store(memory, start, is_live & is_hit, to_stored(x.shuffle(picks)))
 
@@ -102,7 +134,6 @@ def _addresses(memory: Memory, indices: Lanes) -> Any:
     return memory.builder.inttoptr((indices * memory.dtype.itemsize + start).value, pointers)
 
 
-@word(lambda pointer, *vectors: Vector(pointer.element, like_operands(*vectors).lanes))
 def gather(memory: Memory, indices: Lanes, mask: Lanes) -> Lanes:
     """Indices often come in runs, as in a reflected margin, and a run is only a load."""
     builder, (indices, mask) = memory.builder, indices.beside(mask)
@@ -131,7 +162,6 @@ def gather(memory: Memory, indices: Lanes, mask: Lanes) -> Lanes:
     return from_stored(builder, value, memory.dtype)
 
 
-@word(NOTHING)
 def scatter(memory: Memory, indices: Lanes, mask: Lanes, x: Lanes) -> None:
     indices, mask, x = indices.beside(mask, x)
     value = to_stored(x)
@@ -141,39 +171,24 @@ def scatter(memory: Memory, indices: Lanes, mask: Lanes, x: Lanes) -> None:
     )
 
 
-@word(gives(types.boolean))
-def same_memory(first: Memory, second: Memory) -> Any:
-    return first.builder.icmp_unsigned("==", first.start, second.start)
+def prefetch(memory: Memory, index: Any, step: Any, count: int) -> None:
+    """Brings lines into the second-level cache."""
+    builder = memory.builder
+    for line in range(count):
+        address = memory.at(builder.add(index, builder.mul(I64(line), step)))
+        address = builder.bitcast(address, memory.start.type)
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
 
 
-@word(gives(types.int64))
-def as_index(x: Lanes) -> Any:
-    return x.lane(0)
-
-
-@word()
-def wrap_index(index: Lanes, size: Any) -> Lanes:
-    return (index < 0).select(index + Lanes.of(index.builder, size), index)
-
-
-@word(gives(types.boolean))
-def report_bad_index(status: Memory, index: Lanes, size: Any, mask: Lanes) -> Any:
-    """Whether a lane of the mask is out of range. If so, `status` gets that index and the size."""
-    builder, uint64 = index.builder, np.dtype("uint64")
-    is_bad = mask & (cast(wrap_index(index, size), uint64) >= Lanes.of(builder, size, uint64))
-    packed = builder.bitcast(is_bad.value, ir.IntType(is_bad.count))
+@contextmanager
+def on_bad_index(status: Memory, index: Lanes, size: Any, mask: Lanes | None) -> Iterator[None]:
+    """A branch for when a lane of the mask is out of range. `status` gets it and the size."""
+    builder, limit = index.builder, Lanes.of(index.builder, size)
+    is_bad = (index + limit).bits("u") >= (limit + limit).bits("u")
+    is_bad = is_bad & mask if mask else is_bad
     with builder.if_then(is_bad.any(), likely=False):
+        packed = builder.bitcast(is_bad.value, ir.IntType(is_bad.count))
         first = builder.cttz(packed, ir.IntType(1)(1))
-        builder.store(index.spread(is_bad.count).lane(first), status.at(I64(0)))
+        builder.store(index.splat(is_bad.count).lane(first), status.at(I64(0)))
         builder.store(size, status.at(I64(1)))
-    return is_bad.any()
-
-
-def _add_scratch_word(name: str) -> None:
-    @word(lambda *_: Pointer(dtype_of_word(name)), f"{name}_scratch")
-    def part_of_scratch(scratch: Memory, offset_in_bytes: Any) -> Any:
-        return scratch.builder.gep(scratch.start, [offset_in_bytes])
-
-
-for _name in TEXT_NAMES:
-    _add_scratch_word(_name)
+        yield

@@ -1,57 +1,147 @@
-"""Transposing a whole tile of registers.
+"""The two statements that work on a whole tile of registers: the micro-kernel, and a transpose."""
 
-It is one intrinsic, since Numba would take seconds to infer types for it written out.
-"""
-
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from itertools import pairwise, product
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
 
-from fastpath.cpu.simd.binding import NOTHING, Memory, word
-from fastpath.cpu.simd.lanes import I32, I64, call
-from fastpath.cpu.simd.memory import load
+from fastpath.cpu.simd.lanes import I32, I64, Lanes, call, index_op, loop
+from fastpath.cpu.simd.memory import Memory, load, prefetch
+from fastpath.cpu.target import compiling_for
+from fastpath.loopir.statements import RUN, Matrix, MultiplyTile
+from refimpl.ir.dims import Dim
+
+_PAIR_INSTRUCTIONS = {
+    128: ("sse2", "llvm.x86.sse2.pmadd.wd"),
+    256: ("avx2", "llvm.x86.avx2.pmadd.wd"),
+    512: ("avx512bw", "llvm.x86.avx512.pmaddw.d.512"),
+}
 
 
-def _offset(builder: Any, start: Any, count: Any, stride: Any) -> Any:
-    return builder.add(start, builder.mul(I64(count) if isinstance(count, int) else count, stride))
+class Operand(NamedTuple):
+    """A `Matrix`, in LLVM's values."""
+
+    memory: Memory
+    start: Any
+    rows: Any
+    columns: Any
+
+    def offset(self, layout: Any, count: Any) -> Any:
+        """That of step `count` along an axis, whose `layout` is a stride or a table."""
+        builder = self.memory.builder
+        is_table = isinstance(layout, Memory)
+        return builder.load(layout.at(count)) if is_table else builder.mul(count, layout)
+
+    def row(self, number: Any) -> Any:
+        return self.memory.builder.add(self.start, self.offset(self.rows, number))
 
 
-def _smaller(builder: Any, a: Any, b: Any) -> Any:
-    return builder.select(builder.icmp_signed("<", a, b), a, b)
+def _add_byte_products(total: Lanes, unsigned: Lanes, signed: Lanes) -> Lanes:
+    """Each lane of `total`, plus the four products of the bytes in that lane of the others."""
+    target, lanes = compiling_for.get(), total.count
+    if target.has("avx512vnni", "avx512vl") or (target.has("avxvnni") and lanes <= 8):
+        name, operands = f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", (total, unsigned, signed)
+        return total.holding(
+            call(total.builder, name, total.value.type, *(it.value for it in operands))
+        )
+    a, b = _as_shorts(unsigned, "uint16"), _as_shorts(signed, "int16")
+    return total + _add_pairs(a & 0xFF, b << 8 >> 8) + _add_pairs(a >> 8, b >> 8)
 
 
-@word(NOTHING)
-def prefetch_rows(memory: Memory, start: Any, stride: Any, rows: int) -> None:
-    """Bring a line of each row into the second-level cache. A bad address does no harm."""
-    builder = memory.builder
-    for row in range(rows):
-        line = builder.bitcast(memory.at(_offset(builder, start, row, stride)), memory.start.type)
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
+def _as_shorts(x: Lanes, dtype: str) -> Lanes:
+    shorts = ir.VectorType(ir.IntType(16), 2 * x.count)
+    return x.holding(x.builder.bitcast(x.value, shorts), np.dtype(dtype))
 
 
-@word(NOTHING)
-def transpose_tile(
-    target: Memory,
-    target_start: Any,
-    target_stride: Any,
-    side: int,
-    source: Memory,
-    source_start: Any,
-    source_stride: Any,
-    rows: Any,
-    columns: Any,
+def _add_pairs(a: Lanes, b: Lanes) -> Lanes:
+    """The products of 16-bit lanes in 32 bits, with neighbours added."""
+    int32, bits = np.dtype("int32"), 16 * a.count
+    extension, name = _PAIR_INSTRUCTIONS[bits]
+    if compiling_for.get().has(extension):
+        return a.holding(
+            call(a.builder, name, ir.VectorType(I32, bits // 32), a.value, b.value), int32
+        )
+    products = a.convert("sext", int32) * b.convert("sext", int32)
+    return products.shuffle(range(0, a.count, 2)) + products.shuffle(range(1, a.count, 2))
+
+
+def multiply_tile(
+    call: MultiplyTile,
+    matrix: Callable[[Matrix], Operand],
+    index: Callable[[Dim], Any],
+    accumulates: Any,
 ) -> None:
-    """Write a whole square to `target`: the transpose of `source[:rows, :columns]`, and filler."""
-    bits = np.dtype(f"u{source.dtype.itemsize}")  # nothing is converted
-    target, source = replace(target, dtype=bits), replace(source, dtype=bits)
-    builder, last = target.builder, target.builder.sub(rows, I64(1))
-    starts = (
-        _offset(builder, source_start, _smaller(builder, I64(row), last), source_stride)
-        for row in range(side)
-    )
-    vectors = [load(source, start, side, columns) for start in starts]
+    """At each step, an element of the left operand is splatted to meet a row of the panel.
+
+    If the operands are bytes, one signed and one not, a lane holds four steps of them.
+    """
+    tile, left, panel = map(matrix, (call.tile, call.left, call.panel))
+    upcoming, lanes = call.upcoming and matrix(call.upcoming), call.lanes
+    builder, dtype, element_type = tile.memory.builder, tile.memory.dtype, tile.memory.stored_type
+    group = dtype.itemsize // left.memory.dtype.itemsize
+    rows, first_row = index(call.rows), index(call.first_row)
+    steps = builder.udiv(index(call.steps), I64(group))
+
+    def read(memory: Memory, at: Any, count: int) -> Lanes:
+        address = builder.bitcast(memory.at(at), ir.VectorType(element_type, count).as_pointer())
+        return Lanes(builder, builder.load(address, align=1), dtype)
+
+    def step(k: Any, starts: list[Any], sums: list[Any], vectors: int) -> None:
+        k = builder.mul(k, I64(group))
+        if upcoming:
+            prefetch(upcoming.memory, upcoming.row(k), upcoming.columns, 2)
+        place, along = panel.row(k), left.offset(left.columns, k)
+        places = (builder.add(place, I64(vector * lanes * group)) for vector in range(vectors))
+        row = [read(panel.memory, at, lanes) for at in places]
+        elements = (read(left.memory, builder.add(at, along), 1).splat(lanes) for at in starts)
+        for number, (element, vector) in enumerate((a, b) for a in elements for b in row):
+            total = vector.holding(sums[number])
+            if group == 1:
+                sums[number] = element.multiply_add(vector, total).value
+            else:
+                pair = (element, vector) if left.memory.dtype.kind == "u" else (vector, element)
+                sums[number] = _add_byte_products(total, *pair).value
+
+    def multiply(height: int, vectors: int) -> None:
+        numbers = _repeating_the_last(builder, rows, height)
+        starts = [left.row(builder.add(first_row, number)) for number in numbers]
+        places = product((tile.row(I64(row)) for row in range(height)), range(vectors))
+        addresses = [tile.memory.at(builder.add(at, I64(n * lanes)), lanes) for at, n in places]
+        zeros = ir.VectorType(element_type, lanes)(None)
+        with builder.if_then(builder.not_(accumulates)):
+            for address in addresses:
+                builder.store(zeros, address, align=1)
+        runs = builder.sdiv(builder.add(steps, I64(RUN - 1)), I64(RUN))
+        with (
+            builder.if_then(builder.icmp_signed(">", steps, I64(0))),
+            loop(builder, I64(0), runs, []) as run,
+        ):
+            first, sums = builder.mul(run, I64(RUN)), [zeros] * len(addresses)
+            last = index_op(builder, "min", builder.add(first, I64(RUN)), steps)
+            with loop(builder, first, last, sums) as k:
+                step(k, starts, sums, vectors)
+            for address, total in zip(addresses, sums, strict=True):
+                earlier = Lanes(builder, builder.load(address, align=1), dtype)
+                builder.store((earlier + earlier.holding(total)).value, address, align=1)
+
+    needed = builder.udiv(builder.add(index(call.columns), I64(lanes - 1)), I64(lanes))
+    for (lower, height), vectors in product(pairwise([0, *call.heights]), call.vectors):
+        fits = builder.icmp_unsigned("<", builder.sub(rows, I64(lower + 1)), I64(height - lower))
+        if len(call.vectors) > 1:
+            fits = builder.and_(fits, builder.icmp_signed("==", needed, I64(vectors)))
+        with builder.if_then(fits):
+            multiply(height, vectors)
+
+
+def transpose_tile(target: Operand, source: Operand, side: int, rows: Any, live: Any) -> None:
+    """`live` is the number of the source's columns, or None if it has them all."""
+    builder, bits = target.memory.builder, np.dtype(f"u{source.memory.dtype.itemsize}")
+    into, memory = replace(target.memory, dtype=bits), replace(source.memory, dtype=bits)
+    numbers = _repeating_the_last(builder, rows, side)
+    vectors = [load(memory, source.row(number), side, live) for number in numbers]
     # Interleaving the two halves of the rows rotates the bits of (row, column) by one place.
     half = side // 2
     picks = [[lane // 2 + start + side * (lane % 2) for lane in range(side)] for start in (0, half)]
@@ -60,8 +150,10 @@ def transpose_tile(
             vectors[row].shuffle(pick, vectors[row + half]) for row in range(half) for pick in picks
         ]
     for row, vector in enumerate(vectors):
-        builder.store(
-            vector.value,
-            target.at(_offset(builder, target_start, row, target_stride), side),
-            align=1,
-        )
+        builder.store(vector.value, into.at(target.row(I64(row)), side), align=1)
+
+
+def _repeating_the_last(builder: Any, rows: Any, count: int) -> list[Any]:
+    """The numbers of `count` rows, of which only the first `rows` exist."""
+    last = builder.sub(rows, I64(1))
+    return [index_op(builder, "min", I64(row), last) for row in range(count)]

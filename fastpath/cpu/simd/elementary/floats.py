@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from fastpath.cpu.simd.lanes import I32, Lanes, call
+from fastpath.cpu.simd.conversion import rounded
+from fastpath.cpu.simd.lanes import I32, I64, Lanes, call, loop
 from fastpath.cpu.target import compiling_for
 
 #: A number that one float cannot hold, as a head and the much smaller rest.
@@ -147,3 +148,16 @@ def _avx512(name: str, x: Lanes, *others: Any) -> Lanes:
         repeated = x.holding(value).shuffle(lane % count for lane in range(x.count))
         result = result.shuffle((it + x.count * (it in lanes) for it in range(x.count)), repeated)
     return result
+
+
+def by_c_library(name: str, first: Lanes, *others: Any) -> Lanes:
+    """A function of the C library, called for one lane after another."""
+    builder = first.builder
+    operands = first.beside(*others)
+    name += "f" if first.width == 32 else ""
+    result = [operands[0].value]
+    with loop(builder, I64(0), I64(operands[0].count), result) as lane:
+        scalars = [operand.lane(lane) for operand in operands]
+        value = call(builder, name, scalars[0].type, *scalars)
+        result[0] = builder.insert_element(result[0], value, lane)
+    return rounded(first.holding(result[0]))

@@ -2,9 +2,9 @@
 
 import math
 
-from fastpath.cpu.simd.arithmetic import by_c_library
 from fastpath.cpu.simd.elementary import coefficients
 from fastpath.cpu.simd.elementary.floats import (
+    by_c_library,
     less_product,
     nearest_integer,
     negated_by,

@@ -1,4 +1,4 @@
-"""A stand-in does what its word's code does, wherever this CPU can run that code."""
+"""A stand-in does what its intrinsic's code does, wherever this CPU can run that code."""
 
 import ctypes
 import itertools
@@ -7,17 +7,19 @@ import llvmlite.binding as llvm
 import numpy as np
 from llvmlite import ir
 
-from fastpath.cuda.words import LLVM_TYPES, WORDS
+from fastpath.cuda.intrinsics import INTRINSICS, LLVM_TYPES
 from refimpl.ir.types import DTYPES, INT64
 from tests.contract import special_values
 
 
-def add_function(module, name, word):
+def add_function(module, name, intrinsic):
     """It takes the addresses of the result and of the operands."""
-    types = [LLVM_TYPES[it].as_pointer() for it in (word.result, *word.operands)]
+    types = [LLVM_TYPES[it].as_pointer() for it in (intrinsic.result, *intrinsic.operands)]
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), types), name)
     builder, (result, *operands) = ir.IRBuilder(function.append_basic_block()), function.args
-    builder.store(word.emit(builder, LLVM_TYPES[word.result], *map(builder.load, operands)), result)
+    builder.store(
+        intrinsic.emit(builder, LLVM_TYPES[intrinsic.result], *map(builder.load, operands)), result
+    )
     builder.ret_void()
     return function
 
@@ -37,10 +39,10 @@ def is_undefined(name, operands):
 
 def test_words_that_are_plain_llvm_agree_with_their_stand_ins():
     module, plain = ir.Module(), {}
-    for name, word in WORDS.items():
-        if word.stand_in and "call" not in str(add_function(ir.Module(), name, word)):
-            plain[name] = word
-            add_function(module, name, word)
+    for name, intrinsic in INTRINSICS.items():
+        if intrinsic.stand_in and "call" not in str(add_function(ir.Module(), name, intrinsic)):
+            plain[name] = intrinsic
+            add_function(module, name, intrinsic)
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     machine = llvm.Target.from_default_triple().create_target_machine(opt=0)
@@ -48,14 +50,14 @@ def test_words_that_are_plain_llvm_agree_with_their_stand_ins():
     engine.finalize_object()
     families = {name.partition("_")[0] for name in plain}
     assert families >= {"add", "quot", "rem", "shl", "shr", "lt", "select", "i64", "f32", "bits"}
-    for name, word in plain.items():
-        prototype = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * (1 + len(word.operands)))
+    for name, intrinsic in plain.items():
+        prototype = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * (1 + len(intrinsic.operands)))
         function = prototype(engine.get_function_address(name))
-        found = np.zeros(1, DTYPES.get(word.result, INT64))
-        for operands in itertools.product(*map(examples, word.operands)):
+        found = np.zeros(1, DTYPES.get(intrinsic.result, INT64))
+        for operands in itertools.product(*map(examples, intrinsic.operands)):
             if not is_undefined(name, operands):
                 arrays = [found, *map(np.array, operands)]
                 function(*(it.ctypes.data for it in arrays))
-                expected = np.array(word.stand_in(*operands))
+                expected = np.array(intrinsic.stand_in(*operands))
                 assert expected.dtype == found.dtype, name
                 assert expected.tobytes() == found.tobytes(), (name, operands)

@@ -1,4 +1,4 @@
-"""Constant right factors, which are laid out once as the panels that tiles read.
+"""Constant right operands, which are laid out once as the panels that tiles read.
 
 A kernel asks for a layout with `as_panels`, and the linker provides it with `pack`.
 """
@@ -7,14 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from fastpath.cpu.factors import Axis
-from fastpath.cpu.source import Local, Packing, ceil_divide
+from fastpath.cpu.gemm.operands import Axis
+from fastpath.cpu.source import Packing
+from fastpath.loopir.values import Local, ceil_divide
 from fastpath.plan.indices import stride
 from fastpath.plan.memory import aligned_bytes
 from refimpl.ir.dims import Dim, substitute
 from refimpl.ir.interning import intern
 from refimpl.ir.types import Array
 from refimpl.loops.indices import Variable
+
+#: The number of the panel that a kernel is at.
+PANEL = Local("panel")
 
 
 def as_panels(
@@ -27,10 +31,10 @@ def as_panels(
     strides: Any = tuple(stride(index, it) for it in loops)
     if not all(isinstance(it, int) for it in (offset, *shape, *strides)):
         return None
-    panel = batch.position * ceil_divide(columns.extent, width) + Local("panel").expr
+    panel = batch.position * ceil_divide(columns.extent, width) + PANEL.expr
     # A panel starts at a multiple of `width` columns, so the last two terms cancel but for a lane.
     place = (panel * depth.extent + depth.position) * width
-    place += columns.expr - Local("panel").expr * width
+    place += columns.expr - PANEL.expr * width
     return Packing(offset, shape, strides, width, len(depth.loops), group), place
 
 

@@ -1,11 +1,11 @@
-"""The words for memory and for threads. Their stand-ins are in `simulator.py`."""
+"""The intrinsics for memory and for threads. Their stand-ins are in `simulator.py`."""
 
 from functools import partial
 from typing import Any
 
 from llvmlite import ir
 
-from fastpath.cuda.words import FLOATS, INTEGERS, LLVM_TYPES, define, external, ptx
+from fastpath.cuda.intrinsics import FLOATS, INTEGERS, LLVM_TYPES, define, external, ptx
 
 #: Address spaces.
 _GLOBAL, _SHARED = 1, 3
@@ -51,7 +51,7 @@ def _register(name: str, builder: Any, result: Any) -> Any:
 
 
 def _claim(builder: Any, _: Any, address: Any, number: Any) -> Any:
-    """Put `number` in a word that is still zero, and give whether this thread did."""
+    """Put `number` in a field that is still zero, and give whether this thread did."""
     swap = ir.InlineAsm(
         ir.FunctionType(_I64, [_I64, _I64]),
         "atom.global.cas.b64 $0, [$1], 0, $2;",

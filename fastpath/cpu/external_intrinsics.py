@@ -1,5 +1,6 @@
 """What the source in `external.py` calls. Only a miss in the cache imports this."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,7 +24,7 @@ _OPTIONS = {
 }
 
 
-def _array_word(is_writable: bool) -> Any:
+def _array_intrinsic(is_writable: bool) -> Any:
     @intrinsic
     def as_array(_: Any, pointer: Any, shape: Any) -> Any:
         kind = types.Array(numba.from_dtype(pointer.element), len(shape), "C", not is_writable)
@@ -78,8 +79,10 @@ def _fail(_: Any, scratch: Any, status: Any) -> Any:
 
 
 NAMES = {
-    "readable": _array_word(is_writable=False),
-    "writable": _array_word(is_writable=True),
+    "inf": math.inf,
+    "nan": math.nan,
+    "readable": _array_intrinsic(is_writable=False),
+    "writable": _array_intrinsic(is_writable=True),
     "address": _address,
     "table": _table,
     "copy_bytes": _copy_bytes,
@@ -88,7 +91,7 @@ NAMES = {
 
 
 def c_function(pointer: str, are_floats: Sequence[bool]) -> Any:
-    """A word that calls, on a tuple of arguments, the function in the variable named `pointer`."""
+    """An intrinsic that calls the function in the variable `pointer`, on a tuple of arguments."""
     parameters = [types.float64 if is_float else types.int64 for is_float in are_floats]
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -101,7 +104,7 @@ def c_function(pointer: str, are_floats: Sequence[bool]) -> Any:
 
 
 def attempting(function: Callable[..., Any], title: str) -> Any:
-    """A word that calls `function` on a tuple of arguments. It gives 1 if that raises."""
+    """An intrinsic that calls `function` on a tuple of arguments. It gives 1 if that raises."""
 
     @intrinsic
     def attempt(_: Any, arguments: Any) -> Any:

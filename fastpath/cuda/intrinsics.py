@@ -1,9 +1,9 @@
-"""The words that kernels are written in: `add_f32(x, y)`, `load_u8(buffer, index)`, `barrier()`.
+"""What kernels are written in: `add_f32(x, y)`, `load_u8(buffer, index)`, `barrier()`.
 
-A word is one instruction of the device, or one function of its library, with fixed types. So
+An intrinsic is one instruction of the device, or one function of its library, with fixed types. So
 neither Numba's rules of promotion nor NumPy's ever apply. Beside its code is the stand-in that the
-simulator calls, which does what the *instruction* does. The contract's corners are not here, but
-in the generated source, where the simulator tests them.
+simulator calls, which does what the *instruction* does. The contract's corners are not here:
+legalisation guards them, and the simulator tests that.
 """
 
 import math
@@ -38,7 +38,7 @@ _REGISTERS = {"i16": "h", "i32": "r", "i64": "l", "float": "f", "double": "d"}
 
 
 @dataclass(frozen=True)
-class Word:
+class Intrinsic:
     result: str
     operands: tuple[str, ...]
     #: Takes an LLVM builder, the result's LLVM type, and the operands.
@@ -47,13 +47,13 @@ class Word:
     stand_in: Callable[..., Any] | None
 
 
-WORDS: dict[str, Word] = {}
+INTRINSICS: dict[str, Intrinsic] = {}
 
 
 def define(name: str, types: str, emit: Callable[..., Any], stand_in: Any = None) -> None:
     """`types` is as in "f32 f32 -> bool"."""
     *operands, _, result = types.split()
-    WORDS[name] = Word(result, tuple(operands), emit, stand_in)
+    INTRINSICS[name] = Intrinsic(result, tuple(operands), emit, stand_in)
 
 
 def ptx(instruction: str, after: str = "", is_pure: bool = True) -> Callable[..., Any]:
@@ -79,18 +79,18 @@ def external(name: str) -> Callable[..., Any]:
     return emit
 
 
-def _define_by_words(name: str, types: str, steps: Callable[..., Any]) -> None:
-    """A float64 function that `steps(word, *operands)` spells in other words."""
+def _define_by_intrinsics(name: str, types: str, steps: Callable[..., Any]) -> None:
+    """A float64 function that `steps(intrinsic, *operands)` spells in other intrinsics."""
 
     def emit(builder: Any, result: Any, *operands: Any) -> Any:
-        def word(name: str, *given: Any) -> Any:
+        def intrinsic(name: str, *given: Any) -> Any:
             values = (result(value) if type(value) is float else value for value in given)
-            return WORDS[name].emit(builder, LLVM_TYPES[WORDS[name].result], *values)
+            return INTRINSICS[name].emit(builder, LLVM_TYPES[INTRINSICS[name].result], *values)
 
-        return steps(word, *operands)
+        return steps(intrinsic, *operands)
 
     def stand_in(name: str, *given: Any) -> Any:
-        function: Any = WORDS[name].stand_in
+        function: Any = INTRINSICS[name].stand_in
         return function(*(np.float64(value) if type(value) is float else value for value in given))
 
     define(name, types, emit, partial(steps, stand_in))
@@ -267,4 +267,4 @@ for _name in [*INTEGERS, "bool"]:
 for _name in [*INTEGERS, *FLOATS, "bool"]:
     _define_comparisons(_name)
 _define_conversions()
-_define_by_words("erfc_f64", "f64 -> f64", error_function.erfc)
+_define_by_intrinsics("erfc_f64", "f64 -> f64", error_function.erfc)

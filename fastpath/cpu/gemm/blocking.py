@@ -1,67 +1,67 @@
-"""A kernel seen as a matrix product, and the pieces that it is cut into.
+"""A kernel seen as a GEMM, and the blocks that it is cut into.
 
-One loop of the kernel gives the *columns*. The loops that the right factor ignores are the *rows*,
+One loop of the kernel gives the *columns*. The loops that the right operand ignores are the *rows*,
 those of the dot product are the *depth*, and the rest are the *batch*. So a convolution over a
-padded image is a product too, whose rows and depth are several loops each.
+padded image is a GEMM too, whose rows and depth are several loops each.
 
-The sums of a *tile* fill the registers. The right factor is read as *panels*, which are as wide as
-a tile. A unit of work is a *block* of rows by a *strip* of panels, and it goes through the depth in
-*slabs* that stay in cache.
+The sums of a *tile* fill the registers. The right operand is read as *panels*, which are as wide as
+a tile. A unit of work is a block of up to `mc` rows by `nc` panels. It takes `kc` steps of the
+depth at a time, so that what it reads again stays in cache.
 """
 
 from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import permutations
 
-from fastpath.cpu.factors import Axis, Factor
-from fastpath.cpu.panels import as_panels
-from fastpath.cpu.source import Packing, ceil_divide
+from fastpath.cpu.gemm.operands import Axis, Operand
+from fastpath.cpu.gemm.panels import as_panels
+from fastpath.cpu.source import Packing
 from fastpath.cpu.target import Target
+from fastpath.loopir.statements import RUN
+from fastpath.loopir.values import ceil_divide
 from fastpath.plan.bytewise import GROUP, INT32
 from fastpath.plan.costs import typical
 from fastpath.plan.indices import stride
 from refimpl.ir.dims import Dim, maximum, minimum
 from refimpl.ir.types import FLOAT32, is_float
 from refimpl.loops.indices import Variable
-from refimpl.loops.instructions import Buffer
+from refimpl.loops.instructions import Buffer, Dot, Load, Store
 from refimpl.loops.kernel import Kernel
 
 _SHORTEST_SIDE = 8
-#: Up to this many rows, a product waits for its right factor to come from memory.
+#: Up to this many rows, a product waits for its right operand to come from memory.
 _FEW_ROWS = 12
 #: From this many rows, a packed panel repays its making: it is aligned, and spreads over the cache.
 _ROWS_TO_PACK_FOR = 32
 #: Blocks are whole multiples of a height that every tile's divides.
 _BLOCK_UNIT, _TALLEST_BLOCK = 24, 384
-#: What a block of the left factor may take of L2, beside this panel and the next.
+#: What a block of the left operand may take of L2, beside this panel and the next.
 _BLOCK_BYTES = 384 << 10
-#: Products are summed in runs of this many, so that a long sum's error stays small.
-RUN = 256
 
 
 @dataclass(frozen=True)
 class Blocking:
-    blocks: Dim
-    #: The most rows of a block, panels of a strip and steps of a slab.
-    tallest: int
-    strip: int
-    slab: int
+    row_blocks: Dim
+    #: The most that a block has of rows, of panels and of steps of the depth.
+    mc: int
+    nc: Dim
+    kc: int
 
 
-class Product:
+class Gemm:
     """`kernel` as `left @ right`, with the tile that fits the target and its constants packed."""
 
     def __init__(
         self,
         kernel: Kernel,
-        left: Factor,
-        right: Factor,
+        left: Operand,
+        right: Operand,
         columns: Variable,
         constants: Collection[Buffer],
         target: Target,
     ) -> None:
         self.kernel, self.columns = kernel, columns
-        (self.dot,) = kernel.find("dot")
+        (self.dot,) = kernel.all(Dot)
         others = [it for it in kernel.variables if it != columns]
         self.rows = Axis(tuple(it for it in others if it not in right.variables))
         self.batch = Axis(tuple(it for it in others if it in right.variables))
@@ -91,18 +91,18 @@ class Product:
         self.packings: dict[int, Packing] = {}
         self.left, self.right = left, self._with_packed_constants(right, constants)
 
-    def _with_packed_constants(self, right: Factor, constants: Collection[Buffer]) -> Factor:
+    def _with_packed_constants(self, right: Operand, constants: Collection[Buffer]) -> Operand:
         """`right`, reading from panels each constant that nothing else in the kernel reads."""
-        buffers, indices = [it.arguments[0] for it in self.kernel.find("load")], {}
+        buffers, indices = [it.buffer for it in self.kernel.all(Load)], {}
         is_read_by_tiles = right.is_in_memory(self.right_dtype)
         for load in right.loads:
-            buffer, loops = load.arguments[0], load.result.variables
+            buffer, loops = load.buffer, load.result.variables
             is_matrix = self.columns in loops and not loops.isdisjoint(self.depth.loops)
             if is_matrix and buffer in constants and buffers.count(buffer) == 1:
                 depth = self.depth if is_read_by_tiles else self.depth.within(loops)
                 group = self.group if is_read_by_tiles else 1
                 axes = self.batch.within(loops), depth, self.columns
-                if found := as_panels(load.indices[0], *axes, self.width, group):
+                if found := as_panels(load.index, *axes, self.width, group):
                     self.packings[buffer.number], indices[load] = found
         return right.reading(indices)
 
@@ -113,7 +113,7 @@ class Product:
 
     @property
     def left_is_in_place(self) -> bool:
-        """Whether tiles read the left factor where it lies."""
+        """Whether tiles read the left operand where it lies."""
         is_along_depth = self.left.is_contiguous(self.depth)
         is_scattered = self.left.is_contiguous(self.rows) and not is_along_depth
         if self.group > 1 or (is_scattered and typical(self.panels) > 2):
@@ -122,12 +122,12 @@ class Product:
 
     @property
     def right_is_in_place(self) -> bool:
-        """Whether tiles read the right factor where it lies: if it is as good as panels."""
+        """Whether tiles read the right operand where it lies: if it is as good as panels."""
         if not self.right.is_in_memory(self.right_dtype):
             return False
         if self.packings:
             return True
-        columns, pitch = self.columns.extent, self.depth.stride(self.right.loads[0].indices[0])
+        columns, pitch = self.columns.extent, self.depth.stride(self.right.loads[0].index)
         is_whole = columns % (self.lanes if isinstance(columns, int) else self.width) == 0
         is_plain = self.group == 1 and self.right.is_contiguous(Axis((self.columns,)))
         is_close = isinstance(pitch, int) and 0 <= pitch <= self.width
@@ -138,63 +138,64 @@ class Product:
         """A guess at the time of one step of the depth, to choose which loop gives the columns."""
         rows, columns = typical(self.rows.extent), typical(self.columns.extent)
         packing = 0 if self.packings else 8 if self.right_is_transposed else 2
-        is_scattered = stride(self.kernel.find("store")[-1].indices[0], self.columns) != 1
+        is_scattered = stride(self.kernel.all(Store)[-1].index, self.columns) != 1
         scattering = is_scattered * 2 * rows * columns / typical(self.depth.extent)
         vectors = -(-columns // self.lanes)
         return typical(self.batch.extent) * (vectors * (rows + packing) + scattering)
 
-    def _strip_and_slab(self, threads: int) -> tuple[int, int]:
+    def _nc_and_kc(self, threads: Dim) -> tuple[Dim, int]:
         is_narrow = isinstance(self.panels, int) and self.panels <= 2
         if self.has_few_rows and not (self.packings or self.right_is_transposed or is_narrow):
             # A few long rows at a time, since that is how they lie in memory.
-            share = -(-self.panels // threads) if isinstance(self.panels, int) else 16
-            return min(share, 64), 8 if typical(self.rows.extent) <= 4 else 32
-        strip = 1 if self.left_is_in_place or self.has_few_rows else 4  # to repay the packing
+            share = ceil_divide(self.panels, threads) if isinstance(self.panels, int) else 16
+            return minimum(share, 64), 8 if typical(self.rows.extent) <= 4 else 32
+        nc = 1 if self.left_is_in_place or self.has_few_rows else 4  # to repay the packing
         if self.right_is_in_place:
-            return strip, (4 if self.packings else 2) * RUN * self.group
+            return nc, (4 if self.packings else 2) * RUN * self.group
         # Weights that are stored small often meet one row, when a model generates text.
         is_open = not isinstance(self.rows.extent, int) and self.left_is_in_place
         if self.has_few_rows or (is_open and self.packings):
-            return strip, RUN // 4  # what is packed stays in L1
-        return strip, 2 * RUN * self.group
+            return nc, RUN // 4  # what is packed stays in L1
+        return nc, 2 * RUN * self.group
 
-    def blocking(self, threads: int) -> Blocking:
-        strip, slab = self._strip_and_slab(threads)
+    def blocking(self, threads: Dim) -> Blocking:
+        nc, kc = self._nc_and_kc(threads)
         if isinstance(self.depth.extent, int):
-            slab = max(min(slab, self.depth.extent), 1)
-        rows, tallest = self.rows.extent, _TALLEST_BLOCK
-        if self.packings and self.right_is_in_place and self.depth.extents == (slab,):
+            kc = max(min(kc, self.depth.extent), 1)
+        rows, mc = self.rows.extent, _TALLEST_BLOCK
+        if self.packings and self.right_is_in_place and self.depth.extents == (kc,):
             # With nothing to pack, a block need only be as tall as stays in cache between panels.
-            fitting = _BLOCK_BYTES // (slab * self.left_dtype.itemsize)
-            tallest = min(tallest, fitting // _BLOCK_UNIT * _BLOCK_UNIT)
-        tallest = min(tallest, rows) if isinstance(rows, int) else tallest
+            fitting = _BLOCK_BYTES // (kc * self.left_dtype.itemsize)
+            mc = min(mc, fitting // _BLOCK_UNIT * _BLOCK_UNIT)
+        mc = min(mc, rows) if isinstance(rows, int) else mc
         # Threads need several units each to finish together, though each block reads every panel.
-        strips = self.batch.extent * ceil_divide(self.panels, strip)
-        wanted = (3 * threads + strips - 1) // maximum(strips, 1) if threads > 1 else 1
-        blocks = maximum(ceil_divide(rows, tallest), minimum(wanted, rows // (4 * self.height)))
-        return Blocking(blocks, tallest, strip, slab)
+        others = self.batch.extent * ceil_divide(self.panels, nc)
+        units = 3 * threads * minimum(threads - 1, 1)  # one thread needs no more than it has
+        wanted = (units + others - 1) // maximum(others, 1)
+        blocks = maximum(ceil_divide(rows, mc), minimum(wanted, rows // (4 * self.height)))
+        return Blocking(blocks, mc, nc, kc)
 
 
-def as_product(kernel: Kernel, constants: Collection[Buffer], target: Target) -> Product | None:
+def as_gemm(kernel: Kernel, constants: Collection[Buffer], target: Target) -> Gemm | None:
     """The best way to see a kernel whose only inner loops are a dot product's, if tiles pay."""
     inner = [instruction for instruction in kernel.instructions if instruction.loops]
-    if [it.op for it in inner] != ["dot"] or kernel.ordered:
+    if list(map(type, inner)) != [Dot] or kernel.ordered:
         return None
-    factors = [Factor(kernel.needed_for(number)) for number in inner[0].uses]
+    operands = [Operand(kernel.needed_for(number)) for number in inner[0].uses]
     ways = [
-        Product(kernel, left, right, columns, constants, target)
-        for left, right in permutations(factors)
+        Gemm(kernel, left, right, columns, constants, target)
+        for left, right in permutations(operands)
         for columns in reversed(kernel.variables)
         if columns in right.variables - left.variables
     ]
-    return min(filter(_repays_tiles, ways), key=Product.cycles, default=None)
+    return min(filter(_repays_tiles, ways), key=Gemm.cycles, default=None)
 
 
-def _repays_tiles(product: Product) -> bool:
+def _repays_tiles(gemm: Gemm) -> bool:
     """Whether the product is large enough, and reuses enough, to beat a plain nest of loops."""
-    rows, depth = typical(product.rows.extent), typical(product.depth.extent)
-    columns = typical(product.columns.extent)
-    if rows == 1 and not (product.packings or product.right_is_in_place):
-        is_plain = product.right.is_contiguous(Axis((product.columns,)))
-        return is_plain and len(product.depth.loops) == 1 and typical(product.panels) > 1
+    rows, depth = typical(gemm.rows.extent), typical(gemm.depth.extent)
+    columns = typical(gemm.columns.extent)
+    if rows == 1 and not (gemm.packings or gemm.right_is_in_place):
+        is_plain = gemm.right.is_contiguous(Axis((gemm.columns,)))
+        return is_plain and len(gemm.depth.loops) == 1 and typical(gemm.panels) > 1
     return max(rows, columns) >= _SHORTEST_SIDE and min(rows, columns) * depth >= 2 * _SHORTEST_SIDE

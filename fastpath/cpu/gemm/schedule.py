@@ -1,0 +1,318 @@
+"""The schedule for a matrix product, with whatever was fused after it as an epilogue on each tile.
+
+`blocking.py` explains the pieces. From the outside in, the loops are:
+
+    parallel: batch, block of rows (mc), block of columns (nc)
+        block of the depth (kc)            pack the left operand here, if it needs that
+            panel                          pack the right operand here, if it needs that
+                tile                       the micro-kernel, and after the last kc the epilogue
+
+An operand that tiles cannot read where it lies, such as a transposed or a dequantised one, is
+*packed*: the unit of work computes its part in scratch memory.
+"""
+
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import NamedTuple
+
+import numpy as np
+
+from fastpath.cpu.gemm.blocking import Gemm, as_gemm
+from fastpath.cpu.gemm.operands import Axis
+from fastpath.cpu.gemm.panels import PANEL
+from fastpath.cpu.source import Schedule
+from fastpath.cpu.target import Target
+from fastpath.cpu.vectorisation import estimate_work
+from fastpath.loopir.lowering import Lowering, buffer_of
+from fastpath.loopir.statements import RUN, Kind, Matrix, MultiplyTile, Prefetch, TransposeTile
+from fastpath.loopir.values import Buffer, Compare, Ramp, Value, ceil_divide, constant, load
+from fastpath.loopir.vectorising import in_lanes
+from fastpath.plan.indices import stride
+from fastpath.plan.memory import ALIGNMENT
+from refimpl.ir.dims import Dim, maximum, minimum, substitute, symbols_in
+from refimpl.ir.types import INT64
+from refimpl.loops import instructions as ins
+from refimpl.loops.indices import unflatten_index
+from refimpl.loops.kernel import Kernel
+
+_UINT32 = np.dtype("uint32")
+
+
+class _Span(NamedTuple):
+    """The steps of an axis that are at hand: a block of the rows, or of the depth."""
+
+    axis: Axis
+    first: Dim
+    length: Dim
+    most: int
+
+
+def schedule_gemm(
+    kernel: Kernel, constants: Collection[ins.Buffer], target: Target, threads: Dim
+) -> Schedule | None:
+    gemm = as_gemm(kernel, constants, target)
+    return _Loops(gemm, threads).schedule() if gemm else None
+
+
+class _Loops(Lowering):
+    def __init__(self, gemm: Gemm, threads: Dim) -> None:
+        super().__init__(gemm.kernel)
+        self.gemm, self.blocking = gemm, gemm.blocking(threads)
+        self.rows, self.columns, self.depth = gemm.rows, gemm.columns, gemm.depth
+        self.height, self.width = gemm.height, gemm.width
+        self.is_one_pass = self.depth.extent == self.blocking.kc
+
+    def schedule(self) -> Schedule:
+        out, gemm, rows = self.out, self.gemm, self.rows.extent
+        column_blocks = ceil_divide(gemm.panels, self.blocking.nc)
+        units = gemm.batch.extent * self.blocking.row_blocks * column_blocks
+        blocks = out.let("blocks", self.blocking.row_blocks)
+        tiles = out.let("tiles", ceil_divide(rows, self.height))
+        with out.loop("unit", 0, units, kind=Kind.PARALLEL) as unit:
+            *batch, block, across = unflatten_index(
+                unit, (*gemm.batch.extents, blocks, column_blocks)
+            )
+            for loop, step in zip(gemm.batch.loops, batch, strict=True):
+                out.set(loop.expr, step)
+            block, self.first_panel = (
+                out.let("block", block),
+                out.let("first_panel", across * self.blocking.nc),
+            )
+            top = out.let("top", block * tiles // blocks * self.height, below=rows)
+            count = out.let(
+                "count", minimum((block + 1) * tiles // blocks * self.height, rows) - top
+            )
+            self.block = _Span(self.rows, top, count, self.blocking.mc)
+            with self.depth_blocks():
+                left = self.find_left() if gemm.left_is_in_place else self.pack_left()
+                with self.panels():
+                    self.tiles(
+                        left, self.find_panel() if gemm.right_is_in_place else self.pack_panel()
+                    )
+        sizes = dict.fromkeys(
+            [*self.kernel.symbols, *symbols_in(self.blocking.row_blocks, self.blocking.nc)]
+        )
+        function = out.finish("kernel", map(buffer_of, self.kernel.buffers), sizes)
+        return Schedule(function, estimate_work(self.kernel) // 32, gemm.packings)
+
+    @contextmanager
+    def depth_blocks(self) -> Iterator[None]:
+        depth, kc = self.depth.extent, self.blocking.kc
+        if self.is_one_pass:
+            self.steps = _Span(self.depth, 0, depth, kc)
+            yield
+            return
+        with self.out.loop("front", 0, maximum(depth, 1), kc) as front:
+            self.steps = _Span(
+                self.depth, front, self.out.let("steps", minimum(depth - front, kc)), kc
+            )
+            yield
+
+    @contextmanager
+    def panels(self) -> Iterator[None]:
+        out, columns, first, nc = self.out, self.columns, self.first_panel, self.blocking.nc
+        with out.loop(
+            PANEL, first, first + 1 if nc == 1 else minimum(first + nc, self.gemm.panels)
+        ):
+            out.set(columns.expr, PANEL.expr * self.width)
+            is_even = columns.extent % self.width == 0
+            self.live = (
+                None
+                if is_even
+                else out.let("live", minimum(columns.extent - columns.expr, self.width))
+            )
+            yield
+
+    def along_columns(self) -> AbstractContextManager[None]:
+        return in_lanes(self.out, self.columns, self.width, self.live)
+
+    def find_left(self) -> Matrix:
+        """Where the left operand's block is."""
+        out, read = self.out, self.gemm.left.loads[0]
+        start = read.index - self.rows.offset(read.index) - self.depth.offset(read.index)
+        layouts: list[Dim | Buffer] = []
+        for name, (axis, first, count, most) in ("rows", self.block), ("steps", self.steps):
+            if (step := axis.stride(read.index)) is not None:
+                start += first * step
+                layouts.append(step)
+                continue
+            layouts.append(table := out.allocate(f"offsets_of_{name}", INT64, most))
+            with axis.steps(out, "entry", first, count) as entry:
+                out.store(table, entry, Ramp(axis.offset(read.index)))
+        return Matrix(buffer_of(read.buffer), start, *layouts)
+
+    def pack_left(self) -> Matrix:
+        """Computes the block in scratch memory, in the order that its operand is read in."""
+        out, gemm, dtype = self.out, self.gemm, self.gemm.left_dtype
+        lanes = gemm.lanes * gemm.group
+        is_transposed = gemm.group == 1 and gemm.left.is_contiguous(self.rows)
+        outer, inner = (self.steps, self.block) if is_transposed else (self.block, self.steps)
+        pitch = (inner.most // lanes + 2 | 1) * lanes  # odd, to spread over the cache's sets
+        packed = out.allocate("packed_left", dtype, outer.most * pitch)
+        with (
+            outer.axis.steps(out, "line", outer.first, outer.length) as line,
+            inner.axis.vectors(out, inner.first, inner.length, lanes) as (done, taken),
+            in_lanes(out, inner.axis.loops[-1], lanes, taken),
+        ):
+            out.store(packed, line * pitch + done, gemm.left.compute(self, dtype), lanes)
+        return Matrix(packed, 0, *((1, pitch) if is_transposed else (pitch, 1)))
+
+    def corner(self, read: ins.Load, panel: Dim, front: Dim) -> Dim:
+        """Where a load from the right operand starts, at this step of this panel."""
+        step = self.depth.stride(read.index) or 0
+        start = read.index - self.depth.offset(read.index) + front * step
+        return substitute(start, {self.columns: panel * self.width})
+
+    def find_panel(self) -> Matrix:
+        read = self.gemm.right.loads[0]
+        start = self.corner(read, PANEL.expr, self.steps.first)
+        return Matrix(buffer_of(read.buffer), start, self.depth.stride(read.index) or 0)
+
+    def pack_panel(self) -> Matrix:
+        out, gemm, width, steps = self.out, self.gemm, self.width, self.steps
+        packed = out.allocate("packed", gemm.right_dtype, (steps.most + gemm.lanes) * width)
+        if gemm.group > 1:
+            self.pack_groups(packed.view(_UINT32))
+        elif gemm.right_is_transposed:
+            self.pack_transposing(packed)
+        else:
+            with (
+                self.depth.steps(out, "step", steps.first, steps.length) as step,
+                self.along_columns(),
+            ):
+                out.store(packed, step * width, gemm.right.compute(self, gemm.dtype), width)
+        return Matrix(packed, 0, width)
+
+    def pack_groups(self, packed: Buffer) -> None:
+        """A 32-bit lane takes the bytes of four steps, in their order in memory."""
+        out, gemm, size = self.out, self.gemm, self.gemm.group
+        with out.loop("group", 0, self.steps.length // size) as group, self.along_columns():
+            lanes = out.assign("bytes", constant(0, _UINT32).splat(self.width))
+            with self.depth.steps(out, "byte", self.steps.first + group * size, size):
+                byte = gemm.right.compute(self, gemm.right_dtype).cast(_UINT32)
+                out.update(lanes, lanes >> 8 | byte << 24)
+            out.store(packed, group * self.width, lanes, self.width)
+
+    def pack_transposing(self, packed: Buffer) -> None:
+        out, gemm, width, side = self.out, self.gemm, self.width, self.gemm.lanes
+        square = out.allocate("square", gemm.dtype, side * side)
+        across, first, live = Axis((self.columns,)), PANEL.expr * width, self.live or width
+        with out.loop("edge", 0, live, side) as edge:
+            columns = out.let("columns", minimum(live - edge, side))
+            with self.depth.vectors(out, self.steps.first, self.steps.length, side) as (
+                done,
+                taken,
+            ):
+                with (
+                    across.steps(out, "column", first + edge, columns) as column,
+                    in_lanes(out, self.depth.loops[-1], side, taken),
+                ):
+                    out.store(square, column * side, gemm.right.compute(self, gemm.dtype), side)
+                into = Matrix(packed, done * width + edge, width)
+                out.add(TransposeTile(into, Matrix(square, 0, side), side, columns, side))
+        out.set(self.columns.expr, first)
+
+    def upcoming(self, first: Dim) -> Matrix | None:
+        """The share of the next panel that the tile from row `first` on is to prefetch."""
+        gemm, width, lanes, panel = self.gemm, self.width, self.gemm.lanes, PANEL.expr
+        read, front, count = next(iter(gemm.right.loads), None), self.steps.first, self.block.length
+        if read is None or (pitch := self.depth.stride(read.index)) is None:
+            return None
+        buffer = buffer_of(read.buffer)
+        if pitch == width:  # it follows this one in memory, and each tile fetches a stretch of it
+            pace = self.out.let(
+                "pace", (width * self.height - 1) // maximum(count, self.height) + 1
+            )
+            stretch = self.steps.length * (width + first // self.height * pace)
+            return Matrix(
+                buffer, self.corner(read, panel, front) + stretch, pace, pace * gemm.group // 2
+            )
+        if gemm.right_is_transposed:  # each column is a stream, which the hardware follows
+            return None
+        if self.is_one_pass or self.blocking.nc != 1:
+            following = self.corner(read, panel + 1, front)
+        else:
+            following = self.corner(read, panel, front + self.blocking.kc)
+        # The last few tiles fetch two vectors of each row. Rows that are far apart compete for a
+        # few sets of the cache, so what came sooner would not last.
+        turn = self.out.let("turn", (count - 1 - first) // self.height)
+        pace = self.out.let("pace", Compare(turn, "<=", width // lanes // 2).select(Ramp(pitch), 0))
+        return Matrix(buffer, following + turn * 2 * lanes, pace, lanes)
+
+    def tiles(self, left: Matrix, panel: Matrix) -> None:
+        """Multiplies the block by the panel. After the last kc, each tile is finished while hot."""
+        out, gemm, height, width = self.out, self.gemm, self.height, self.width
+        front, count, lanes, mc = self.steps.first, self.block.length, gemm.lanes, self.blocking.mc
+        room = (height if self.is_one_pass else self.blocking.nc * mc) * width
+        sums = out.allocate("sums", gemm.dtype, room)
+        is_last = Compare(front + self.steps.length, "==", self.depth.extent)
+        is_thin = not self.is_one_pass and self.blocking.kc < RUN
+        vectors = (
+            ceil_divide(self.columns.extent, lanes)
+            if isinstance(self.columns.extent, int)
+            else width // lanes
+        )
+        with out.loop("first", 0, count, height) as first:
+            rows = out.let("rows", minimum(count - first, height))
+            place = ((PANEL.expr - self.first_panel) * mc + first) * width
+            tile = 0 if self.is_one_pass else out.let("tile", place)
+            call = MultiplyTile(
+                tile=Matrix(sums, tile, width),
+                accumulates=Compare(0, "<", front % RUN if is_thin else front),
+                left=left,
+                first_row=first,
+                panel=panel,
+                rows=rows,
+                columns=self.live or width,
+                steps=self.steps.length,
+                heights=_piece_sizes(self.rows.extent, height),
+                vectors=_piece_sizes(vectors, width // lanes),
+                lanes=lanes,
+                upcoming=self.upcoming(first),
+            )
+            out.add(call)
+            if is_thin:
+                sums = self.add_finished_run(sums, tile, rows, is_last)
+            with (
+                out.when(None if self.is_one_pass else is_last),
+                self.rows.steps(out, "row", self.block.first + first, rows) as row,
+                self.along_columns(),
+            ):
+                self.epilogue(load(sums, tile + row * width, width))
+
+    def add_finished_run(self, sums: Buffer, tile: Dim, rows: Dim, is_last: Value) -> Buffer:
+        """Several thin blocks of the depth make a run, which is added to the totals given here."""
+        out, width, front = self.out, self.width, self.steps.first
+        totals = out.allocate("totals", sums.dtype, sums.size)
+        ends_run = Compare((front + self.steps.length) % RUN, "==", 0)
+        with out.when(is_last | ends_run), out.loop("row", 0, rows) as row:
+            total = out.assign("total", load(sums, tile + row * width, width))
+            with out.when(Compare(RUN, "<=", front)):
+                out.update(total, total + load(totals, tile + row * width, width))
+            out.store(totals, tile + row * width, total, width)
+        return totals
+
+    def epilogue(self, sums: Value) -> None:
+        for instruction in self.kernel.instructions:
+            if instruction is self.gemm.dot:
+                self.give(instruction.result, sums.cast(instruction.result.dtype))
+            elif instruction.result.variables.isdisjoint(self.depth.loops):
+                self.write(instruction)
+                if isinstance(instruction, ins.Access) and self.rows.loops:
+                    self.prefetch_below(instruction)
+
+    def prefetch_below(self, access: ins.Access) -> None:
+        """Asks for the next tile's row. Rows are too short for the hardware to see them coming."""
+        index, line = access.index, ALIGNMENT // access.buffer.dtype.itemsize
+        if (pitch := stride(index, self.rows.loops[-1])) and stride(index, self.columns) == 1:
+            below = index + self.height * pitch
+            self.out.add(Prefetch(buffer_of(access.buffer), below, line, -(-self.width // line)))
+
+
+def _piece_sizes(total: Dim, most: int) -> tuple[int, ...]:
+    """The sizes of piece to have code for, when `total` is cut into pieces of `most`."""
+    if isinstance(total, int):
+        sizes = {min(total, most), total % most}
+    else:
+        sizes = {min(2, most), min(4, most), most}
+    return tuple(sorted(sizes - {0}))

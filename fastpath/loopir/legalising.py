@@ -1,0 +1,50 @@
+"""The pass that guards the numeric corners, so that an emitter needs only a device's own ops."""
+
+from typing import Any
+
+from fastpath.loopir.builder import Builder
+from fastpath.loopir.statements import Assign, Function, Statement, rewrite
+from fastpath.loopir.values import Cast, Constant, Op, Value, Var, constant
+from refimpl.ir.types import Array, DType
+from refimpl.loops.legalisation import Native, has_corners, legalise
+
+
+def legalise_corners(function: Function, native: Native) -> Function:
+    """Each op of a kernel is a statement of its own. What a schedule adds meets no corner."""
+    constants: dict[Value, Array] = {}
+
+    def rule(statement: Statement) -> list[Statement] | None:
+        match statement:
+            case Assign(target, Constant(bits)) if target.name.startswith("tmp"):  # which is SSA
+                constants[target] = bits.value.reshape(1)
+                return None
+            case Assign(target, Op(name, operands)):
+                pass
+            case Assign(target, Cast(operand, keeps_bits=False)):
+                name, operands = "cast", (operand,)
+            case _:
+                return None
+        if not has_corners(name, operands[0].dtype, target.dtype):
+            return None
+        emitter = _Emitter(target, constants)
+        emitter.out.update(target, legalise(emitter, native, name, operands, target.dtype))
+        return emitter.out.statements
+
+    return rewrite(function, rule)
+
+
+class _Emitter:
+    def __init__(self, result: Var, constants: dict[Value, Array]) -> None:
+        self.out, self._result, self.known = Builder(), result, constants.get
+
+    def op(self, name: str, *operands: Value) -> Value:
+        return self._named(Op(name, operands))
+
+    def cast(self, x: Value, dtype: DType) -> Value:
+        return self._named(x.cast(dtype))
+
+    def constant(self, number: Any, dtype: DType) -> Value:
+        return constant(number, dtype)
+
+    def _named(self, value: Value) -> Value:
+        return self.out.assign(f"{self._result.name}_{len(self.out.statements)}", value)

@@ -1,0 +1,249 @@
+"""The statements of the loop IR, the function that holds them, and the walks over them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import Self, TypeAlias
+
+from fastpath.loopir.values import Access, Buffer, Value, Var, ceil_divide
+from refimpl.ir.dims import Atom, Dim, Symbol
+from refimpl.loops.indices import Indirect
+
+Block: TypeAlias = tuple["Statement", ...]
+
+
+class Statement:
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return ()
+
+    def with_blocks(self, *blocks: Block) -> Self:
+        return self
+
+
+@dataclass(frozen=True)
+class Let(Statement):
+    """Sets an index, to another or to an int64 scalar. Like a variable, it may be set again."""
+
+    target: Atom
+    value: Dim | Value
+
+
+@dataclass(frozen=True)
+class Assign(Statement):
+    target: Var
+    value: Value
+
+
+@dataclass(frozen=True)
+class Store(Statement):
+    access: Access
+    value: Value
+
+
+@dataclass(frozen=True)
+class Scatter(Statement):
+    buffer: Buffer
+    indices: Value
+    mask: Value
+    value: Value
+
+
+@dataclass(frozen=True)
+class BoundsCheck(Statement):
+    """The function fails with this number (from 1) unless -size <= index < size under the mask."""
+
+    number: int
+    index: Value
+    size: Dim
+    mask: Value | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Nested(Statement):
+    """What is first set inside a body cannot be used after it, unless both arms of an If set it."""
+
+    body: Block
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return (self.body,)
+
+    def with_blocks(self, *blocks: Block) -> Self:
+        return replace(self, body=blocks[0])
+
+
+class Kind(Enum):
+    SERIAL = "serial"
+    #: The CPU's threads share the steps. A function has at most one such loop.
+    PARALLEL = "parallel"
+    #: Each step does `step` steps of the original loop, one in each SIMD lane.
+    VECTOR = "vector"
+    #: A GPU's blocks take the steps in turn.
+    BLOCK = "block"
+    #: Each thread of a block takes one step.
+    THREAD = "thread"
+
+
+@dataclass(frozen=True)
+class For(Nested):
+    counter: Atom
+    start: Dim
+    stop: Dim
+    step: int = 1
+    kind: Kind = Kind.SERIAL
+
+    @property
+    def trip_count(self) -> Dim:
+        return ceil_divide(self.stop - self.start, self.step)
+
+
+@dataclass(frozen=True)
+class While(Nested):
+    condition: Value
+
+
+@dataclass(frozen=True)
+class If(Nested):
+    condition: Value
+    otherwise: Block = ()
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return self.body, self.otherwise
+
+    def with_blocks(self, *blocks: Block) -> Self:
+        return replace(self, body=blocks[0], otherwise=blocks[1])
+
+
+@dataclass(frozen=True)
+class Invoke(Statement):
+    """Runs all of another function on this thread."""
+
+    function: Function
+    buffers: tuple[Buffer, ...]
+    sizes: tuple[Dim, ...]
+    #: The memory for its own buffers, if it has any.
+    scratch: Buffer | None = None
+    #: For each of its bounds checks, the number that the caller fails with.
+    checks: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Barrier(Statement):
+    """The threads of a GPU's block wait for each other."""
+
+
+@dataclass(frozen=True)
+class Prefetch(Statement):
+    """Asks for `count` cache lines, `step` elements apart. No address is wrong for this."""
+
+    buffer: Buffer
+    index: Dim
+    step: Dim
+    count: int
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Part of a buffer. Each axis has a stride, or a buffer that holds its offsets."""
+
+    buffer: Buffer
+    start: Dim
+    rows: Dim | Buffer
+    columns: Dim | Buffer = 1
+
+
+@dataclass(frozen=True)
+class TransposeTile(Statement):
+    """Fills a square of `target` with the transpose of `source[:rows, :columns]`, and filler."""
+
+    target: Matrix
+    source: Matrix
+    side: int
+    rows: Dim
+    columns: Dim
+
+
+#: A GEMM sums its products in runs of this many, so that a long sum's error stays small.
+RUN = 256
+
+
+@dataclass(frozen=True)
+class MultiplyTile(Statement):
+    """The micro-kernel of a GEMM, which keeps a tile of sums in registers.
+
+    `tile[:rows, :columns] = left[first_row:][:rows, :steps] @ panel[:steps, :columns]`, or `+=`
+    if it `accumulates`. If the operands are bytes, the panel has four steps of each column
+    side by side.
+    """
+
+    tile: Matrix
+    accumulates: Value
+    left: Matrix
+    first_row: Dim
+    panel: Matrix
+    rows: Dim
+    columns: Dim
+    steps: Dim
+    #: There is code for each of these heights, with each of these numbers of vectors of `lanes`.
+    heights: tuple[int, ...]
+    vectors: tuple[int, ...]
+    lanes: int
+    #: At each step, the first two columns of that row are prefetched.
+    upcoming: Matrix | None
+
+
+@dataclass(frozen=True, repr=False)
+class Function:
+    name: str
+    buffers: tuple[Buffer, ...]
+    sizes: tuple[Atom, ...]
+    #: The buffers that are its own.
+    locals: tuple[Buffer, ...]
+    body: Block
+
+    def __repr__(self) -> str:
+        from fastpath.loopir.printer import format_function
+
+        return format_function(self)
+
+    def trip_count(self, kind: Kind) -> Dim:
+        """That of its loop of this kind, or 1 if it has none."""
+        loops = (loop for loop in walk(self.body) if isinstance(loop, For) and loop.kind is kind)
+        return next((loop.trip_count for loop in loops), 1)
+
+    def name_of(self, atom: Atom) -> str:
+        """A graph's sizes are numbered, so that no text of the user's reaches generated code."""
+        if type(atom) is Symbol:
+            return f"size{self.sizes.index(atom)}"
+        if isinstance(atom, Indirect):
+            return f"index{atom.number}"
+        return atom.name.upper() if isinstance(atom, Symbol) else repr(atom)
+
+
+def walk(block: Block) -> Iterator[Statement]:
+    """Every statement, each before those that it holds."""
+    for statement in block:
+        yield statement
+        for inner in statement.blocks:
+            yield from walk(inner)
+
+
+Rule: TypeAlias = Callable[[Statement], Iterable[Statement] | None]
+
+
+def rewrite(function: Function, rule: Rule) -> Function:
+    """Replaces each statement for which `rule` gives others, inner statements first."""
+
+    def rewritten(block: Block) -> Block:
+        result: list[Statement] = []
+        for old in block:
+            statement = old.with_blocks(*map(rewritten, old.blocks))
+            replacement = rule(statement)
+            result += [statement] if replacement is None else replacement
+        return tuple(result)
+
+    return replace(function, body=rewritten(function.body))
