@@ -550,6 +550,16 @@ def pythons_integers_do_not_wrap(jit):
     return sizes, [cube(np.empty(n, bool)) for n in (2, 3, 3_000_000)], big(X, 2**30)
 
 
+@compiled_whole
+def arrays_are_indexed_by_arrays(jit):
+    def scatter(x, unread, places):
+        x[places] += 1
+
+    gather, x = jit(lambda x, places: x[places] * 2), X.copy()
+    jit(scatter)(x, X, np.array([2]))
+    return gather(X, np.array([2, 0])), gather(X, [1]), x
+
+
 @pytest.mark.parametrize(("run", "strict"), SCENARIOS)
 def test_jit_does_what_the_function_does(run, strict):
     expected = python_programs.described(run(lambda function: function), [])
