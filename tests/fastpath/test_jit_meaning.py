@@ -3,11 +3,14 @@
 Graphs run on the interpreter here, which is quick to start.
 """
 
+import abc
 import collections
 import contextlib
 import dataclasses
 import enum
 import functools
+import gc
+import importlib
 import io
 import json
 import logging
@@ -17,12 +20,14 @@ import threading
 import time
 import traceback
 import typing
+import warnings
 from pprint import pformat
 
 import numpy as np
 import pytest
 
 import fastpath
+import refimpl
 from tests import python_programs
 
 pytestmark = pytest.mark.usefixtures("compiled")
@@ -558,6 +563,163 @@ def arrays_are_indexed_by_arrays(jit):
     gather, x = jit(lambda x, places: x[places] * 2), X.copy()
     jit(scatter)(x, X, np.array([2]))
     return gather(X, np.array([2, 0])), gather(X, [1]), x
+
+
+@compiled_whole
+def results_are_laid_out_as_numpy_lays_them_out(jit):
+    cube = np.arange(24.0).reshape(2, 3, 4)
+    functions = [
+        lambda x: x * 2 + 1,
+        lambda x: (x * 2).T,
+        lambda x: x.astype("f4"),
+        lambda x: x.copy("F"),
+        lambda x: x.sum(1),
+        lambda x: np.where(x > 3, x, 0)[None],
+        lambda x: np.concatenate([x, x]),
+        lambda x: x[:, [0, 1]],
+        lambda x: np.einsum("abc,dbc->da", x, x),
+        lambda x: np.divmod(x, len(x))[1],
+        lambda x: x[x[:, 0, 0] >= 0].T + 1,
+    ]
+    arrays = cube, cube.T, cube.transpose(1, 0, 2), cube[..., ::2], np.asfortranarray(cube)
+    results = [jitted(x) for jitted in map(jit, functions) for x in arrays]
+    return [(result, result.ravel("K")) for result in results]
+
+
+@compiled_whole
+def a_long_computation_keeps_its_layout(jit):
+    def negate_often(x):
+        for _ in range(20):
+            for _ in range(3):
+                x = -(-(-(-(-(-(-(-x)))))))  # noqa: B002
+        return x
+
+    return jit(negate_often)(np.ones((2, 3)).T).strides
+
+
+@compiled_whole
+def a_read_only_view_of_a_new_array_stays_read_only(jit):
+    views = jit(lambda x: (np.broadcast_to(x * 2, (2, 3)), np.diagonal(np.outer(x, x))))(X)
+    return [(view, view.flags.writeable) for view in views]
+
+
+@compiled_whole
+def a_read_only_array_is_given_another_shape(jit):
+    w = np.arange(4.0)
+    w.flags.writeable = False
+    double = jit(lambda: w * 2)
+    before, w.shape = double(), (2, 2)
+    return before, double()
+
+
+@scenario
+def a_write_to_an_array_whose_elements_overlap(jit):
+    def bump(windows):
+        windows[0] += 1
+        return windows * 2
+
+    return jit(bump)(np.lib.stride_tricks.as_strided(np.arange(4.0), (3, 2), (8, 8)))
+
+
+@scenario
+def a_constant_is_written_after_a_view_of_it_is_traced(jit):
+    def shifted(x):
+        table = np.arange(12.0)
+        rows = np.reshape(table, (len(x), -1))
+        table += 1
+        return rows.sum(1) + x
+
+    return list(map(jit(shifted), map(np.ones, (2, 3, 4))))
+
+
+@scenario
+def numpy_reads_a_file_and_draws_at_each_call(jit):
+    with tempfile.NamedTemporaryFile() as file:
+        add, found = jit(lambda x: x + np.loadtxt(file.name)), []
+        for contents in X, -X:
+            np.savetxt(file.name, contents)
+            found.append(add(X))
+    with warnings.catch_warnings(action="ignore"):
+        matlib = importlib.import_module("numpy.matlib")
+        noisy = jit(lambda x: x + np.asarray(matlib.rand(3)))
+        return found, np.array_equal(noisy(X), noisy(X))
+
+
+def test_the_date_is_not_compiled_in():
+    with pytest.raises(refimpl.TraceError, match="clock"):
+        fastpath.jit(lambda x: x + np.array("now", "M8[s]").astype(int), strict=True)(X)
+
+
+@scenario
+def exceptions_and_enums_have_attributes(jit):
+    class CountedError(Exception):
+        count = 1
+
+    class Unit(enum.Enum):
+        METRE = 1
+
+    def count(x):
+        CountedError.count += 1
+        return x + 1
+
+    Unit.METRE.scale = 2
+    counting, scaled = jit(count), jit(lambda x: x * CountedError.count * Unit.METRE.scale)
+    found = [scaled(X), counting(X), counting(X), scaled(X)]
+    Unit.METRE.scale = 5
+    return found, scaled(X)
+
+
+@scenario
+def isinstance_runs_the_code_of_a_metaclass(jit):
+    class ByRank(type):
+        def __instancecheck__(cls, value):
+            return value.ndim == 1
+
+    class Vector(metaclass=ByRank): ...
+
+    class Base(metaclass=abc.ABCMeta): ...  # noqa: B024
+
+    class Layer: ...
+
+    layer = Layer()
+    is_base = jit(lambda x: x + isinstance(layer, Base))
+    before = is_base(X)
+    Base.register(Layer)
+    return before, is_base(X), jit(lambda x: x + isinstance(x, Vector))(X)
+
+
+@scenario
+def an_object_is_finalised_when_it_is_dropped(jit):
+    events = []
+
+    class Resource:
+        def __del__(self):
+            events.append("closed")
+
+    def use(x):
+        held = Resource()
+        y = x * 2
+        held = None  # noqa: F841
+        events.append("after")
+        return y + 1
+
+    jitted = jit(use)
+    gc.disable()
+    try:
+        return jitted(X), jitted(X), list(events)
+    finally:
+        gc.enable()
+
+
+@scenario
+def a_variable_without_a_value(jit):
+    def branch(x, is_set):
+        if is_set:
+            y = x * 2
+        time.time()
+        return y
+
+    return outcome(jit(branch), X, False)
 
 
 @pytest.mark.parametrize(("run", "strict"), SCENARIOS)

@@ -37,6 +37,8 @@ class Cell:
     #: Cells that NumPy may or may not have put in the same memory, and whether one was written.
     twins: list[Cell] = field(default_factory=list)
     stale: bool = False
+    #: In elements, if it is not row-major and they are known.
+    strides: list[int] | None = None
 
     def __post_init__(self) -> None:
         #: How many regions were open when it was made. It can be written only in the same one.
@@ -183,12 +185,15 @@ class View:
         """A slice may leave gaps, and a transpose may matter, for some sizes and not for others."""
         is_symbolic = any(isinstance(size, Expr) for size in self.cell.contents.shape)
         is_whole = all(isinstance(view.op, Reshape | Bitcast | None) for view in self._path())
-        return self.cell.row_major and (is_whole or not is_symbolic)
+        is_known = self.cell.row_major or self.cell.strides is not None
+        return is_known and (is_whole or not is_symbolic)
 
     def _layout(self) -> Array:
         """An array with this view's strides, over memory that does not exist and is never read."""
         shape = _typical(self.cell.contents.shape)
-        strides = [int(np.prod(shape[axis + 1 :])) for axis in range(len(shape))]
+        strides = self.cell.strides or [
+            int(np.prod(shape[axis + 1 :])) for axis in range(len(shape))
+        ]
         layout = np.lib.stride_tricks.as_strided(np.empty(0, bool), shape, strides)
         for view in self._path():
             if isinstance(view.op, Pick):

@@ -15,7 +15,7 @@ from refimpl.errors import TraceError, TruefoldError, UnsupportedError, locate
 from refimpl.frontends.numpy.traps import TRAPS, errstate, has_traps
 from refimpl.ir.builder import Builder
 from refimpl.ir.dims import Symbol
-from refimpl.ir.types import read_only_copy
+from refimpl.ir.types import Array, read_only_copy
 from refimpl.ops.precision import is_decided_by, names_given, stamp_node
 from refimpl.ops.sources import Constant
 from refimpl.tensor import Tensor, source
@@ -57,6 +57,8 @@ class Recording:
         self.array_classes: set[type] = set()
         #: An error that only tracing causes. It ends the trace, even if the user's code catches it.
         self.refusal: Exception | None = None
+        #: The real arrays that traced ones are views of, and the bytes that were copied from each.
+        self.viewed: list[tuple[Array, bytes]] = []
         self.finished = False
         #: How many steps the user's code has taken, and whether one is under way.
         self.steps, self.is_in_step = 0, False

@@ -39,15 +39,16 @@ def implements(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., 
     return register
 
 
-class ViewCall(NamedTuple):
-    """The call that made a view. On real arrays, it makes the real view."""
+class Call(NamedTuple):
+    """The call that made a traced array. On real arrays, it makes the real one."""
 
     function: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    #: Which of the results the view is, if the call gives several.
+    #: Which of the results the array is, if the call gives several.
     position: int | None
-    base: Tracer
+    #: The operand that it is a view of, if any.
+    base: Tracer | None
 
 
 def dispatch(recording: Recording, function: Any, args: Any, kwargs: Any) -> Any:
@@ -59,8 +60,7 @@ def dispatch(recording: Recording, function: Any, args: Any, kwargs: Any) -> Any
         if recording.has_python and any(map(_holds_many, args)):
             raise UnsupportedError(f"more than {MAX_UNROLLED} arrays are not joined in one graph")
         result = checked_call(FUNCTIONS[function], recording, *args, **kwargs)
-    if recording.has_python and not recording.is_in_step:
-        _note_views(function, args, kwargs, result)
+    _note_call(recording, function, args, kwargs, result)
     return result
 
 
@@ -69,15 +69,24 @@ def _holds_many(operand: Any) -> bool:
     return sum(issubclass(type(item), Tracer) for item in items) > MAX_UNROLLED
 
 
-def _note_views(function: Any, args: Any, kwargs: Any, result: Any) -> None:
-    operands = [it for it in (*args, *kwargs.values()) if type(it) is Tracer]
-    results = enumerate(result) if type(result) in (list, tuple) else [(None, result)]
-    for position, view in results:
-        if type(view) is Tracer and not any(view is operand for operand in operands):
-            base = next((it for it in operands if it.storage is view.storage), None)
-            if base is not None:  # a list of axes is copied, since it may be changed later
-                given, named = map_leaves(lambda leaf: leaf, (tuple(args), kwargs))
-                view.made_by = ViewCall(function, given, named, position, base)
+def _note_call(recording: Recording, function: Any, args: Any, kwargs: Any, result: Any) -> None:
+    """Remembers a call of the user's that gave a view, or an array that may not be row-major."""
+    if recording.is_in_step:
+        return
+    operands = [*args, *kwargs.values()]
+    operands += kwargs["out"] if type(kwargs.get("out")) is tuple else ()
+    results = enumerate(result) if isinstance(result, list | tuple) else [(None, result)]
+    for position, array in results:
+        if type(array) is not Tracer or any(array is operand for operand in operands):
+            continue
+        if array.storage.is_captured:
+            recording.viewed += [(it, it.tobytes()) for it in operands if type(it) is np.ndarray]
+        tracers = (it for it in operands if type(it) is Tracer)
+        base = next((it for it in tracers if it.storage is array.storage), None)
+        if recording.has_python and not (base is None and array.view_of_memory.in_row_major_order):
+            # A list of axes is copied, since it may be changed later.
+            given, named = map_leaves(lambda leaf: leaf, (tuple(args), kwargs))
+            array.made_by = Call(function, given, named, position, base)
 
 
 def checked_call(implementation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -130,7 +139,7 @@ class Tracer(NDArrayOperatorsMixin):
         #: NumPy's scalars, unlike its arrays of rank 0, never change.
         self.is_scalar = is_scalar
         self.type = view.read().type
-        self.made_by: ViewCall | None = None
+        self.made_by: Call | None = None
 
     @classmethod
     def of(cls, recording: Recording, tensor: Tensor, *made_from: Any) -> Tracer:
@@ -167,9 +176,11 @@ class Tracer(NDArrayOperatorsMixin):
         with self.recording.step(ufunc.__name__):
             if (np.ufunc, method) not in FUNCTIONS:
                 raise UnsupportedError(f"the method {method} of a ufunc cannot be traced")
-            return checked_call(
+            result = checked_call(
                 FUNCTIONS[np.ufunc, method], self.recording, ufunc, *inputs, **kwargs
             )
+        _note_call(self.recording, getattr(ufunc, method), inputs, kwargs, result)
+        return result
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return dispatch(self.recording, function, args, kwargs)

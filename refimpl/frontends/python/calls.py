@@ -9,6 +9,7 @@ from __future__ import annotations
 import builtins
 import functools
 import sys
+from abc import ABCMeta
 from collections import Counter
 from collections.abc import Callable, Hashable
 from types import CellType, CodeType, FunctionType
@@ -85,6 +86,8 @@ class Reader(Membrane):
         return function.__name__ in ("zeros", "ones", "empty", "full")
 
     def call_numpy(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if any(type(leaf) is str and leaf in ("now", "today") for leaf in flatten(args)[0]):
+            self.recording.refuse("as a date, this text reads the clock")
         return function(*args, **kwargs)
 
     def call_other(
@@ -92,6 +95,9 @@ class Reader(Membrane):
     ) -> Any:
         value, cause = callee.value, f"the call of {callee.name} cannot be compiled"
         if callee.kind is FunctionType:
+            # One of NumPy's that gets here has an effect, but its helpers would pass for pure.
+            if purity.module_of(value).partition(".")[0] == "numpy":
+                self.recording.refuse(cause)
             if not purity.is_library_file(value.__code__.co_filename):
                 return self._behind_membrane(callee, source)(*args, **kwargs)
             return self._call_library(callee, source, args, kwargs, cause)
@@ -100,7 +106,8 @@ class Reader(Membrane):
         if issubclass(callee.kind, type) and _is_plain_class(value):
             instance = Handle(self, object.__new__(value), None)
             proxy = Proxy(instance)
-            instance.bound("__init__")(*args, **kwargs)
+            if instance.bound("__init__")(*args, **kwargs) is not None:
+                raise TypeError("__init__() should return None")
             return proxy
         return self.recording.refuse(cause)
 
@@ -222,6 +229,12 @@ class Reader(Membrane):
     # ---- Built-ins that would tell a stand-in from what it stands for
 
     def is_instance(self, value: Any, classes: Any, /) -> bool:
+        if type(classes) is tuple:
+            return any(self.is_instance(value, it) for it in classes)
+        check, owner = find(type(unwrapped(classes)), "__instancecheck__")
+        if type(check) is FunctionType and owner is not ABCMeta and not _is_alias(classes):
+            cause = "this class looks at the object itself in isinstance, which cannot be traced"
+            return bool(self.unguarded(cause, isinstance, value, classes))
         return self.ask_class(value, lambda kind: self._is_subclass(kind, classes))
 
     def ask_class(self, value: Any, question: Callable[[Any], Answer]) -> Answer:
@@ -236,7 +249,11 @@ class Reader(Membrane):
     def _is_subclass(self, kind: Any, classes: Any, /) -> bool:
         if type(classes) is tuple:
             return any(self._is_subclass(kind, it) for it in classes)
-        return issubclass(unwrapped(kind), unwrapped(classes))
+        kind, classes, constant = unwrapped(kind), unwrapped(classes), self.guards.constant
+        answer = issubclass(kind, classes)
+        if not answer and isinstance(classes, ABCMeta):  # it may be registered later
+            self.guards.require(f"not issubclass({constant(kind)}, {constant(classes)})")
+        return answer
 
     def _type(self, value: Any, /, *parts: Any) -> Any:
         if parts:
@@ -284,6 +301,11 @@ class _Names(dict[str, Any]):
 def _is_genuine(error: Any) -> bool:
     is_common = isinstance(error, LookupError | StopIteration | ArithmeticError | AssertionError)
     return is_common or (type(error).__base__ is Exception and purity.is_mutable_class(type(error)))
+
+
+def _is_alias(classes: Any) -> bool:
+    """Whether it is one of `typing`'s names for classes, such as `Sequence` or a `Union`."""
+    return not issubclass(type(unwrapped(classes)), type)
 
 
 def _is_plain_class(kind: Any) -> bool:

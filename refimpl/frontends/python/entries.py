@@ -11,6 +11,7 @@ import numpy as np
 from refimpl.errors import InputError
 from refimpl.frontends.numpy.traps import errstate, has_traps
 from refimpl.frontends.python.inputs import Guarded, Input
+from refimpl.frontends.python.layouts import layout_of
 from refimpl.frontends.python.results import Results
 from refimpl.frontends.python.target import Run, Target
 from refimpl.ir.dims import Symbol, as_atom
@@ -63,7 +64,6 @@ def write_entry(
 ) -> Entry:
     """`count` is the number of the site's values, whose variables are a0, a1 and so on."""
     admission = _Admission(reader.inputs, graph, program or _nothing, reader.target)
-    reader.require_distinct(left_out={it.variable for it in reader.inputs})
     text = _TEMPLATE.format(
         values="".join(f"a{number}, " for number in range(count)),
         guards="\n        ".join(reader.guards.lines),
@@ -129,4 +129,4 @@ class _Admission:
                 dim = sizes.setdefault(symbol, max(size, 2))
             if dim != size:
                 return False
-        return bool(array.flags.c_contiguous == expected.is_row_major)
+        return layout_of(array, is_exact=array is not given) == expected.layout

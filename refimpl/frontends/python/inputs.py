@@ -22,6 +22,7 @@ from refimpl.frontends.numpy.tracer import Tracer
 from refimpl.frontends.python import purity
 from refimpl.frontends.python.calls import Reader
 from refimpl.frontends.python.guards import Source, exactly
+from refimpl.frontends.python.layouts import layout_of
 from refimpl.frontends.python.target import Target
 from refimpl.ir.dims import Dim, Symbol
 from refimpl.ir.graph import Value
@@ -74,7 +75,8 @@ class Input:
     variable: str
     value: Value
     kind: type
-    is_row_major: bool
+    #: What `layout_of` gives for it.
+    layout: object = None
 
 
 class Guarded(Reader):
@@ -86,6 +88,8 @@ class Guarded(Reader):
         self.frozen: dict[Value, Array] = {}
         #: The arrays that the code may write, by their inputs.
         self.cells: dict[Value, Cell] = {}
+        #: The real arrays of the inputs that are not row-major.
+        self.strided: dict[Cell, Array] = {}
         #: By path: the name of each thing that this trace depends on, and what it is.
         self.facts: dict[str, tuple[str, str]] = {}
         self._places: defaultdict[str | Symbol, set[Place]] = defaultdict(set)
@@ -99,6 +103,10 @@ class Guarded(Reader):
     def keeps_changing(self, source: Source) -> bool:
         count = len(self.history.seen[source.path, None])
         return count > self.history.patience and not source.is_static and self.recording.has_python
+
+    def release(self) -> None:
+        super().release()
+        self.strided.clear()
 
     def places_of(self, unknowns: Unknowns) -> set[Place]:
         return {place for unknown in unknowns for place in self._places[unknown]}
@@ -131,7 +139,7 @@ class Guarded(Reader):
             self.guards.require(f"type({variable}) is int and abs({variable}) < {ARGUMENT_LIMIT}")
             variable = self.guards.read(f"asarray({variable})")
         tensor = self._input(source.name, TensorType(INT64 if kind is int else FLOAT64, ()))
-        self.inputs.append(Input(variable, tensor.value, np.ndarray if kind is int else kind, True))
+        self.inputs.append(Input(variable, tensor.value, np.ndarray if kind is int else kind))
         self.facts[source.path] = source.name, f"any {kind.__name__}"
         self._places[tensor.value.name].add((source.path, None))
         number = Number(self.recording, tensor, frozenset([tensor.value.name]))
@@ -142,7 +150,7 @@ class Guarded(Reader):
         self.guards.require_type(source, type(value))
         tensor = self._input(source.name, TensorType(as_dtype(value.dtype), ()))
         variable = self.guards.read(f"asarray({source.variable})")
-        self.inputs.append(Input(variable, tensor.value, np.ndarray, True))
+        self.inputs.append(Input(variable, tensor.value, np.ndarray))
         self.facts[source.path] = source.name, f"any {value.dtype}"
         scalar = Tracer.of(self.recording, tensor)
         self.origins[id(scalar)] = scalar, source
@@ -158,22 +166,39 @@ class Guarded(Reader):
             return self._input_array(value, value, source)
         self.guards.require_identity(source, value)
         self.guards.require(f"{self.guards.constant(purity.is_frozen)}({source.variable})")
+        for name in ("shape", "dtype"):  # these can be assigned, even on a read-only array
+            self.guards.require(
+                f"{source.variable}.{name} == {self.guards.constant(getattr(value, name))}"
+            )
         tensor = self._input(source.name, TensorType(as_dtype(value.dtype), value.shape))
         self.frozen[tensor.value] = value
         self.facts[source.path] = source.name, f"a read-only {tensor.type}"
-        return self.register(value, source, self._tracer(tensor, value.flags.c_contiguous))
+        return self.register(value, source, self._tracer(tensor, value))
 
     def _input_array(self, value: Any, outline: Array, source: Source) -> Any:
         shape = [self._size(source, axis, size) for axis, size in enumerate(outline.shape)]
         tensor = self._input(source.name, TensorType(as_dtype(outline.dtype), shape))
         self.recording.array_classes |= {type(value)} - {np.ndarray}
-        is_row_major = outline.flags.c_contiguous
-        self.inputs.append(Input(source.variable, tensor.value, type(value), is_row_major))
+        is_row_major, is_on_device = outline.flags.c_contiguous, outline is not value
+        self.inputs.append(
+            Input(
+                source.variable,
+                tensor.value,
+                type(value),
+                layout_of(outline, is_exact=is_on_device),
+            )
+        )
         self.facts[source.path] = source.name, "strided " * (not is_row_major) + str(tensor.type)
-        return self.register(value, source, self._tracer(tensor, is_row_major))
+        tracer = self._tracer(tensor, outline)
+        # Python cannot take over there, so the trace must tell a reshape's view from its copy.
+        if is_on_device and not is_row_major and shape == list(outline.shape):
+            tracer.storage.strides = [stride // outline.itemsize for stride in outline.strides]
+        return self.register(value, source, tracer)
 
-    def _tracer(self, tensor: Tensor, is_row_major: bool) -> Tracer:
-        cell = self.cells[tensor.value] = Cell(tensor, is_row_major, is_argument=True)
+    def _tracer(self, tensor: Tensor, outline: Array) -> Tracer:
+        cell = self.cells[tensor.value] = Cell(tensor, outline.flags.c_contiguous, is_argument=True)
+        if not cell.row_major:
+            self.strided[cell] = outline
         cell.depth = 0  # it may be met in a region, but it was there before
         return Tracer(self.recording, View(cell))
 

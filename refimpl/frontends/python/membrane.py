@@ -19,7 +19,7 @@ from refimpl.frontends.numpy.tracer import Tracer
 from refimpl.frontends.python import purity
 from refimpl.frontends.python.containers import READ_ONLY
 from refimpl.frontends.python.guards import Guards, Source, exactly
-from refimpl.frontends.python.proxies import Proxy, attributes_of
+from refimpl.frontends.python.proxies import Proxy, attributes_of, handle_of
 
 #: Containers are read whole. Past this many items in all, or this deep, they stay in Python.
 _MAX_ITEMS, _MAX_DEPTH = 20_000, 32
@@ -127,7 +127,7 @@ class Membrane:
         guards = self.guards
         if kind not in (dict, set):
             guards.require(f"len({source.variable}) == {len(value)}")
-            # A list of numbers is usually a shape or some axes, whose values will be needed.
+            # A list of numbers is usually a shape or some axes, so it is compiled in at first.
             if all(type(item) in (int, float) for item in value):
                 source = source.named(source.name)
         elif all(type(key) is str for key in keys):
@@ -163,6 +163,8 @@ class Membrane:
             changed += [source] if type(stand_in) is Proxy and attributes_of(stand_in) else []
         if changed:
             raise TraceError(f"the function changes {changed[0].name}")
+        if any(array.tobytes() != before for array, before in self.recording.viewed):
+            raise TraceError("the function writes to a real array that a traced one is a view of")
 
     def require_distinct(self, left_out: set[str]) -> None:
         """Objects that were distinct in the trace must stay so. Those of two types always are."""
@@ -173,6 +175,16 @@ class Membrane:
             if len(group) > 1 and not left_out.issuperset(group):
                 identities = ", ".join(f"id({variable})" for variable in group)
                 self.guards.require(f"len({{{identities}}}) == {len(group)}")
+
+    def release(self) -> None:
+        """Lets go of the caller's objects. A trace is full of cycles, and would keep them alive.
+
+        That shows where code counts on a finaliser, as `open(path, "w").write(text)` does.
+        """
+        for stand_in, _ in self.origins.values():
+            if type(stand_in) is Proxy:
+                handle_of(stand_in).value = None
+        self._objects.clear()
 
     def lift_numeric(self, value: Any, source: Source) -> Any:
         """The stand-in for an array or a number, or None to treat it as any other object."""

@@ -28,14 +28,18 @@ _PURE += [collections.OrderedDict, collections.defaultdict, collections.deque]
 _PURE_IDS = frozenset(map(id, _PURE))
 
 _IMPURE_NUMPY_MODULES = tuple(
-    f"numpy.{name}" for name in ("random", "testing", "ctypeslib", "lib.format", "lib.npyio")
+    f"numpy.{name}"
+    for name in """
+    random matlib testing ctypeslib f2py lib.format lib._format_impl lib.npyio lib._npyio_impl
+    lib._datasource
+    """.split()  # noqa: SIM905
 )
 _IMPURE_NUMPY = frozenset(
     """
     load loadtxt genfromtxt fromfile fromregex save savez savez_compressed savetxt memmap
     open_memmap seterr seterrcall geterr geterrcall setbufsize getbufsize printoptions
     set_printoptions get_printoptions array2string array_repr array_str info show_config
-    show_runtime datetime64
+    show_runtime datetime64 set_default_printstyle
     """.split()  # noqa: SIM905
 )
 #: Modules of ours whose functions record nodes, or choose how they are recorded.
@@ -93,8 +97,11 @@ def is_pure(value: Any) -> bool:
         if value.__module__ == "builtins" and not is_mutable_class(value):
             return value not in (type, super)
         if issubclass(value, BaseException):
+            own = (vars(base).items() for base in value.__mro__ if is_mutable_class(base))
             return not any(
-                map(_is_code, (it for base in value.__mro__ for it in vars(base).values()))
+                _is_code(attribute) or not name.startswith("__")
+                for items in own
+                for name, attribute in items
             )
         is_scalar = issubclass(value, np.generic) and value.__module__ == "ml_dtypes"
         return (
@@ -133,8 +140,10 @@ def is_singleton(value: Any) -> bool:
 
 
 def is_record_class(kind: type) -> bool:
-    """Whether `kind` is an enum or a named tuple that has no code of the user's."""
+    """Whether `kind` is an enum or a named tuple with no code or attributes of the user's."""
     if issubclass(kind, enum.Enum):
+        if any(name[0] != "_" for member in kind for name in vars(member)):
+            return False
         own = (
             it
             for base in kind.__mro__[:-1]

@@ -14,8 +14,11 @@ from refimpl.frontends.numpy.numbers import Number
 from refimpl.frontends.numpy.tracer import Tracer
 from refimpl.frontends.python import purity
 from refimpl.frontends.python.inputs import Guarded
+from refimpl.frontends.python.layouts import UNKNOWN_LAYOUT, Layouts
 from refimpl.frontends.python.proxies import Proxy, attributes_of, handle_of
 from refimpl.ir.graph import Value
+
+_CONSTANT_VIEW = "a view of a constant array cannot come out of compiled code"
 
 
 class NotDataError(TraceError):
@@ -38,6 +41,7 @@ class Results:
         self.lines: list[str] = []
         self._variables: dict[int, tuple[Any, str]] = {}
         self._real_arrays: list[Any] = []
+        self._layouts = Layouts(reader.strided)
         #: Whether Python code will go on with what is being built, and so may see its layout.
         self._is_variable = False
         self._sharers = Counter(array.storage for array in _arrays_in(returned, reader, set()))
@@ -79,8 +83,12 @@ class Results:
         tensor = tracer.tensor
         if not tracer.is_scalar and (view := self._as_view(tracer)):
             return view
+        result = f"results[{len(self.outputs)}]"
+        order = self._layouts.axis_order(tracer) if recording.has_python else ()
+        if list(order) != sorted(order):  # a program's results are row-major
+            tensor = tensor.transpose(order)
+            result += f".transpose({np.argsort(order).tolist()})"
         self.outputs.append(tensor.value)
-        result = f"results[{len(self.outputs) - 1}]"
         if issubclass(type(tracer), Number):
             return f"asarray({result}).item()"
         return f"{result}[()]" if tracer.is_scalar and recording.has_python else result
@@ -89,21 +97,22 @@ class Results:
         """If anyone could tell a copy from a view, NumPy makes the view, by the user's own call."""
         memory, call = array.view_of_memory, array.made_by
         is_shared = array.storage.is_argument or self._sharers[array.storage] > 1
-        if call and not call.base.view_of_memory.cell.stale and (is_shared or self._is_variable):
+        is_seen = is_shared or self._is_variable or memory.is_read_only
+        if array.storage.is_captured and array.recording.has_python:
+            raise TraceError(_CONSTANT_VIEW)
+        if call and call.base is not None and not call.base.view_of_memory.cell.stale and is_seen:
             args, kwargs = self._build(call.args), self._build(call.kwargs)
             made = f"{self._constant(call.function)}(*{args}, **{kwargs})"
             return made if call.position is None else f"{made}[{call.position}]"
         if self._is_variable and array.type.rank > 1 and not memory.in_row_major_order:
-            raise TraceError(
-                "only NumPy knows how it lays out this array, which Python goes on with"
-            )
+            raise TraceError(f"{UNKNOWN_LAYOUT}, which Python goes on with")
         return None
 
     def _real(self, array: Any) -> str:
         """An array that was computed from constants alone. Each call gets its own."""
         is_shared = any(np.may_share_memory(array, other) for other in self._real_arrays)
         if is_shared or not (array.flags.writeable and array.flags.forc):
-            raise TraceError("a view of a constant array cannot come out of compiled code")
+            raise TraceError(_CONSTANT_VIEW)
         self._real_arrays.append(array)
         return f"{self._constant(array)}.copy('K')"
 

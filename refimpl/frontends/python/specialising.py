@@ -17,6 +17,7 @@ from refimpl.frontends.python.entries import MISS, Entry, Refusal, write_entry
 from refimpl.frontends.python.explaining import Journal
 from refimpl.frontends.python.guards import Source
 from refimpl.frontends.python.inputs import Guarded, History
+from refimpl.frontends.python.layouts import may_overlap_itself
 from refimpl.frontends.python.results import NotDataError, Results
 from refimpl.frontends.python.target import Run, Target
 from refimpl.frontends.python.work import work_saved
@@ -124,15 +125,22 @@ class Site:
                 break
             except Exception as error:
                 unknowns = error.unknowns if isinstance(error, NeedsValueError) else frozenset()
-                if self._history.need(reader.places_of(unknowns)):
-                    continue
-                if reader.recording.sizes and not unknowns:  # it may be the fault of the symbols
-                    has_symbols = False
-                    continue
-                if self.session.is_strict or not reader.recording.has_python:
+                may_get_further = self._history.need(reader.places_of(unknowns))
+                if not may_get_further and reader.recording.sizes and not unknowns:
+                    may_get_further, has_symbols = True, False  # the symbols may be at fault
+                if not may_get_further and (
+                    self.session.is_strict or not reader.recording.has_python
+                ):
                     raise
                 is_trivial = isinstance(error, NotDataError) and self._policy.least_work is not None
-                return Refusal("" if is_trivial else _cause(error, self.where), reader.position)
+                cause = "" if is_trivial or may_get_further else _cause(error, self.where)
+                # A traceback holds each frame on the stack, and so the caller's variables.
+                for caught in filter(None, (error, reader.recording.refusal)):
+                    caught.__traceback__ = caught.__context__ = caught.__cause__ = None
+                if not may_get_further:
+                    return Refusal(cause, reader.position)
+            finally:
+                reader.release()
         least_work = self._policy.least_work
         if (
             least_work is not None
@@ -156,6 +164,7 @@ class Site:
                 raise recording.refusal
             results = Results(reader, returned)
         reader.require_unchanged()
+        reader.require_distinct(left_out={it.variable for it in reader.inputs})
         updates = {
             value: cell.contents.value
             for value, cell in reader.cells.items()
@@ -163,6 +172,9 @@ class Site:
         }
         if not updates.keys().isdisjoint(reader.frozen):
             raise TraceError("the function writes to a read-only array")
+        written = (reader.strided.get(reader.cells[value]) for value in updates)
+        if any(array is not None and may_overlap_itself(array) for array in written):
+            raise TraceError("the function writes to an array whose elements overlap")
         graph = recording.builder.finish(tuple(results.outputs), updates)
         graph = remove_dead_code(keep_index_checks(_with_constants(graph, reader.frozen)))
         sizes = recording.sizes

@@ -83,7 +83,8 @@ class SplitFunction:
         except NameError as error:  # here every variable is a cell, which Python words otherwise
             is_local = error.name in self.outliner.variables - set(function.__code__.co_freevars)
             if is_local and type(error) is NameError and "free variable" in str(error):
-                message = f"cannot access local variable {error.name!r} where it has no value"
+                message = f"cannot access local variable {error.name!r} where it is not associated"
+                message += " with a value"
                 raise UnboundLocalError(message).with_traceback(error.__traceback__) from None
             raise
         return exit and exit[0]
@@ -151,6 +152,10 @@ class _Stretch:
             if outliner.is_variable(name)
         }
         self._ended = block.temporaries_ended(start, stop)
+        #: Compiled code skips a store that nothing reads, but the old value must still be released.
+        self._overwritten = sorted(
+            {name for it in self._statements for name in it.killed} - block.live[stop]
+        )
         sources = [
             Source(f"a{number}", name, outliner.temporaries.get(name, name), is_argument=True)
             for number, name in enumerate(self._inputs)
@@ -190,7 +195,7 @@ class _Stretch:
         for name, value in zip(self._outputs, outcome[1:], strict=True):
             if value is not UNBOUND:
                 frame[name].cell_contents = value
-        _drop(frame, self._ended)
+        _drop(frame, self._ended + self._overwritten if outcome[0] is None else self._ended)
         return outcome[0]
 
     def run_plain(self, frame: Frame) -> Any:
