@@ -645,6 +645,14 @@ def numpy_reads_a_file_and_draws_at_each_call(jit):
         return found, np.array_equal(noisy(X), noisy(X))
 
 
+@compiled_whole
+def print_options_change_between_calls(jit):
+    labelled = jit(lambda x: (x + 1, str(np.arange(3) / 3)))
+    before = labelled(X)
+    with np.printoptions(precision=2):
+        return before, labelled(X)
+
+
 def test_the_date_is_not_compiled_in():
     with pytest.raises(refimpl.TraceError, match="clock"):
         fastpath.jit(lambda x: x + np.array("now", "M8[s]").astype(int), strict=True)(X)

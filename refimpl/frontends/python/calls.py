@@ -44,6 +44,8 @@ class Reader(Membrane):
         super().__init__(recording)
         #: Which statement the trace is at, if it is of a stretch of statements.
         self.position = 0
+        #: Whether NumPy has been called for real, and so the code may hold real arrays.
+        self.has_called_numpy = False
         self._functions: dict[Handle, FunctionType] = {}
         self._namespaces: dict[int, dict[str, Any]] = {}
         self._loop_steps, self._unrolled = 0, Counter[Hashable]()
@@ -88,6 +90,7 @@ class Reader(Membrane):
     def call_numpy(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if any(type(leaf) is str and leaf in ("now", "today") for leaf in flatten(args)[0]):
             self.recording.refuse("as a date, this text reads the clock")
+        self.has_called_numpy = True
         return function(*args, **kwargs)
 
     def call_other(

@@ -64,6 +64,9 @@ class Results:
             return self._build(value.value)
         if issubclass(kind, Tracer):
             return self._traced(value)
+        if kind is str and self._reader.has_called_numpy:  # it may show a real array
+            options = self._constant(np.get_printoptions())
+            self._reader.guards.require(f"{self._constant(np.get_printoptions)}() == {options}")
         if purity.is_immutable(value) or (kind is not Proxy and purity.is_pure(value)):
             return self._constant(value)
         if kind is np.ndarray and not value.dtype.hasobject:
