@@ -653,6 +653,18 @@ def print_options_change_between_calls(jit):
         return before, labelled(X)
 
 
+@scenario
+def a_read_only_array_is_assigned_to_itself(jit):
+    def assign(x):
+        x[...] = x
+        return x + 1
+
+    frozen = X.copy()
+    frozen.flags.writeable = False
+    given, captured = jit(assign), jit(lambda: assign(frozen))
+    return given(X.copy()), outcome(given, frozen), outcome(captured)
+
+
 def test_the_date_is_not_compiled_in():
     with pytest.raises(refimpl.TraceError, match="clock"):
         fastpath.jit(lambda x: x + np.array("now", "M8[s]").astype(int), strict=True)(X)

@@ -37,6 +37,7 @@ class Cell:
     #: Cells that NumPy may or may not have put in the same memory, and whether one was written.
     twins: list[Cell] = field(default_factory=list)
     stale: bool = False
+    is_written: bool = False
     #: In elements, if it is not row-major and they are known.
     strides: list[int] | None = None
 
@@ -57,7 +58,7 @@ class Cell:
                 twin.stale = True
                 if twin.is_argument or twin.is_captured:
                     raise TraceError(_AMBIGUOUS)
-        self.contents = contents
+        self.contents, self.is_written = contents, True
 
 
 @dataclass(eq=False)

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from refimpl.errors import TruefoldError
+from refimpl.errors import TraceError, TruefoldError
 from refimpl.frontends.numpy.dialects import dialect_of
 from refimpl.frontends.numpy.memory import Cell, View
 from refimpl.frontends.numpy.numbers import ARGUMENT_LIMIT, Number
@@ -22,7 +22,7 @@ from refimpl.frontends.numpy.tracer import Tracer
 from refimpl.frontends.python import purity
 from refimpl.frontends.python.calls import Reader
 from refimpl.frontends.python.guards import Source, exactly
-from refimpl.frontends.python.layouts import layout_of
+from refimpl.frontends.python.layouts import layout_of, may_overlap_itself
 from refimpl.frontends.python.target import Target
 from refimpl.ir.dims import Dim, Symbol
 from refimpl.ir.graph import Value
@@ -107,6 +107,19 @@ class Guarded(Reader):
     def release(self) -> None:
         super().release()
         self.strided.clear()
+
+    def require_writable(self) -> None:
+        """Of each array that the code wrote to."""
+        written = {value: cell for value, cell in self.cells.items() if cell.is_written}
+        if not written.keys().isdisjoint(self.frozen):
+            raise TraceError("the function writes to a read-only array")
+        strided = (self.strided[cell] for cell in written.values() if cell in self.strided)
+        if any(map(may_overlap_itself, strided)):
+            raise TraceError("the function writes to an array whose elements overlap")
+        for given in self.inputs:  # `x[...] = x` is no update, so the program would not check it
+            cell = written.get(given.value)
+            if cell and cell.contents.value is given.value and issubclass(given.kind, np.ndarray):
+                self.guards.require(f"{given.variable}.flags.writeable")
 
     def places_of(self, unknowns: Unknowns) -> set[Place]:
         return {place for unknown in unknowns for place in self._places[unknown]}

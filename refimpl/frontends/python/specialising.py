@@ -17,7 +17,6 @@ from refimpl.frontends.python.entries import MISS, Entry, Refusal, write_entry
 from refimpl.frontends.python.explaining import Journal
 from refimpl.frontends.python.guards import Source
 from refimpl.frontends.python.inputs import Guarded, History
-from refimpl.frontends.python.layouts import may_overlap_itself
 from refimpl.frontends.python.results import NotDataError, Results
 from refimpl.frontends.python.target import Run, Target
 from refimpl.frontends.python.work import work_saved
@@ -170,11 +169,7 @@ class Site:
             for value, cell in reader.cells.items()
             if cell.contents.value is not value
         }
-        if not updates.keys().isdisjoint(reader.frozen):
-            raise TraceError("the function writes to a read-only array")
-        written = (reader.strided.get(reader.cells[value]) for value in updates)
-        if any(array is not None and may_overlap_itself(array) for array in written):
-            raise TraceError("the function writes to an array whose elements overlap")
+        reader.require_writable()
         graph = recording.builder.finish(tuple(results.outputs), updates)
         graph = remove_dead_code(keep_index_checks(_with_constants(graph, reader.frozen)))
         sizes = recording.sizes
