@@ -257,17 +257,20 @@ class Writer:
         return f"X = {x}; M = {m}; ARGUMENTS = X, {y}, M, {self.number()}, {n}"
 
 
-def described(value, arrays):
+def described(value, arrays, outer=()):
     """All that a caller can tell of `value`: for an array, also which earlier ones it overlaps."""
     if isinstance(value, np.ndarray):
         overlaps = [(value is it, np.shares_memory(value, it)) for it in arrays]
         arrays.append(value)
         return type(value), value.dtype, value.shape, described(value.tolist(), []), overlaps
+    if id(value) in outer:  # a container that holds itself
+        return "cycle", outer.index(id(value))
+    outer = (*outer, id(value))
     if isinstance(value, dict) or type(value).__name__ in ("Box", "Layer"):
         items = (value if isinstance(value, dict) else vars(value)).items()
-        return type(value).__name__, [(key, described(item, arrays)) for key, item in items]
+        return type(value).__name__, [(key, described(item, arrays, outer)) for key, item in items]
     if isinstance(value, tuple | list):
-        return type(value).__name__, [described(item, arrays) for item in value]
+        return type(value).__name__, [described(item, arrays, outer) for item in value]
     # The sign of a zero that `maximum` or `sort` gives depends on the CPU.
     return type(value), repr(value + 0.0 if isinstance(value, float) else value)
 
