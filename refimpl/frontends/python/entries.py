@@ -96,9 +96,7 @@ class _Admission:
     def __init__(self, inputs: list[Input], graph: Graph, program: Run, target: Target) -> None:
         self._inputs, self._program, self._target = inputs, program, target
         self._checks = [node.op for node in graph.walk() if isinstance(node.op, Check)]
-        read = {
-            value.name for value in graph.inputs
-        }  # a pass makes new values, with the same names
+        read = {value.name for value in graph.inputs}  # passes keep the names, not the values
         #: The positions of the inputs that the program takes.
         self.taken = [position for position, it in enumerate(inputs) if it.value.name in read]
         self.cache = target.dispatch_cache()

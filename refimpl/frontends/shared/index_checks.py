@@ -56,12 +56,6 @@ class _Checker(Rewriter):
             pair for node in graph.nodes if self._checks_itself(node) for pair in _indices(node)
         }
 
-    def input(self, graph: Graph, value: Value) -> Value:
-        """The same value, since `jit` knows by it which argument to pass."""
-        if value in graph.state:
-            return super().input(graph, value)
-        return self.builder.inputs.setdefault(value.name, value)
-
     def node(self, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
         for index, size in _indices(node):
             if (index, size) not in self._checked and not self._is_in_range(index, size):
