@@ -1,19 +1,22 @@
 """The fast path as a backend, which is how the command line reaches it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from fastpath.compiler import build, generate_all, kernels_of
 from fastpath.cpu.generation import schedule
 from fastpath.cpu.target import host
 from fastpath.listing import listing
-from fastpath.plan.planning import Plan
+from fastpath.plan.planning import PASSES, AfterPass, Plan
+from fastpath.plan.printing import format_plan
 from fastpath.programs import checked_threads
 from fastpath.recalling import Compile, compile_file
 from fastpath.runtime.program import Program
+from refimpl.errors import InputError
 from refimpl.interpreter.backend import Progress
 from refimpl.interpreter.executor import Executor
 from refimpl.ir.graph import Graph
+from refimpl.ir.verify import verify
 from refimpl.loops.external import ExternalKernel
 from refimpl.loops.printer import format_kernel
 
@@ -28,13 +31,28 @@ class FastBackend:
         """The program that the cache has for a file, or else `compile(load(path))`."""
         return compile_file(path, checked_threads("cpu", threads), compile)
 
-    def plan(self, graph: Graph, device: str = "cpu") -> Plan:
+    def plan(self, graph: Graph, device: str = "cpu", after_pass: AfterPass | None = None) -> Plan:
         """This, and the listings, need no GPU even for the device "cuda"."""
         if device == "cpu":
-            return Plan(graph)
+            return Plan(graph, after_pass=after_pass)
         from fastpath.cuda.generation import plan_for_gpu
 
-        return plan_for_gpu(graph)
+        return plan_for_gpu(graph, after_pass)
+
+    def passes(self, graph: Graph, device: str, after: str, show: Callable[[str], None]) -> None:
+        """Show the plan after the pass of this name, or after "all", as soon as it has run."""
+        if after != "all" and after not in PASSES:
+            raise InputError(f"there is no pass {after!r}: give all, or one of {', '.join(PASSES)}")
+        last_text = ""
+
+        def after_pass(name: str, plan: Plan) -> None:
+            nonlocal last_text
+            verify(plan.graph)
+            if after in (name, "all"):
+                is_same, last_text = last_text == (text := format_plan(plan)), text
+                show(f"# after {name}: no change" if is_same else f"# after {name}\n{text}")
+
+        self.plan(graph, device, after_pass)
 
     def kernels(self, graph: Graph, device: str = "cpu") -> str:
         plan = self.plan(graph, device)

@@ -12,7 +12,7 @@ from fastpath.loopir.legalising import legalise_corners
 from fastpath.loopir.reductions import Precision, expand_reductions
 from fastpath.loopir.statements import Function
 from fastpath.plan.fusion import fuse
-from fastpath.plan.planning import Plan
+from fastpath.plan.planning import AfterPass, Plan
 from refimpl.errors import UnsupportedError
 from refimpl.ir.graph import Graph
 from refimpl.loops.external import ExternalKernel
@@ -26,9 +26,9 @@ _PARTS = 512
 _PRECISION = Precision(lambda _, given: working(given), run=1, compensates_scans=True)
 
 
-def plan_for_gpu(graph: Graph) -> Plan:
+def plan_for_gpu(graph: Graph, after_pass: AfterPass | None = None) -> Plan:
     """Chains of row blocks and products of bytes are ways to use a CPU's cache and vectors."""
-    return Plan(graph, fuse, backend=BACKEND, bytewise=False, parts=_PARTS)
+    return Plan(graph, fuse, backend=BACKEND, bytewise=False, parts=_PARTS, after_pass=after_pass)
 
 
 def generate_all(plan: Plan, target: Target) -> list[KernelSource]:

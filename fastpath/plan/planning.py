@@ -1,7 +1,13 @@
-"""From a graph to a plan: its steps, with fused kernels, and where each value lives."""
+"""From a graph to a plan: its steps, with fused kernels, and where each value lives.
+
+`PASSES`, at the end, is the pipeline. `truefold show MODEL --after PASS` prints any point of it.
+"""
+
+from __future__ import annotations
 
 import dataclasses
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 
 from fastpath.compile_scope import compile_scope
 from fastpath.plan.bounds import without_needless_checks
@@ -10,12 +16,13 @@ from fastpath.plan.chains import fuse_and_chain
 from fastpath.plan.indices import simplify
 from fastpath.plan.layouts import choose_layouts
 from fastpath.plan.loops import tidy_loops
-from fastpath.plan.memory import plan_arenas
+from fastpath.plan.memory import Arenas, plan_arenas
 from fastpath.plan.narrow import as_bytes, with_dtypes_of
 from fastpath.plan.overwriting import Overwriting
 from fastpath.plan.partial_results import split_long_reductions
 from refimpl.composites.convolution import Conv
-from refimpl.ir.graph import Graph
+from refimpl.ir.graph import Graph, Value
+from refimpl.locks import cached_property
 from refimpl.loops.lowering import Launch
 from refimpl.loops.steps import Grouping, Steps
 from refimpl.ops.precision import stamp
@@ -23,8 +30,16 @@ from refimpl.passes.custom_kernels import choose_kernels
 from refimpl.passes.decomposition import decompose
 from refimpl.passes.folding import constant_fold
 
+#: It is told the name of each pass, and shown the plan as that pass left it.
+AfterPass = Callable[[str, "Plan"], None]
+
 
 class Plan(Steps):
+    #: It has the plan's weights, and gives the same plan again without `bytewise`.
+    folded: Graph
+    #: `graph` as callers see it. Kernels know the narrow dtypes only as bytes.
+    typed: Graph
+
     @compile_scope()
     def __init__(
         self,
@@ -34,27 +49,94 @@ class Plan(Steps):
         backend: str = "fastpath",
         bytewise: bool = True,
         parts: int = 32,
+        after_pass: AfterPass | None = None,
     ) -> None:
         """The defaults suit a CPU. A long reduction is cut into at most so many `parts`."""
-        primitives = choose_layouts(decompose(stamp(graph), keep=(Conv,)))
-        folded = constant_fold(as_bytes(primitives))
-        folded = multiply_bytewise(folded) if bytewise else folded
-        chosen = choose_kernels(folded, backend)
-        super().__init__(split_long_reductions(chosen, parts), grouping, simplify)
-        #: `self.graph` as callers see it. Kernels know the narrow dtypes only as bytes.
-        self.typed = with_dtypes_of(graph, self.graph)
-        #: It has the plan's weights, and gives the same plan again without `bytewise`.
-        self.folded = with_dtypes_of(graph, folded)
+        self._source, self._grouping = graph, grouping
+        self._backend, self._bytewise, self._parts = backend, bytewise, parts
+        self.graph, self.steps = graph, []
+        #: For each buffer that is updated in place, the buffer that it finally becomes.
+        self.aliases: dict[Value, Value] = {}
+        #: By position, the results that may be written straight into the inputs that they update.
+        self.in_place: dict[int, int] = {}
+        #: The first step that may write over an input.
+        self.first_overwrite = 0
+        self.arenas = Arenas({}, [])
+        for name, run in PASSES.items():
+            try:
+                run(self)
+                if after_pass:
+                    after_pass(name, self)
+            except Exception as error:
+                error.add_note(f"in the pass {name}")
+                raise
+        del self._source  # or its weights would stay alive beside the folded ones
+
+    @cached_property
+    def launches(self) -> list[Launch]:
+        return [step for step in self.steps if isinstance(step, Launch)]
+
+    @property
+    def external_buffers(self) -> set[Value]:
+        """Those that are in no arena."""
+        return {*self.graph.inputs, *self.constants, *self.result_buffers}
+
+    def _multiply_bytewise(self) -> None:
+        if self._bytewise:
+            self.graph = multiply_bytewise(self.graph)
+
+    def _choose_kernels(self) -> None:
+        self.folded = with_dtypes_of(self._source, self.graph)  # the last graph that can be pickled
+        self.graph = choose_kernels(self.graph, self._backend)
+
+    def _split_reductions(self) -> None:
+        self.graph = split_long_reductions(self.graph, self._parts)
+
+    def _fuse(self) -> None:
+        self.typed = with_dtypes_of(self._source, self.graph)
+        self.lower(self._grouping, simplify)
+
+    def _remove_bounds_checks(self) -> None:
+        self.steps = list(without_needless_checks(self.steps, self.constants))
+
+    def _tidy_loops(self) -> None:
         tidy = cache(tidy_loops)
         self.steps = [
             dataclasses.replace(step, kernel=tidy(step.kernel)) if type(step) is Launch else step
-            for step in without_needless_checks(self.steps, self.constants)
+            for step in self.steps
         ]
-        self.launches = [step for step in self.steps if isinstance(step, Launch)]
-        external = {*self.graph.inputs, *self.constants, *self.result_buffers}
-        overwriting = Overwriting(self.steps, external)
-        self.aliases = overwriting.heirs
-        self.in_place, self.first_overwrite = overwriting.updates_in_place(
+
+    def _bufferise(self) -> None:
+        found = Overwriting(self.steps, self.external_buffers)
+        self.aliases = found.heirs
+        self.in_place, self.first_overwrite = found.updates_in_place(
             self.graph, self.result_buffers
         )
-        self.arenas = plan_arenas(self.steps, external, self.aliases, self.scope_of)
+
+    def _plan_memory(self) -> None:
+        self.arenas = plan_arenas(self.steps, self.external_buffers, self.aliases, self.scope_of)
+
+
+def _on_graph(rewrite: Callable[[Graph], Graph]) -> Callable[[Plan], None]:
+    def run(plan: Plan) -> None:
+        plan.graph = rewrite(plan.graph)
+
+    return run
+
+
+#: Those before "fuse" rewrite the graph. It lowers that to steps, which the rest work on.
+PASSES: dict[str, Callable[[Plan], None]] = {
+    "stamp-precision": _on_graph(stamp),
+    "decompose": _on_graph(partial(decompose, keep=(Conv,))),
+    "choose-layouts": _on_graph(choose_layouts),
+    "narrow-as-bytes": _on_graph(as_bytes),
+    "fold": _on_graph(constant_fold),
+    "multiply-bytewise": Plan._multiply_bytewise,
+    "choose-custom-kernels": Plan._choose_kernels,
+    "split-reductions": Plan._split_reductions,
+    "fuse": Plan._fuse,
+    "remove-bounds-checks": Plan._remove_bounds_checks,
+    "tidy-loops": Plan._tidy_loops,
+    "bufferise": Plan._bufferise,
+    "plan-memory": Plan._plan_memory,
+}

@@ -29,6 +29,9 @@ def show(parser: argparse.ArgumentParser) -> None:
         default="cpu",
         help="whose kernels, loops and code (default cpu)",
     )
+    parser.add_argument(
+        "--after", metavar="PASS", help="print what this pass of the compiler makes, or all do"
+    )
     parser.add_argument("--fold", action="store_true", help="fold the graph first")
     parser.add_argument(
         "--weights",
@@ -47,7 +50,9 @@ def show(parser: argparse.ArgumentParser) -> None:
 
 
 def _show(arguments: argparse.Namespace) -> None:
-    if arguments.output is not None:
+    if arguments.after is not None:
+        _print_passes(arguments)
+    elif arguments.output is not None:
         _draw(arguments)
     elif arguments.around is not None or arguments.radius is not None:
         raise InputError("--around and --radius choose a part of a picture, so they need -o FILE")
@@ -65,6 +70,14 @@ def _print(arguments: argparse.Namespace) -> None:
         backend = find_backend("fastpath")
         listing = getattr(backend, arguments.level)(graph, arguments.device)
     print(listing)
+
+
+def _print_passes(arguments: argparse.Namespace) -> None:
+    others = arguments.output, arguments.around, arguments.radius, arguments.fold, arguments.weights
+    if arguments.level != "graph" or any(others):
+        raise InputError("--after chooses what to print, so only --device and --ops go with it")
+    backend: Any = find_backend("fastpath")
+    backend.passes(load_model(arguments), arguments.device, arguments.after, print)
 
 
 def _draw(arguments: argparse.Namespace) -> None:

@@ -57,7 +57,11 @@ class Steps:
     def __init__(
         self, graph: Graph, grouping: Grouping, simplify: Callable[[Dim], Dim] = lambda dim: dim
     ) -> None:
-        self.graph, self._grouping, self._simplify = graph, grouping, simplify
+        self.graph = graph
+        self.lower(grouping, simplify)
+
+    def lower(self, grouping: Grouping, simplify: Callable[[Dim], Dim]) -> None:
+        graph, self._grouping, self._simplify = self.graph, grouping, simplify
         self.steps: list[Step] = []
         self.constants: dict[Value, Array] = {}
         self._scopes = {symbol: scope for scope, symbol in enumerate(graph.bound_symbols, 1)}
