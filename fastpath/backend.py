@@ -10,6 +10,7 @@ from fastpath.listing import listing
 from fastpath.plan.planning import PASSES, AfterPass, Plan
 from fastpath.plan.printing import format_plan
 from fastpath.programs import checked_threads
+from fastpath.progress import shown_if_slow
 from fastpath.recalling import Compile, compile_file
 from fastpath.runtime.program import Program
 from refimpl.errors import InputError
@@ -25,7 +26,8 @@ class FastBackend:
     def compile(
         self, graph: Graph, threads: int | None = None, progress: Progress = iter
     ) -> Program:
-        return build(Plan(graph), host(), checked_threads("cpu", threads), progress)
+        with shown_if_slow(progress) as shown:
+            return build(Plan(graph), host(), checked_threads("cpu", threads), shown)
 
     def recall(self, path: str, threads: int | None, compile: Compile) -> Program:
         """The program that the cache has for a file, or else `compile(load(path))`."""
@@ -80,7 +82,8 @@ class CudaBackend:
     ) -> Executor:
         from fastpath.cuda.program import compile_for
 
-        return compile_for(self._device, graph, progress)
+        with shown_if_slow(progress) as shown:
+            return compile_for(self._device, graph, shown)
 
 
 def _schedules(plan: Plan, device: str) -> Iterator[object]:

@@ -36,7 +36,9 @@ def export(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--cpu", default="native", help=f"native (the default), {', '.join(BASELINES)}"
     )
-    parser.add_argument("--threads", type=int, help="what to tune for (default: every CPU)")
+    parser.add_argument(
+        "--threads", type=int, help="how many CPUs may compile it (default: every one)"
+    )
     parser.add_argument(
         "--name", default="model", help="of the files and the C functions (default model)"
     )

@@ -20,7 +20,7 @@ from refimpl.loops.kernel import Kernel
 
 def build(plan: Plan, target: Target, threads: int, progress: Progress = iter) -> Program:
     linkage = link(plan, target, threads, progress)
-    return Program(linkage.image, lambda: linkage)
+    return Program(linkage.image, threads, lambda: linkage)
 
 
 @compile_scope()
@@ -30,7 +30,7 @@ def link(plan: Plan, target: Target, threads: int, progress: Progress = iter) ->
     distinct.sort(key=lambda it: -len(it.text))  # so that no long one is left for last
     with compiling_ahead(distinct, target, threads):
         code = {id(source): kernel_code(source, target) for source in progress(distinct)}
-    return Linkage(plan, sources, [code[id(source)] for source in sources], threads)
+    return Linkage(plan, sources, [code[id(source)] for source in sources])
 
 
 @compile_scope()

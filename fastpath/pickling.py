@@ -63,7 +63,7 @@ def _recipe_of(program: Program) -> _Recipe:
 def _restore(recipe: _Recipe) -> Program:
     if recipe.made_by != key_of(""):
         linkage = recipe()
-        return Program(linkage.image, lambda: linkage)
+        return Program(linkage.image, recipe.threads, lambda: linkage)
     weights = {
         slot: pack(constant.value, packing) if packing else constant.value
         for slot, (constant, packing) in recipe.weights.items()
@@ -76,4 +76,4 @@ def _restore(recipe: _Recipe) -> Program:
         argument_lists=np.array(image.argument_lists),
         frame=np.array(image.frame),
     )
-    return Program(replace(image, weights=weights), replace(recipe, image=image))
+    return Program(replace(image, weights=weights), recipe.threads, replace(recipe, image=image))

@@ -8,10 +8,12 @@ from typing import cast
 from fastpath.compile_scope import compile_scope
 from fastpath.cpu.target import host
 from fastpath.pickling import reduce_program
+from fastpath.progress import shown_if_slow
 from fastpath.recalling import compile_file
 from fastpath.runtime.program import Program
 from refimpl.cpus import available_cpus
 from refimpl.errors import InputError, UnsupportedError
+from refimpl.interpreter.backend import Progress
 from refimpl.interpreter.executor import plan_of, require_graph
 from refimpl.ir.graph import Graph
 from refimpl.loading import load
@@ -45,28 +47,30 @@ def compile(
         by_kernel = plan_of(program) is not None
         return cast(Program, CheckedOnFirstCall(stamp(source), program, by_kernel))
     threads = checked_threads(device, threads)
-    if device == "cuda":
-        return _compile_for_gpu(graph)
-    if isinstance(graph, str | os.PathLike):
-        return compile_file(os.fspath(graph), threads, partial(_compile_graph, threads=threads))
-    return _compile_graph(require_graph(graph), threads)
+    with shown_if_slow() as progress:
+        if device == "cuda":
+            return _compile_for_gpu(graph, progress)
+        compile_graph = partial(_compile_graph, threads=threads, progress=progress)
+        if isinstance(graph, str | os.PathLike):
+            return compile_file(os.fspath(graph), threads, compile_graph)
+        return compile_graph(require_graph(graph))
 
 
-def _compile_graph(graph: Graph, threads: int) -> Program:
+def _compile_graph(graph: Graph, threads: int, progress: Progress) -> Program:
     from fastpath.compiler import build
     from fastpath.plan.planning import Plan
 
-    return build(Plan(graph), host(), threads)
+    return build(Plan(graph), host(), threads, progress)
 
 
-def _compile_for_gpu(graph: Graph | str | os.PathLike[str]) -> Program:
+def _compile_for_gpu(graph: Graph | str | os.PathLike[str], progress: Progress) -> Program:
     """It is called as a `Program` is."""
     from fastpath.cuda.device import find_device
     from fastpath.cuda.program import compile_for
 
     device = find_device()
     graph = load(graph) if isinstance(graph, str | os.PathLike) else require_graph(graph)
-    return cast(Program, compile_for(device, graph))
+    return cast(Program, compile_for(device, graph, progress))
 
 
 def checked_threads(device: str, threads: int | None) -> int:

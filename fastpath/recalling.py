@@ -25,30 +25,30 @@ Compile = Callable[[Graph], Program]
 
 @compile_scope()
 def compile_file(path: str, threads: int, compile: Compile) -> Program:
-    """`compile(load(path))`, which is for this many threads."""
+    """`compile(load(path))`, or what the cache has of that, to run on this many threads."""
     with compiling_runtime_ahead(host(), threads):
         return _recall_or_compile(path, threads, compile)
 
 
 def _recall_or_compile(path: str, threads: int, compile: Compile) -> Program:
-    name = _entry_name(path, threads)
+    name = _entry_name(path)
     if name and (stored := read_entry(name)):
         absolute = path if path.startswith(HUB) else str(Path(path).absolute())
-        again = partial(_compile_again, absolute, threads, compile, name)
+        again = partial(_compile_again, absolute, compile, name)
         # With a copy of this context, a later precision scope has no say.
         context = contextvars.copy_context()
-        return Program(decode(stored), lambda: linkage_of(context.copy().run(again)))
+        return Program(decode(stored), threads, lambda: linkage_of(context.copy().run(again)))
     graph = load(path)
     # What a custom op does is in the user's code, of which the file says nothing.
     has_custom_op = any(isinstance(node.op, CustomCall) for node in graph.walk())
-    is_storable = not has_custom_op and name == _entry_name(path, threads)
+    is_storable = not has_custom_op and name == _entry_name(path)
     program = compile(graph)
     if name and is_storable:
         write_entry(name, encode(image_of(program)))
     return program
 
 
-def _entry_name(path: str, threads: int) -> str | None:
+def _entry_name(path: str) -> str | None:
     """None for what can be read only once, such as a pipe, and for what `load` will refuse."""
     with blaming(path):
         if not (file := local_file(path)).is_file():
@@ -57,7 +57,7 @@ def _entry_name(path: str, threads: int) -> str | None:
     locations = _data_locations(path, file, digest)
     with blaming(path):
         digests = [digest, *(_digest(beside(path, it)) for it in locations)]
-    return f"{key_of(f'{digests} {threads} {sorted(settings.get().items())}')}.program"
+    return f"{key_of(f'{digests} {sorted(settings.get().items())}')}.program"
 
 
 def _data_locations(path: str, file: Path, digest: str) -> list[str]:
@@ -78,8 +78,8 @@ def _digest(path: Path) -> str:
 
 
 @compile_scope()
-def _compile_again(path: str, threads: int, compile: Compile, name: str) -> Program:
+def _compile_again(path: str, compile: Compile, name: str) -> Program:
     graph = load(path)
-    if _entry_name(path, threads) != name:
+    if _entry_name(path) != name:
         raise LoadError(f"{path}: it has changed since it was compiled, so its graph is gone")
     return compile(graph)

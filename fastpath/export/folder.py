@@ -13,6 +13,7 @@ from fastpath.cpu.target import baseline, host
 from fastpath.export.toolchain import KERNEL_FILES, KERNELS, find_compiler
 from fastpath.export.weights import is_weights_file
 from fastpath.programs import checked_threads
+from fastpath.progress import shown_if_slow
 from refimpl.errors import InputError
 from refimpl.files import DRAFT_PREFIX
 from refimpl.interpreter.backend import Progress
@@ -40,9 +41,9 @@ def export(
 ) -> Path:
     """Write `graph`, or the graph in a file, as a library that runs from C or with NumPy alone.
 
-    `cpu` is "native" or a baseline such as "x86-64-v3" or "aarch64". The kernels are tuned for
-    `threads`, and run on any number. `name` starts the names of the files and of the C functions.
-    Without `force`, the folder must be new, empty or an earlier export of this model.
+    `cpu` is "native" or a baseline such as "x86-64-v3" or "aarch64". At most `threads` processes
+    compile it, and it runs on any number of threads. `name` starts the names of the files and of
+    the C functions. Without `force`, the folder must be new, empty or an export of this model.
     """
     from fastpath.export.files import write_files  # which imports the whole compiler
 
@@ -51,9 +52,10 @@ def export(
     target, threads = host() if cpu == "native" else baseline(cpu), checked_threads("cpu", threads)
     compiler = find_compiler(target, cc)
     source = os.fspath(graph) if isinstance(graph, str | os.PathLike) else None
-    with _Destination(Path(folder), name, source, force).replacing() as draft:
+    destination = _Destination(Path(folder), name, source, force)
+    with destination.replacing() as draft, shown_if_slow(progress) as shown:
         graph = load(graph) if isinstance(graph, str | os.PathLike) else require_graph(graph)
-        write_files(draft, graph, target, threads, name, compiler, progress)
+        write_files(draft, graph, target, threads, name, compiler, shown)
     return Path(folder)
 
 

@@ -35,7 +35,7 @@ class Linkage:
     """An image, and what ties it to its plan: the slot of each value and where each launch is."""
 
     def __init__(
-        self, plan: Plan, sources: Sequence[KernelSource], code: Sequence[ObjectCode], threads: int
+        self, plan: Plan, sources: Sequence[KernelSource], code: Sequence[ObjectCode]
     ) -> None:
         self.plan, self.sources, self._out = plan, sources, Assembly()
         #: By slot, each weight that is read, and how it is packed if it is.
@@ -71,13 +71,12 @@ class Linkage:
         ]
         blocks.append([self._copy(slot, buffer) for slot, buffer in copied_results])
         bytecode = self._assemble(blocks)
-        out.frame[layout.THREADS] = threads
         steps = {at: instruction.step for at, instruction in enumerate(bytecode)}
         #: By the number of its instruction.
         self.launches = {at: step for at, step in steps.items() if isinstance(step, Launch)}
         self.image = Image(
             interface=interface_of(plan.typed),
-            summary=f"{len(plan.launches)} launch(es) on {threads} thread(s): {plan.typed!r}",
+            summary=repr(plan.typed),
             bytecode=np.array([instruction.encoded() for instruction in bytecode], np.int64),
             argument_lists=np.array(self._argument_lists, np.int64),
             frame=np.array(out.frame, np.int64),

@@ -11,7 +11,7 @@ from refimpl.ir.types import Array
 
 @dataclass(frozen=True, eq=False)
 class Image:
-    """What the cache stores and the exporter links. It holds no address: see `layout.py`.
+    """What the cache stores and the exporter links. It holds no address and no thread count.
 
     The bytecode has two parts, each ending in a STOP. The prologue works out the sizes, and the
     addresses in the arena, that follow from the sizes of a call. Then come the steps of the plan.
@@ -19,6 +19,7 @@ class Image:
 
     #: The graph without its nodes: what a call takes, keeps and returns.
     interface: Graph
+    #: The `repr` of the whole graph.
     summary: str
     bytecode: Array
     #: The slots that each launch takes its arguments from, one list after the other.

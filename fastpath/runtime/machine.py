@@ -47,9 +47,10 @@ class Workspace:
 
 
 class Machine:
-    def __init__(self, image: Image) -> None:
-        self.image, self.threads = image, int(image.frame[layout.THREADS])
+    def __init__(self, image: Image, threads: int) -> None:
+        self.image, self.threads = image, threads
         self._frame = frame = image.frame.copy()
+        frame[layout.THREADS] = threads
         frame[layout.BYTECODE] = image.bytecode.ctypes.data
         frame[layout.ARGUMENT_LISTS] = image.argument_lists.ctypes.data
         self._code = LoadedCode(image.code.values())

@@ -11,6 +11,7 @@ import numpy as np
 
 from fastpath.compile_scope import compile_scope
 from fastpath.listing import listing
+from fastpath.runtime import layout
 from fastpath.runtime.image import Image
 from fastpath.runtime.machine import Machine
 from fastpath.runtime.shortcuts import Shortcuts
@@ -38,11 +39,11 @@ class Program(Executor):
     `fastpath.compile` makes one. What only truefold needs of it is in the functions below.
     """
 
-    def __init__(self, image: Image, link: Callable[[], Linkage]) -> None:
+    def __init__(self, image: Image, threads: int, link: Callable[[], Linkage]) -> None:
         """A call needs only the image. `link` is asked for the plan when something else does."""
         super().__init__(image.interface)
-        self._image, self._link, self._machine = image, link, Machine(image)
-        self.threads = self._machine.threads
+        self._image, self._link, self._machine = image, link, Machine(image, threads)
+        self.threads = threads
         self._function = lru_cache(_REMEMBERED_SIZES)(self._machine.function)
         self._function_in_place = lru_cache(_REMEMBERED_SIZES)(self._machine.function_in_place)
         self._sizes_for: dict[tuple[Any, ...], Sizes] = {}
@@ -50,7 +51,9 @@ class Program(Executor):
         self._shaped = _shaper(image.interface)
 
     def __repr__(self) -> str:
-        return f"<Program of {self._image.summary}>"
+        launches = np.count_nonzero(self._image.bytecode[:, layout.OPCODE] == layout.RUN)
+        counts = f"{launches} launch(es) on {self.threads} thread(s)"
+        return f"<Program of {counts}: {self._image.summary}>"
 
     def __call__(self, /, *arrays: Any, inputs: Any = None, **named: Any) -> Any:
         """Run the graph. `inputs` is a dict for names that cannot be keywords."""
@@ -141,7 +144,7 @@ class Program(Executor):
         with compile_scope():
             from fastpath.runtime.stepping import step_through
 
-        machine = Machine(self._linkage.image)
+        machine = Machine(self._linkage.image, self.threads)
         return step_through(machine, self._linkage, list(map(_readable, arrays)), sizes, stepper)
 
 

@@ -101,7 +101,15 @@ def test_a_program_is_found_by_contents_alone(tmp_path, folder, loads):
     before = first.stat()
     os.utime(product(first, -WEIGHT), ns=(before.st_atime_ns, before.st_mtime_ns))
     assert_same_bits(fastpath.compile(first)(X), (X @ -WEIGHT,))
-    assert fastpath.compile(first, threads=5).threads == 5
+
+
+def test_one_cached_program_serves_every_number_of_threads(tmp_path, folder, loads):
+    path, x = product(tmp_path / "m.onnx"), np.resize(X, (5000, X.shape[1]))
+    for threads in 1, 5, 2:
+        program = fastpath.compile(path, threads=threads)
+        assert program.threads == threads and f"on {threads} thread(s)" in repr(program)
+        assert_same_bits(program(x), (x @ WEIGHT,))
+    assert len(loads) == 1
 
 
 def test_external_data_is_part_of_the_contents(tmp_path, folder, loads):
