@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING
 from refimpl.errors import needs_extra
 
 with needs_extra("fast", "the fast path"):
-    for _module in ("numba", "sympy"):  # imported only when a kernel needs them
-        if find_spec(_module) is None:
-            raise ModuleNotFoundError(name=_module)
+    if find_spec("numba") is None:  # it is imported only when something must be compiled
+        raise ModuleNotFoundError(name="numba")
     from fastpath.export.folder import export
     from fastpath.programs import compile
     from fastpath.runtime.program import Program

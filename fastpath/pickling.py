@@ -11,8 +11,7 @@ import numpy as np
 
 from fastpath.compile_scope import compile_scope
 from fastpath.cpu.cache import key_of
-from fastpath.cpu.gemm.panels import pack
-from fastpath.cpu.source import Packing
+from fastpath.cpu.source import Packing, pack
 from fastpath.cpu.target import host
 from fastpath.runtime.image import Image
 from fastpath.runtime.program import Program, linkage_of, linker_of

@@ -21,7 +21,7 @@ from fastpath.runtime.native import is_runtime_compiled, runtime_code
 from refimpl.cpus import available_cpus
 
 #: So many lines of kernels take about as long to compile as a worker takes to start, twice over.
-_LINES_PER_WORKER = 200
+_LINES_PER_WORKER = 400
 _MAX_WORKERS = 7
 
 

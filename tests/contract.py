@@ -5,8 +5,7 @@ import numpy as np
 import fastpath
 import refimpl
 from fastpath.compiler import generate_all
-from fastpath.cpu.gemm.panels import pack
-from fastpath.cpu.source import THREADS
+from fastpath.cpu.source import THREADS, pack
 from fastpath.cpu.target import host
 from fastpath.loopir.evaluator import evaluate
 from fastpath.plan.planning import Plan

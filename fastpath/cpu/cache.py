@@ -178,6 +178,6 @@ def _compiler_version() -> str:
     root, digest = Path(__file__).parents[2], hashlib.sha256()
     for path in sorted([*root.glob("fastpath/**/*.py"), *root.glob("refimpl/**/*.py")]):
         digest.update(path.read_bytes())
-    packages = "numba", "llvmlite", "numpy", "sympy", "onnx", "ml_dtypes"
+    packages = "numba", "llvmlite", "numpy", "onnx", "ml_dtypes"
     versions = [[it.version for it in distributions(name=name)] for name in packages]
     return f"{digest.hexdigest()} {versions} {host()}"

@@ -1,15 +1,22 @@
 """What the compiler makes of one launch, and what the linker must know to run it."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from fastpath.loopir.statements import Function
-from fastpath.plan.memory import ALIGNMENT, aligned
+import numpy as np
+
+from fastpath.plan.memory import ALIGNMENT, aligned, aligned_bytes
 from refimpl.ir.dims import Atom, Bounds, Dim, Symbol
-from refimpl.ir.types import DType
+from refimpl.ir.interning import intern
+from refimpl.ir.types import Array, DType
+
+if TYPE_CHECKING:  # a program from the cache does without the compiler
+    from fastpath.loopir.statements import Function
 
 
 class _ThreadCount(Symbol):
@@ -36,6 +43,25 @@ class Packing:
     depth_axes: int = 1
     #: So many rows are interleaved, element by element.
     group: int = 1
+
+
+def pack(array: Array, packing: Packing) -> Array:
+    """Panels of `width` columns, each with its rows one after the other.
+
+    Programs that pack equal weights in the same way share the result.
+    """
+    strides = [step * array.itemsize for step in packing.strides]
+    view = np.lib.stride_tricks.as_strided(
+        array.reshape(-1)[packing.offset :], packing.shape, strides
+    )
+    batch, columns = view.shape[: -1 - packing.depth_axes], view.shape[-1]
+    groups = int(np.prod(view.shape[len(batch) : -1])) // packing.group
+    view = view.reshape(*batch, groups, packing.group, columns).swapaxes(-1, -2)
+    shape = (*batch, -(-columns // packing.width), groups, packing.width, packing.group)
+    panels = aligned_bytes(int(np.prod(shape)) * array.itemsize).view(array.dtype).reshape(shape)
+    for number, first in enumerate(range(0, columns, packing.width)):
+        panels[..., number, :, : columns - first, :] = view[..., first : first + packing.width, :]
+    return intern(panels)
 
 
 @dataclass(frozen=True)

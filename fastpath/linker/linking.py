@@ -8,8 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastpath.cpu.code import ObjectCode
-from fastpath.cpu.gemm.panels import pack
-from fastpath.cpu.source import THREADS, KernelSource, Packing
+from fastpath.cpu.source import THREADS, KernelSource, Packing, pack
 from fastpath.linker.assembling import Assembly, Instruction
 from fastpath.plan.memory import ALIGNMENT, aligned
 from fastpath.plan.planning import Plan

@@ -4,11 +4,23 @@ A reshape reads `x[i // n, i % n]`. Through a chain of views these pile up, and 
 plain strided accesses. Every rule here is an identity for all steps that the loops take.
 """
 
-from functools import lru_cache
-from typing import Any
+import math
+import operator
+from collections import Counter, defaultdict
+from functools import lru_cache, reduce
 
 from refimpl.ir import dims
-from refimpl.ir.dims import Apply, Atom, Dim, as_atom, atoms, polynomial, substitute, terms
+from refimpl.ir.dims import (
+    Apply,
+    Atom,
+    Dim,
+    Monomial,
+    as_atom,
+    atoms,
+    polynomial,
+    substitute,
+    terms,
+)
 from refimpl.loops.indices import Indirect, Variable, variables_in
 
 
@@ -36,6 +48,7 @@ def splits_to_affine(index: Dim) -> bool:
     return is_affine(index)
 
 
+@lru_cache(maxsize=1 << 14)
 def stride(index: Dim, variable: Variable) -> Dim | None:
     """How much `index` grows with each step of `variable`, or None if that is not constant."""
     for atom in atoms(index):
@@ -116,51 +129,44 @@ def _varies(index: Dim) -> bool:
 
 def _long_division(dividend: Dim, divisor: Dim) -> tuple[Dim, Dim]:
     """(whole, rest), where whole holds all that `divisor` divides exactly."""
-    ring, factors = _ring(dividend, divisor)
-    whole, rest = ring(_to_powers(dividend, factors)), ring.zero
-    wanted = ring(_to_powers(divisor, factors))
-    if not wanted:
-        return 0, dividend
     # Like terms of one loop variable are divided together: i*(n - 2) is a multiple of n - 2.
-    groups: dict[Any, Any] = {}
-    for powers, coefficient in whole.terms():
-        key = tuple(
-            power for power, atom in zip(powers, factors, strict=False) if _varies(atom.expr)
-        )
-        groups[key] = groups.get(key, ring.zero) + ring({powers: coefficient})
-    whole = ring.zero
-    for group in groups.values():
-        quotient, remainder = group.div(wanted)
-        whole, rest = (whole, rest + group) if remainder else (whole + quotient, rest)
-    return _from_powers(whole, factors), _from_powers(rest, factors)
+    groups: dict[Monomial, Dim] = defaultdict(int)
+    for monomial, coefficient in terms(dividend):
+        moving = tuple(atom for atom in monomial if _varies(atom.expr))
+        groups[moving] += polynomial([(monomial, coefficient)])
+    quotients = (_exact_quotient(group, divisor) for group in groups.values())
+    whole = sum(quotient for quotient in quotients if quotient is not None)
+    return whole, dividend - whole * divisor
+
+
+def _exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
+    """Polynomial division, by leading terms. None if it would leave a remainder."""
+    if divisor == 0:
+        return None
+    quotient: Dim = 0
+    factors, scale = _leading_term(divisor)
+    while dividend != 0:
+        monomial, coefficient = _leading_term(dividend)
+        if coefficient % scale or not factors <= monomial:
+            return None
+        step = polynomial([(tuple(sorted((monomial - factors).elements())), coefficient // scale)])
+        quotient, dividend = quotient + step, dividend - step * divisor
+    return quotient
+
+
+def _leading_term(index: Dim) -> tuple[Counter[Atom], int]:
+    """By degree, and then by its atoms. Multiplying keeps that order."""
+    monomial, coefficient = max(terms(index), key=lambda term: (len(term[0]), term[0]))
+    return Counter(monomial), coefficient
 
 
 def _common_factors(index: Dim, divisor: Dim) -> list[Dim]:
     """What `divisor` shares with the stride of each term, less 1 and itself."""
-    ring, factors = _ring(index, divisor)
-    wanted = ring(_to_powers(divisor, factors))
-    strides = (ring(_to_powers(polynomial([term]), factors)) for term in terms(index))
-    shared = dict.fromkeys(_from_powers(wanted.gcd(it), factors) for it in strides)
+    shared = dict.fromkeys(_greatest_common([term, *terms(divisor)]) for term in terms(index))
     return [factor for factor in shared if factor not in (1, divisor, -divisor)]
 
 
-def _ring(*indices: Dim) -> tuple[Any, list[Atom]]:
-    """sympy's integer polynomials, over the atoms of `indices`."""
-    import sympy  # slow to import, and many graphs never divide an index
-
-    factors = sorted({atom for it in indices for monomial, _ in terms(it) for atom in monomial})
-    return sympy.ring([f"x{number}" for number in range(len(factors) or 1)], sympy.ZZ)[0], factors
-
-
-def _to_powers(index: Dim, factors: list[Atom]) -> dict[tuple[int, ...], int]:
-    return {tuple(map(monomial.count, factors)) or (0,): scale for monomial, scale in terms(index)}
-
-
-def _from_powers(element: Any, factors: list[Atom]) -> Dim:
-    return polynomial(
-        (
-            tuple(atom for atom, power in zip(factors, powers, strict=False) for _ in range(power)),
-            int(scale),
-        )
-        for powers, scale in element.terms()
-    )
+def _greatest_common(summands: list[tuple[Monomial, int]]) -> Dim:
+    monomial = reduce(operator.and_, (Counter(monomial) for monomial, _ in summands))
+    scale = math.gcd(*(coefficient for _, coefficient in summands))
+    return polynomial([(tuple(sorted(monomial.elements())), scale)])

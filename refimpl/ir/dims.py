@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import Any, TypeAlias
 
@@ -108,9 +108,12 @@ class Expr:
         return format_dim(self)
 
     def __add__(self, other: Dim) -> Dim:
-        return polynomial([*self.terms, *terms(other)])
+        return polynomial([*self.terms, *terms(other)]) if other else self
 
     def __mul__(self, other: Dim) -> Dim:
+        if isinstance(other, int):  # the terms keep their order
+            scaled = tuple((monomial, scale * other) for monomial, scale in self.terms)
+            return self if other == 1 else Expr(scaled) if other else 0
         if isinstance(other, Expr) and len(self.terms) * len(other.terms) > _MAX_PRODUCT_TERMS:
             raise GraphError("a size expression is too large")
         return polynomial(
@@ -180,14 +183,16 @@ def as_atom(dim: Dim) -> Atom | None:
     return None
 
 
-def atoms(dim: Dim) -> Iterator[Atom]:
+@lru_cache(maxsize=1 << 14)
+def atoms(dim: Dim) -> tuple[Atom, ...]:
     """Every atom in `dim`, inner ones before those that hold them."""
+    found: list[Atom] = []
     for monomial, _ in terms(dim):
         for atom in monomial:
             if isinstance(atom, Apply):
-                yield from atoms(atom.left)
-                yield from atoms(atom.right)
-            yield atom
+                found += atoms(atom.left) + atoms(atom.right)
+            found.append(atom)
+    return tuple(found)
 
 
 def symbols_in(*dims: Dim) -> tuple[Symbol, ...]:
@@ -196,6 +201,7 @@ def symbols_in(*dims: Dim) -> tuple[Symbol, ...]:
     return tuple(dict.fromkeys(atom for atom in found if isinstance(atom, Symbol)))
 
 
+@lru_cache(maxsize=1 << 12)
 def guess_size(dim: Dim) -> int:
     """What `dim` would be if every size were 128. It serves only to weigh choices."""
     return dim if isinstance(dim, int) else substitute(dim, dict.fromkeys(symbols_in(dim), 128))
@@ -203,7 +209,7 @@ def guess_size(dim: Dim) -> int:
 
 def substitute(dim: Dim, values: Mapping[Any, Any]) -> Any:
     """Evaluate `dim` with atoms replaced by integers, polynomials or arrays of integers."""
-    if not isinstance(dim, Expr):
+    if not isinstance(dim, Expr) or not any(atom in values for atom in atoms(dim)):
         return dim
     total: Any = 0
     for monomial, coefficient in dim.terms:
@@ -213,7 +219,8 @@ def substitute(dim: Dim, values: Mapping[Any, Any]) -> Any:
                 term = term * values[atom]
             elif isinstance(atom, Apply):
                 left, right = substitute(atom.left, values), substitute(atom.right, values)
-                term = term * FUNCTIONS[atom.function](left, right)
+                is_same = left is atom.left and right is atom.right
+                term = term * (atom.expr if is_same else FUNCTIONS[atom.function](left, right))
             else:
                 term = term * atom.expr
         total = total + term

@@ -187,7 +187,7 @@ def test_a_spawned_process_runs_programs_without_the_compiler():
         program(X)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         assert_same_bits([pool.submit(call, X).result() for call in programs], [after(2)] * 2)
-        assert not pool.submit(eval, "'sympy' in __import__('sys').modules").result()
+        assert not pool.submit(eval, "'fastpath.compiler' in __import__('sys').modules").result()
 
 
 @needs_fork

@@ -208,7 +208,7 @@ def test_numpy_opens_a_saved_graph_and_a_shared_weight_is_there_once(tmp_path):
 def test_a_saved_graph_is_known_by_its_content_and_loads_with_numpy_alone(tmp_path):
     refimpl.save(holding(np.ones(100, np.float32)), tmp_path / "model.npz")
     script = (
-        "import sys; sys.modules.update(onnx=None, ml_dtypes=None, numba=None, sympy=None)\n"
+        "import sys; sys.modules.update(onnx=None, ml_dtypes=None, numba=None)\n"
         "import refimpl; print(refimpl.run(refimpl.load(sys.argv[1]), True).sum())"
     )
     renamed = (tmp_path / "model.npz").rename(tmp_path / "model.onnx")
