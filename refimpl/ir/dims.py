@@ -234,6 +234,8 @@ def floor_divide(left: Any, right: Any) -> Any:
     whole, rest = _split_multiples(left, right)
     if right == 0 or rest == 0 or (never_negative(rest) and never_negative(right - 1 - rest)):
         return whole
+    if not _symbolic(rest, right):
+        return whole + rest // right
     if never_negative(right) and (simpler := _simpler_quotient(rest, right)):
         return whole + floor_divide(*simpler)
     return whole + Apply("//", rest, right).expr
@@ -266,7 +268,7 @@ def modulo(left: Any, right: Any) -> Any:
         return 0
     if never_negative(rest) and never_negative(right - 1 - rest):
         return rest
-    return Apply("%", rest, right).expr
+    return Apply("%", rest, right).expr if _symbolic(rest, right) else rest % right
 
 
 def _split_multiples(dividend: Dim, divisor: Dim) -> tuple[Dim, Dim]:

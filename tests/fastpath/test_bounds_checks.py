@@ -12,6 +12,7 @@ from fastpath.cpu.target import host
 from fastpath.plan.planning import Plan
 from refimpl import TensorType
 from refimpl.errors import BadIndexError
+from refimpl.loops.instructions import IndirectIndexing
 from refimpl.ops.indexed import Gather
 from refimpl.ops.movement import Pad
 from refimpl.ops.randomness import RandomBits
@@ -26,7 +27,7 @@ WILD = np.array([0, 5, -1, 255, 256, -256, -257, 2**63 - 1, -(2**63)])
 def guards(graph):
     """Whether the generated code checks an index, and whether it wraps one."""
     plan = Plan(graph)
-    assert any(launch.kernel.find("indirect_indexing") for launch in plan.launches)
+    assert any(launch.kernel.all(IndirectIndexing) for launch in plan.launches)
     text = "".join(source.text for source in generate_all(plan, host()))
     return "bounds_check(" in text, bool(re.search(r"(index|at_tmp)\d+.* = select\(lt", text))
 

@@ -51,7 +51,8 @@ def test_a_warm_start_imports_no_compiler(tmp_path):
 import sys, numpy as np, fastpath
 program = fastpath.compile({str(product(tmp_path / "m.onnx"))!r}, threads=2)
 print(program(np.ones((999, 16), "f4"))[0].sum(1)[0])
-slow = "numba onnx fastpath.loopir fastpath.plan.planning refimpl.frontends refimpl.oracle refimpl.public"
+slow = "numba onnx fastpath.loopir fastpath.plan.planning"
+slow += " refimpl.frontends refimpl.oracle refimpl.public"
 print(*set(slow.split()) & sys.modules.keys())
 """
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)

@@ -17,6 +17,7 @@ from refimpl import TensorType
 from refimpl.composites.convolution import Conv
 from refimpl.composites.pooling import AveragePool, MaxPool
 from refimpl.frontends.shared.windows import transposed_conv
+from refimpl.loops.instructions import Dot, Load, Reduction
 from refimpl.ops.along_axes import ArgReduce, Cumulate
 from refimpl.ops.indexed import Gather, UpdateSlice
 from refimpl.ops.movement import Concat, Pad, Slice
@@ -69,10 +70,10 @@ def test_only_the_input_and_the_result_are_copied(shape):
     copies = [
         launch
         for launch in plan.launches
-        if launch.kernel.find("load") and not launch.kernel.find("dot", "reduction")
+        if launch.kernel.all(Load) and not launch.kernel.all(Dot, Reduction)
     ]
     assert len(copies) <= 3  # the input's padding, and the result
-    assert sum(bool(launch.kernel.find("dot")) for launch in plan.launches) == 4
+    assert sum(bool(launch.kernel.all(Dot)) for launch in plan.launches) == 4
 
 
 @pytest.mark.parametrize("shape", [(1, 3, 112, 112), ("n", 3, "h", "w")])

@@ -36,7 +36,7 @@ def test_launch_counts(name, launches):
 
 def test_an_expensive_value_is_not_recomputed_for_each_repeat():
     plan = Plan(refimpl.trace(lambda x, y: x * np.exp(y), ROWS, np.ones(64, "f4")))
-    assert [len(launch.kernel.find("exp")) for launch in plan.launches] == [1, 0]
+    assert [str(launch.kernel).count("ops.exp(") for launch in plan.launches] == [1, 0]
 
 
 def test_views_leave_no_division_and_no_needless_loop():
