@@ -87,7 +87,7 @@ class MissingExtraError(TruefoldError, ImportError):
 
 
 def locate(error: TruefoldError, op: str, source: str) -> None:
-    """Reword `error` as "op: cause, at source", unless something closer to the cause has."""
+    """Rewrite `error` as "op: cause, at source", unless something closer to the cause has."""
     if not getattr(error, "located", False):
         prefix = f"{op}: " if op and not str(error).startswith(f"{op} ") else ""
         error.args = (prefix + str(error) + (f", at {source}" if source else ""),)

@@ -28,7 +28,7 @@ _ONNX_SPARE_FIELD = b"\xfa\x7f"
 class _Comment(NamedTuple):
     """How a format ends with a comment."""
 
-    spell: Callable[[bytes], bytes]
+    wrap: Callable[[bytes], bytes]
     #: How many of the unmarked file's last bytes it takes the place of.
     replaced_bytes: int = 0
 
@@ -109,7 +109,7 @@ class Outputs:
         return b"truefold" in ending and ending == self._ending(comment, _checksum(path, kept))
 
     def _ending(self, comment: _Comment, checksum: str) -> bytes:
-        return comment.spell(f"Written by truefold {self.command}, checksum {checksum}".encode())
+        return comment.wrap(f"Written by truefold {self.command}, checksum {checksum}".encode())
 
 
 def _comment_for(path: Path) -> _Comment:

@@ -14,10 +14,14 @@ import numpy as np
 from refimpl.errors import InputError
 from refimpl.frontends.numpy.tracing import trace
 from refimpl.interpreter.backend import find_backend
+from refimpl.interpreter.contract import Contract
+from refimpl.interpreter.executor import merge_named
 from refimpl.ir.types import Array
 from refimpl.ops.precision import fp32_precision, precision, settings
 from refimpl.ops.rounding import FORMATS
-from refimpl.oracle.asserting import assert_correct
+from refimpl.oracle.checking import examine, require_evidence
+from refimpl.oracle.report import CheckError, Report
+from refimpl.oracle.specifications import read_specification
 
 __all__ = [
     "Mode",
@@ -34,6 +38,35 @@ __all__ = [
 _TOLERANCES = {"ieee": 1e-5, "bf16": 1e-2, "tf32": 1e-5}
 _tolerances: ContextVar[dict[str, float]] = ContextVar("tolerances")
 _PARAMETER = "precision_mode"
+
+
+def assert_correct(
+    specification: Any,
+    candidate: Any,
+    /,
+    *arrays: Any,
+    contract: Contract | None = None,
+    by_kernel: bool = False,
+    allow_undecided: bool = False,
+    inputs: Any = None,
+    **named: Any,
+) -> Report:
+    """`refimpl.check`, which raises an AssertionError unless the verdict is a pass.
+
+    The specification is a graph, a model's path, a torch module or a function: PyTorch code if it
+    is given torch tensors, and NumPy code otherwise. Other arguments reach it, and the candidate,
+    as they are.
+    """
+    __tracebackhide__ = True  # pytest then points at the caller
+    graph, call = read_specification(specification, candidate, arrays, merge_named(inputs, named))
+    report = require_evidence(examine(graph, candidate, call, contract, by_kernel))
+    if report.failed:
+        raise CheckError(report)
+    if not report and not allow_undecided:
+        error = CheckError(report)
+        error.add_note("Try other inputs or by_kernel=True, or pass allow_undecided=True.")
+        raise error
+    return report
 
 
 class Mode(NamedTuple):

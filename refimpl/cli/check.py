@@ -5,9 +5,8 @@ import json
 from typing import Any
 
 from refimpl.cli.arrays import files_read, inputs_for, read_arrays, typed
-from refimpl.cli.exits import Exit
 from refimpl.cli.models import load_model
-from refimpl.cli.options import add_force_option, add_input_options, add_model_options
+from refimpl.cli.options import Exit, add_force_option, add_input_options, add_model_options
 from refimpl.cli.terminal import status
 from refimpl.debugging.names import printable
 from refimpl.errors import InputError, TruefoldError

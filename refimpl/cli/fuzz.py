@@ -10,7 +10,7 @@ from importlib import import_module
 from itertools import count
 from pathlib import Path
 
-from refimpl.cli.exits import Exit
+from refimpl.cli.options import Exit
 from refimpl.cli.terminal import changing_status
 from refimpl.errors import InputError, needs_extra
 from refimpl.fuzzing import campaign

@@ -1,4 +1,4 @@
-"""The options that several commands take, and the types of their values."""
+"""What several commands share: options, the types of their values, and exit codes."""
 
 import argparse
 import importlib
@@ -6,10 +6,22 @@ import os
 import runpy
 import sys
 from collections.abc import Iterable
+from enum import IntEnum
 from pathlib import Path
 
 from refimpl.errors import LoadError
 from refimpl.ops.custom import blaming_user
+
+
+class Exit(IntEnum):
+    """The exit codes of the commands that look for faults, which CI tells apart."""
+
+    NOTHING_FOUND = 0
+    #: A suspect or wrong answer, an error of the backend, a crash or a hang.
+    FOUND = 1
+    #: Bad usage or input: the command could not do its job.
+    UNABLE = 2
+    UNDECIDED = 3
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:

@@ -39,7 +39,7 @@ def borrowed(owner: str) -> Iterator[Child]:
 
 
 def dismiss(owner: str) -> None:
-    """Close the owner's children, busy or not, and lend it no more."""
+    """Close the owner's children, busy or not, and start no more for it."""
     with _lock:
         _dismissed.add(owner)
         for child in [it for it, its_owner in _owners.items() if its_owner == owner]:

@@ -93,6 +93,6 @@ def _unread(draft: Draft) -> list[Tensor]:
 
 
 def _next_operand(draft: Draft) -> Tensor:
-    """Mostly a loose end, which makes chains to fuse. Otherwise a value gets a second reader."""
+    """Mostly an unread value, which makes chains to fuse. Otherwise one gets a second reader."""
     loose = [it for it in _unread(draft) if draft.elements_in(it.shape) > 3]
     return draft.pick(*loose) if loose and draft.chance(0.8) else draft.pick(*draft.pool[-12:])

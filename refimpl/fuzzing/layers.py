@@ -1,4 +1,4 @@
-"""Steps that add the layers of networks: as composites, or spelt out for a fuser to recognise."""
+"""Steps that add the layers of networks: as composites, or decomposed for a fuser to recognise."""
 
 import math
 

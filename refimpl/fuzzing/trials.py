@@ -66,7 +66,7 @@ def reproduce(target: Target, seed: int, seen: Outcome, shrinking: bool) -> Repr
         case = _case(child, target, seed)
         if shrinking:
             case, outcome = _shrunk(child, target, case, seen)
-        else:  # all the ops of a crash are suspects, so no two would be grouped
+        else:  # any op may have caused a crash, so crashes group by symptom
             outcome = seen if seen.verdict in _WRONG_ANSWERS else _without_suspects(seen)
         test = child.call(_OWN_WORK_SECONDS, _test_source, target, case, outcome)
         ops = dict.fromkeys(it.op.name for it in case.graph.nodes if is_substantial(it))

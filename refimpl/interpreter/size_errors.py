@@ -23,7 +23,7 @@ _MAX_TRIES = 4096
 
 
 def explain(error: SizeError, graph: Graph, checks: Iterable[Check]) -> None:
-    """Reword `error`, which a call of `graph` raised. `checks` are all that the graph makes."""
+    """Rewrite `error`, which a call of `graph` raised. `checks` are all that the graph makes."""
     failed, sizes = error.check, error.sizes
     text = str(error).replace(failed.message, _with_actual_shapes(failed.message, sizes), 1)
     decided = [check for check in checks if all(size in sizes for size in check.symbols())]

@@ -17,7 +17,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from refimpl.errors import GraphError
-from refimpl.ir.tokens import spell
+from refimpl.ir.tokens import format_name
 
 Monomial: TypeAlias = tuple["Atom", ...]
 Bounds: TypeAlias = tuple[float, float]
@@ -59,7 +59,7 @@ class Symbol(Atom):
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.key = spell(name)
+        self.key = format_name(name)
 
 
 class Apply(Atom):
@@ -358,7 +358,7 @@ def never_negative(dim: Dim) -> bool:
 
 
 def format_dim(dim: Dim, name: Callable[[Atom], str] = str) -> str:
-    """`dim` as a Python expression, with `name` spelling its symbols."""
+    """`dim` as a Python expression, in which `name` gives the text of a symbol."""
 
     def operand(dim: Dim) -> str:
         text = format_dim(dim, name)

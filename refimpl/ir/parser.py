@@ -63,7 +63,7 @@ class _Parser:
         self.scopes: list[dict[_Name, Value]] = []
         #: Where the node being type-checked began; by then the cursor is on the next line.
         self.statement: int | None = None
-        #: Half of a file's words spell the same few types, so each spelling is read once.
+        #: Half of a file's tokens are in the same few types, so each type's text is parsed once.
         self.types: dict[str, TensorType] = {}
         #: The stored arrays that have been used so far.
         self.arrays: dict[tuple[str, DType], Array] = {}
@@ -229,13 +229,13 @@ class _Parser:
 
     def type(self) -> TensorType:
         tokens = self.tokens
-        spelling = tokens.up_to("]")
-        if spelling in self.types:
-            tokens.skip(spelling)
-            return self.types[spelling]
+        type_text = tokens.up_to("]")
+        if type_text in self.types:
+            tokens.skip(type_text)
+            return self.types[type_text]
         tensor_type = TensorType(self.dtype(), tokens.sequence("[", self.dim, "]"))
-        if '"' not in spelling and "#" not in spelling:  # either could hold that bracket
-            self.types[spelling] = tensor_type
+        if '"' not in type_text and "#" not in type_text:  # either could hold that bracket
+            self.types[type_text] = tensor_type
         return tensor_type
 
     def dim(self) -> Dim:
@@ -286,7 +286,7 @@ class _Parser:
         return float(sign + tokens.advance())
 
     def real(self) -> float:
-        """A float attribute. One that no decimal spells is written as an array."""
+        """A float attribute. One that has no exact decimal is written as an array."""
         if self.tokens.text != "f64":
             return self.number()
         array = self.array()

@@ -15,7 +15,7 @@ from refimpl.ir.graph import Graph, Node, Value
 from refimpl.ir.literals import to_portable, to_words
 from refimpl.ir.op import Op
 from refimpl.ir.size_parser import require_small
-from refimpl.ir.tokens import MAX_DIGITS, quote, spell
+from refimpl.ir.tokens import MAX_DIGITS, format_name, quote
 from refimpl.ir.types import Array, TensorType, name_of, type_of
 
 FORMAT_VERSION = 1
@@ -37,7 +37,7 @@ class Printer:
         return "\n".join([f"truefold {FORMAT_VERSION}", *self.graph(graph), ""])
 
     def graph(self, graph: Graph) -> Iterator[str]:
-        names: dict[Value, str] = {value: "%" + spell(value.name) for value in graph.inputs}
+        names: dict[Value, str] = {value: "%" + format_name(value.name) for value in graph.inputs}
         numbers = count()
         inputs = (
             f"state {names[value]} = {self.array(graph.state[value], is_state=True)}"

@@ -28,7 +28,7 @@ def quote(text: str) -> str:
     return " ".join(map(json.dumps, _INSIDE_SURROGATE_PAIR.split(text)))
 
 
-def spell(name: str) -> str:
+def format_name(name: str) -> str:
     """A name as one word if it is one, and otherwise as a string."""
     return name if name.isidentifier() and name.isascii() else quote(name)
 

@@ -23,7 +23,7 @@ from refimpl.locks import cached_property
 from refimpl.schemas.parser import parse_arguments, parse_schema
 from refimpl.schemas.registry import Function, definition_of
 from refimpl.schemas.schema import TENSOR, Schema, Type
-from refimpl.schemas.values import Slot, items_of, map_items, spell
+from refimpl.schemas.values import Slot, format_value, items_of, map_items
 
 
 class CustomCall(Primitive):
@@ -156,7 +156,9 @@ def emit_call(builder: Builder, schema: Schema, values: Sequence[Any]) -> Node:
         return Slot(len(pool) - 1)
 
     pairs = zip(schema.arguments, values, strict=True)
-    arguments = ", ".join(f"{it.name}={spell(map_items(slot, value))}" for it, value in pairs)
+    arguments = ", ".join(
+        f"{it.name}={format_value(map_items(slot, value))}" for it, value in pairs
+    )
     typed = [map_items(lambda it: it.type if isinstance(it, Value) else it, it) for it in values]
     fresh, checks = apply_user_rule(schema, typed)
     for check in checks:

@@ -120,7 +120,7 @@ def _ending(source: str) -> str:
 
 
 def _line(text: str, size: int = 12, colour: str = _INK, limit: int = _MAX_CHARACTERS) -> str:
-    """What cannot be printed is spelt as in Python, since XML cannot hold most of it."""
+    """What cannot be printed is escaped as in Python, since XML cannot hold most of it."""
     text = "".join(it if it.isprintable() else ascii(it)[1:-1] for it in text)
     if len(text) > limit:
         text = f"{text[: limit // 2]}…{text[1 - limit // 2 :]}"

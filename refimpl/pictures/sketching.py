@@ -54,7 +54,7 @@ class _Sketch:
         self.foldable = set() if launches else _foldable(graph)
         #: For each value, the shape that readers outside its box point to.
         self.homes: dict[Value, Shape] = {}
-        #: Arrows wait until the end, since a value's only home may be a box that comes later.
+        #: Arrows are added last, since a value may be drawn only in a box that comes later.
         self.reads: list[tuple[Shape | Value, Shape, str]] = []
 
     def draw(self, input_names: Sequence[str], output_names: Sequence[str]) -> None:

@@ -79,8 +79,8 @@ class _Parser:
         argument = replace(typed, name=self.expect(_WORD, "a name"), is_keyword=self.after_star)
         if self.accept("="):
             first, default = self.skip_space(), self.value(argument.type)
-            spelt = self.text[first : self.position]
-            argument = replace(argument, default=default, default_text=spelt)
+            written = self.text[first : self.position]
+            argument = replace(argument, default=default, default_text=written)
         self.argument_starts.append(start)
         return argument
 

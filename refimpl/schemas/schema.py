@@ -41,7 +41,7 @@ class Parameter:
     name: str = ""
     alias: str = ""
     is_keyword: bool = False
-    #: The default as it was spelt, or "" if there is none, and its value.
+    #: The default as it was written, or "" if there is none, and its value.
     default_text: str = field(default="", compare=False)
     default: Any = field(default=None, compare=False)
 
@@ -54,8 +54,8 @@ class Parameter:
         return "!" in self.alias
 
     def __str__(self) -> str:
-        spelt = str(self.type).replace("Tensor", f"Tensor({self.alias})", bool(self.alias))
-        declared = f"{spelt} {self.name}".strip()
+        type_text = str(self.type).replace("Tensor", f"Tensor({self.alias})", bool(self.alias))
+        declared = f"{type_text} {self.name}".strip()
         return f"{declared}={self.default_text}" if self.default_text else declared
 
 

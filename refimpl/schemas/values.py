@@ -1,4 +1,4 @@
-"""The values of a call's arguments: one plain form for each type, and how it is spelt."""
+"""The values of a call's arguments: one plain form for each type, and its text."""
 
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -122,11 +122,11 @@ def scalar_type(value: Any) -> DType:
     return as_dtype(value)
 
 
-def spell(value: Any) -> str:
+def format_value(value: Any) -> str:
     """A plain value as the parser reads it back, bit for bit but for the payload of a NaN."""
     match value:
         case tuple():
-            return f"[{', '.join(map(spell, value))}]"
+            return f"[{', '.join(map(format_value, value))}]"
         case Slot(number):
             return f"%{number}"
         case str():

@@ -10,8 +10,7 @@ import pytest
 
 import refimpl
 from refimpl.cli.main import main
-from refimpl.custom.codegen.dispatch_keys import DISPATCH_KEYS
-from refimpl.custom.codegen.reading import read_table
+from refimpl.custom.codegen.reading import DISPATCH_KEYS, read_table
 from refimpl.custom.codegen.stubs import stub_body
 from refimpl.custom.codegen.table import merge
 from refimpl.custom.codegen.writing import registration, stub_file

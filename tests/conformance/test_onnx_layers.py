@@ -146,7 +146,7 @@ def model_and_inputs(opset, operands, body):
 
 
 def through_text(model):
-    """The graph without its memory of ONNX's nodes, so that the writer must spell every op."""
+    """The graph without the provenance of its nodes, so that the writer must emit every op."""
     return refimpl.parse(str(refimpl.from_onnx(model)))
 
 

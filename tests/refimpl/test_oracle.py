@@ -98,7 +98,7 @@ def test_every_function_is_held_to_its_budget(dtype):
 
 
 @pytest.mark.parametrize("function", [np.log2, np.log10, np.cbrt, special.expit, special.log_expit])
-def test_a_function_that_is_spelt_out_in_float64_has_the_budget_of_any_other(function):
+def test_a_function_that_is_decomposed_in_float64_has_the_budget_of_any_other(function):
     x = np.abs(normal(2000))
     assert verdict(function, function, x) == "pass"
     assert verdict(function, function(x) * np.float32(1 + 4e-6), x) == "wrong"

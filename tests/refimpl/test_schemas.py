@@ -8,7 +8,7 @@ from torchgen.model import FunctionSchema
 
 from refimpl.errors import SchemaError
 from refimpl.schemas.parser import parse_arguments, parse_schema
-from refimpl.schemas.values import spell
+from refimpl.schemas.values import format_value
 
 NATIVE = re.findall(
     r"^- func: (.*?)\s*$",
@@ -89,7 +89,7 @@ def test_the_parts_of_a_schema():
 def test_defaults(argument, value):
     schema = parse_schema(f"ns::f({argument}) -> ()")
     assert repr(schema.arguments[0].default) == repr(value)
-    assert repr(parse_arguments(schema, f"a={spell(value)}")) == repr((value,))
+    assert repr(parse_arguments(schema, f"a={format_value(value)}")) == repr((value,))
 
 
 @pytest.mark.parametrize(

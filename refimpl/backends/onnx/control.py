@@ -82,7 +82,7 @@ def _loop(
     results: list[Term],
     zeros: Sequence[Term],
 ) -> Sequence[Term]:
-    """`results` and `zeros` are those of `body`. A zero is carried ahead of all else."""
+    """`body` gives `results`. The `zeros` of its guards are summed and carried first."""
     w.draft.require_opset(11)  # where a loop may carry nothing
     initial, types = list(map(w.whole, carried)), _results(node)
     if zeros:

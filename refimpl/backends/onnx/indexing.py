@@ -26,13 +26,13 @@ def _positions(like: Tensor, length: Dim) -> Tensor:
 
 
 def _merged(x: Tensor, axis: int, count: int) -> Tensor:
-    """`x` with `count` axes from `axis` on made one."""
+    """`x` with `count` axes, starting at `axis`, flattened into one."""
     end = axis + count
     return x.reshape((*x.shape[:axis], product(x.shape[axis:end]), *x.shape[end:]))
 
 
 def _merged_index(x: Tensor, axis: int, indices: Sequence[Tensor]) -> Tensor:
-    """Where the indices point once their axes are one."""
+    """The single index that `indices` become once their axes are flattened."""
     if len(indices) == 1:
         return indices[0]
     sizes = x.shape[axis : axis + len(indices)]
@@ -151,7 +151,7 @@ def _in_order(x: Tensor, order: Tensor, axis: int) -> Tensor:
 
 
 def _cumulate(op: Cumulate, x: Tensor) -> Tensor | None:
-    """A running maximum looks 1, 2, 4, ... places back, each time at what it has so far."""
+    """A running maximum as a Hillis-Steele scan: step k combines elements 2**k apart."""
     if op.kind in ("add", "mul"):
         return None
     length = x.shape[op.axis]

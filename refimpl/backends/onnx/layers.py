@@ -27,9 +27,9 @@ from refimpl.tensor import Tensor
 class Form(NamedTuple):
     """An ONNX node that stands for a composite."""
 
-    opset: int  #: the first that has it
+    opset: int  #: the first opset that has it
     op_type: str
-    operands: list[int]  #: which of the composite's it takes
+    operands: list[int]  #: which of the composite's operands it takes
     attributes: dict[str, Any]
 
 

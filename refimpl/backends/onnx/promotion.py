@@ -36,13 +36,13 @@ def _on_elements(op: Any, x: Tensor, *others: Tensor) -> Tensor | None:
     promoted = [_promoted(it, by_order) if it.dtype == x.dtype else it for it in others]
     wide = _promoted(x, by_order).then(op, *promoted)
     if by_order and isinstance(op, along_axes.Reduce) and x.dtype != _UINT64:
-        # No elements give the identity of the wide dtype, which is beyond that of x.
+        # An empty reduction gives the wide dtype's identity, which x's dtype cannot hold.
         wide = apply(_EXTREMES[kind], wide, int(identity(kind, x.dtype)))
     return _demoted(wide, x, by_order)
 
 
 def _on_order(op: Any, x: Tensor, *others: Tensor) -> Tensor | None:
-    """An op whose result is positions or truths."""
+    """An op whose result is positions or bools."""
     if not _is_rare(x) or (isinstance(op, pointwise.Comparison) and x.dtype != BOOL):
         return None
     return _promoted(x, True).then(op, *(_promoted(it, True) for it in others))

@@ -32,7 +32,7 @@ class GraphFiller:
     def __init__(self, names: Mapping[Term, str], reserved: Iterable[str]) -> None:
         self._names = dict(names)
         self._tensors, self._nodes = _Namespace([*names.values(), *reserved]), _Namespace()
-        #: Those of the custom ops so far.
+        #: The domains of the custom ops written so far.
         self.domains: set[str] = set()
 
     def fresh_name(self, wanted: str) -> str:

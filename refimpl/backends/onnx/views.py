@@ -89,7 +89,7 @@ class ViewWriter:
             return self.draft.emit_along("Squeeze", result, x, axes)
         if (target := _constant_target(old, shape)) is not None:
             return self.draft.emit("Reshape", result, x, self.draft.integers(target))
-        # Without allowzero, a size that turns out to be 0 would mean "as it was".
+        # Without allowzero, a size that turns out to be 0 would copy the operand's.
         return self.draft.emit("Reshape", result, x, self.sizes.vector(shape), allowzero=1)
 
 
@@ -133,11 +133,11 @@ def _inserted_axes(short: Shape, long: Shape) -> list[int]:
 
 
 def _constant_target(old: Shape, new: Shape) -> list[int] | None:
-    """`new` with 0 for "as it was" and -1 for "the rest", if that is right for all sizes."""
+    """`new` as a constant for Reshape, where 0 copies a size and -1 infers one, if possible."""
     target = [
         size if isinstance(size, int) and size else 0 if old[axis : axis + 1] == (size,) else -1
         for axis, size in enumerate(new)
     ]
-    # The rest of an empty tensor is undefined, so -1 needs every other size to be positive.
+    # An empty tensor leaves a -1 undefined, so every other size must be positive.
     is_right = -1 not in target or sum(size <= 0 for size in target) == 1
     return target if is_right else None

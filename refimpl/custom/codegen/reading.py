@@ -11,7 +11,6 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from refimpl.custom.codegen.dispatch_keys import CPU_KEYS, DISPATCH_KEYS
 from refimpl.custom.codegen.table import Entry, Kernel, Requirement, default_entry
 from refimpl.errors import LoadError, needs_extra
 from refimpl.files import blaming, naming
@@ -22,6 +21,26 @@ from refimpl.schemas.values import SCALAR_TYPES
 
 with needs_extra("codegen", "reading YAML"):
     import yaml
+
+#: The `dispatch` keys whose kernel runs on dense CPU tensors, the most specific first.
+CPU_KEYS = (
+    "CPU",
+    "CompositeExplicitAutogradNonFunctional",
+    "CompositeExplicitAutograd",
+    "CompositeImplicitAutograd",
+)
+_DEVICES = ("CPU", "CUDA", "HIP", "XLA", "MTIA", "MPS", "IPU", "XPU", "HPU", "VE", "Lazy", "Meta")
+_PRIVATE_DEVICES = ("PrivateUse1", "PrivateUse2", "PrivateUse3")
+_FUNCTIONALITIES = ("", "Quantized", "Sparse", "SparseCsr", "NestedTensor", "Autograd", "Autocast")
+
+DISPATCH_KEYS = {
+    *CPU_KEYS,
+    *(prefix + device for prefix in _FUNCTIONALITIES for device in _DEVICES + _PRIVATE_DEVICES),
+    *filter(None, _FUNCTIONALITIES),
+    *("CompositeImplicitAutogradNestedTensor", "MkldnnCPU", "ZeroTensor"),
+    *("FPGA", "MAIA", "Metal", "Vulkan"),
+}
+
 
 _CPP_NAME = re.compile(r"[A-Za-z_]\w*(::[A-Za-z_]\w*)*", re.ASCII)
 _DTYPES = [word for word, _ in SCALAR_TYPES.values()]

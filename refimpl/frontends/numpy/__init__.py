@@ -9,7 +9,6 @@ from refimpl.frontends.numpy import (  # noqa: F401 (each registers its function
     padding,
     products,
     reductions,
-    selection,
     sorting,
     statistics,
     ufuncs,

@@ -1,4 +1,4 @@
-"""Functions that compare, choose or place elements, written in NumPy itself."""
+"""Functions that compare, choose, find or place elements, most of them written in NumPy itself."""
 
 import math
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from refimpl.errors import UnsupportedError
+from refimpl.frontends.numpy.memory import Cell, View
 from refimpl.frontends.numpy.numbers import Number
 from refimpl.frontends.numpy.promotion import (
     is_weak,
@@ -18,8 +19,10 @@ from refimpl.frontends.numpy.promotion import (
 from refimpl.frontends.numpy.recording import Recording
 from refimpl.frontends.numpy.tracer import FUNCTIONS, Tracer, implements
 from refimpl.frontends.numpy.views import in_numpy, traced, writable_diagonal
+from refimpl.frontends.shared import data_sizes
 from refimpl.frontends.shared.shapes import normal_axis
 from refimpl.ir.op import require
+from refimpl.ir.types import BOOL
 
 
 def _python_bool(truth: Any) -> Any:
@@ -147,3 +150,22 @@ def ravel_multi_index(recording: Recording, multi_index: Any, dims: Any) -> Any:
     for index, size in zip(multi_index, dims, strict=True):
         flat = flat * size + _checked_positions(traced(recording, index), size)
     return flat
+
+
+@implements(np.nonzero)
+def nonzero(recording: Recording, a: Any) -> tuple[Tracer, ...]:
+    mask = to_tensor(recording, a, BOOL)
+    require(mask.rank, "nonzero needs an array with at least one axis")
+    # NumPy gives the columns of one table, which have gaps if there are several.
+    cells = (Cell(positions, row_major=mask.rank == 1) for positions in data_sizes.nonzero(mask))
+    return tuple(Tracer(recording, View(cell)) for cell in cells)
+
+
+@implements(np.flatnonzero)
+def flatnonzero(recording: Recording, a: Any) -> Tracer:
+    return Tracer.of(recording, data_sizes.flat_nonzero(to_tensor(recording, a, BOOL)))
+
+
+@implements(np.argwhere)
+def argwhere(recording: Recording, a: Any) -> Any:
+    return np.stack(nonzero(recording, a)).T

@@ -10,7 +10,7 @@ from refimpl.frontends.numpy.recording import Recording
 from refimpl.frontends.numpy.sizes import as_size, present
 from refimpl.frontends.numpy.tracer import Tracer, implements
 from refimpl.frontends.numpy.views import moveaxis, traced
-from refimpl.frontends.shared.padding import extended
+from refimpl.frontends.shared.shapes import extended
 from refimpl.ir.dims import Dim
 from refimpl.ir.op import Check, require
 from refimpl.ir.types import DType

@@ -5,7 +5,6 @@ from refimpl.errors import needs_extra
 with needs_extra("onnx", "reading ONNX"):
     from refimpl.frontends.onnx import (
         attention,
-        casts,
         control,
         convolution,
         indexing,
@@ -27,7 +26,6 @@ with needs_extra("onnx", "reading ONNX"):
 
 __all__ = [
     "attention",
-    "casts",
     "control",
     "convolution",
     "indexing",

@@ -8,8 +8,13 @@ from refimpl.errors import LoadError
 from refimpl.frontends.onnx import data_shapes
 from refimpl.frontends.onnx.converters import Context, converts, scalar
 from refimpl.frontends.shared import arithmetic, shapes
-from refimpl.frontends.shared.padding import extended
-from refimpl.frontends.shared.shapes import normal_axes, normal_axis, positions_along, take_slice
+from refimpl.frontends.shared.shapes import (
+    extended,
+    normal_axes,
+    normal_axis,
+    positions_along,
+    take_slice,
+)
 from refimpl.ir import dims
 from refimpl.ir.op import Check, require
 from refimpl.ir.types import BOOL, FLOAT64, INT64, Shape, is_float

@@ -1,4 +1,4 @@
-"""Axes, slices, reshapes and matrix products, by the rules that NumPy and ONNX agree on."""
+"""Axes, slices, reshapes, padding and matrix products, where NumPy and ONNX agree."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -13,8 +13,18 @@ from refimpl.ir.types import BOOL, INT64, Shape
 from refimpl.ops.along_axes import Argsort, Matmul
 from refimpl.ops.indexed import Gather
 from refimpl.ops.movement import Concat, Slice
+from refimpl.ops.pointwise import Rem
 from refimpl.ops.sources import Iota
-from refimpl.tensor import Tensor, broadcast, broadcast_shapes, source, where
+from refimpl.tensor import (
+    Tensor,
+    apply,
+    broadcast,
+    broadcast_shapes,
+    maximum,
+    minimum,
+    source,
+    where,
+)
 
 
 def normal_axis(axis: Any, rank: int) -> int:
@@ -198,3 +208,20 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
         return matmul(a.astype(INT64), b.astype(INT64)).astype(BOOL)
     left, right, shape = as_matrices(a, b)
     return left.then(Matmul(), right).reshape(shape)
+
+
+def extended(x: Tensor, mode: str, axis: int, before: Dim, after: Dim) -> Tensor:
+    """x padded along `axis` in NumPy's mode "edge", "reflect", "symmetric" or "wrap"."""
+    return x.then(Gather(axis), _padding_sources(x, mode, axis, before, after))
+
+
+def _padding_sources(x: Tensor, mode: str, axis: int, before: Dim, after: Dim) -> Tensor:
+    """For each position along the padded axis, the position that it is a copy of."""
+    size = x.shape[axis]
+    x.builder.emit_many(Check(1, "<=", size, "an empty axis cannot be extended"))
+    positions = source(x.builder, Iota(before + size + after))
+    if mode == "edge":
+        return minimum(maximum(positions - before, 0), size - 1)
+    period = {"wrap": size, "symmetric": 2 * size, "reflect": dims.maximum(2 * size - 2, 1)}[mode]
+    phase = apply(Rem(), positions + -before % period, period)
+    return phase if mode == "wrap" else minimum(phase, -phase + (period - int(mode == "symmetric")))
