@@ -52,7 +52,7 @@ class _StoringPrinter(FilePrinter):
 def read_archive(file: IO[bytes]) -> Graph:
     size = file.seek(0, io.SEEK_END)
     with _expecting_damage(), zipfile.ZipFile(file) as archive:
-        members = {it.filename.removesuffix(".npy"): it for it in archive.infolist()}
+        members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
         if _VERSION not in members:
             raise LoadError(f"this zip or .npz file is not a saved graph: it lacks {_VERSION}")
         if sum(member.compress_size for member in members.values()) > size:

@@ -71,7 +71,9 @@ class Tensor:
 
     def then(self, op: Op, *others: Tensor) -> Tensor:
         """The result of `op` on this tensor and `others`, exactly as they are."""
-        return Tensor(self.builder, self.builder.emit(op, self.value, *(it.value for it in others)))
+        return Tensor(
+            self.builder, self.builder.emit(op, self.value, *(other.value for other in others))
+        )
 
     def scalar(self, number: Any) -> Tensor:
         """`number`, which may be a size, as a scalar of this tensor's dtype."""
@@ -140,7 +142,9 @@ def broadcast(*tensors: Tensor) -> list[Tensor]:
 
 def _as_tensors(*operands: Any) -> list[Tensor]:
     like = next(operand for operand in operands if isinstance(operand, Tensor))
-    return [it if isinstance(it, Tensor) else like.scalar(it) for it in operands]
+    return [
+        operand if isinstance(operand, Tensor) else like.scalar(operand) for operand in operands
+    ]
 
 
 def apply(op: Op, *operands: Any) -> Tensor:

@@ -182,7 +182,9 @@ def reduced_f32_on_and_off(
         if "pytest" not in sys.modules:
             return in_modes
         extra = inspect.Parameter(_PARAMETER, inspect.Parameter.KEYWORD_ONLY)
-        parameters = sorted([*signature.parameters.values(), extra], key=lambda it: it.kind)
+        parameters = sorted(
+            [*signature.parameters.values(), extra], key=lambda parameter: parameter.kind
+        )
         vars(in_modes)["__signature__"] = signature.replace(parameters=parameters)
         return sys.modules["pytest"].mark.parametrize(_PARAMETER, list(tolerances))(in_modes)
 

@@ -35,21 +35,21 @@ class Foreign(Executor):
 
     def _execute(self, arrays: Sequence[Array], sizes: Sizes) -> list[Array]:
         for check in self._checks:
-            if all(it in sizes for it in check.symbols()):
+            if all(symbol in sizes for symbol in check.symbols()):
                 check.enforce(sizes)
         try:
-            results = self._run_elsewhere(*(np.array(it, order="C") for it in arrays))
+            results = self._run_elsewhere(*(np.array(array, order="C") for array in arrays))
         except TruefoldError:
             raise
         except Exception:
             evaluate_graph(self.graph, arrays, sizes)  # if the input is to blame, this says how
             raise
-        return [np.array(it, order="C") for it in results]
+        return [np.array(result, order="C") for result in results]
 
 
 def imports_for(dtypes: Iterable[DType]) -> str:
     """The imports that `array_source` and `bytes_source` need, for arrays of these dtypes."""
-    is_plain = all(it in DTYPE_NAMES for it in dtypes)
+    is_plain = all(dtype in DTYPE_NAMES for dtype in dtypes)
     extra = "" if is_plain else "import ml_dtypes  # teaches NumPy the names of more dtypes\n"
     return f"from base64 import b64decode\nfrom math import inf, nan\n\n{extra}import numpy as np"
 

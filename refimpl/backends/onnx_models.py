@@ -25,7 +25,7 @@ def model_of(graph: Graph) -> onnx.ModelProto:
         stamp(graph),
         outputs=graph.results,
         structure=list(range(len(graph.results))),
-        output_names=tuple(it for it in names if it not in taken)[: len(graph.results)],
+        output_names=tuple(name for name in names if name not in taken)[: len(graph.results)],
         updates={},
         state={},
     )

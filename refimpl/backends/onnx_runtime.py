@@ -69,9 +69,9 @@ def _dtypes_if_on_bits(graph: Graph) -> dict[int, str]:
     for dtype in dtypes:
         if dtype.name in _PACKED:
             raise UnsupportedError(f"onnxruntime: an input or an output cannot be {dtype}")
-    if all(it in DTYPE_NAMES for it in dtypes):
+    if all(other in DTYPE_NAMES for other in dtypes):
         return {}
-    return {int(np_dtype_to_tensor_dtype(it)): it.name for it in dtypes}
+    return {int(np_dtype_to_tensor_dtype(other)): other.name for other in dtypes}
 
 
 class OnnxRuntimeBackend:

@@ -17,11 +17,13 @@ class Composite(Op, abstract=True):
 
     def expand(self, builder: Builder, inputs: Sequence[Value]) -> tuple[Value, ...]:
         results = self.decompose(*(Tensor(builder, value) for value in inputs))
-        return tuple(it.value for it in (results if isinstance(results, tuple) else [results]))
+        return tuple(x.value for x in (results if isinstance(results, tuple) else [results]))
 
     def as_graph(self, types: Sequence[TensorType]) -> Graph:
         builder = Builder()
-        inputs = [builder.input(f"x{position}", it) for position, it in enumerate(types)]
+        inputs = [
+            builder.input(f"x{position}", tensor_type) for position, tensor_type in enumerate(types)
+        ]
         return builder.finish(self.expand(builder, inputs))
 
 

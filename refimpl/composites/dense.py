@@ -31,8 +31,8 @@ class Linear(Composite):
 
     def conditions(self, x: TensorType, w: TensorType, *bias: TensorType) -> Iterator[Check]:
         yield Check(x.shape[-1], "==", w.shape[1], f"inner sizes differ, {x} and {w}")
-        for it in bias:
-            yield from broadcasts_to(it, w.shape[:1])
+        for tensor_type in bias:
+            yield from broadcasts_to(tensor_type, w.shape[:1])
 
     def decompose(self, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
         wide = x.dtype if bias is None else accumulator_dtype(x.dtype)
@@ -102,8 +102,8 @@ class Attention(Composite):
             problem = f"the heads of {q} cannot share those of {k}"
             require(k.shape[-3] != 0, problem)
             yield Check(q.shape[-3] % k.shape[-3], "==", 0, problem)
-        for it in mask:
-            yield from broadcasts_to(it, (*q.shape[:-1], k.shape[-2]))
+        for tensor_type in mask:
+            yield from broadcasts_to(tensor_type, (*q.shape[:-1], k.shape[-2]))
 
     def decompose(
         self, q: Tensor, k: Tensor, v: Tensor, scale: Tensor, mask: Tensor | None = None

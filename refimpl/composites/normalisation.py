@@ -108,7 +108,9 @@ class BatchNorm(ChannelNorm):
 
     def decompose(self, x: Tensor, epsilon: Tensor, *vectors: Tensor) -> Tensor:
         wide = x.widened()
-        mean, variance, *parameters = (along_channels(it.astype(wide.dtype), x) for it in vectors)
+        mean, variance, *parameters = (
+            along_channels(vector.astype(wide.dtype), x) for vector in vectors
+        )
         factor = _affine(inverse_root(variance, epsilon), parameters[:1])
         return _affine(wide - mean, [factor, *parameters[1:]]).astype(x.dtype)
 
@@ -141,4 +143,4 @@ class GroupNorm(ChannelNorm):
         batch, channels, *space = x.shape
         groups = x.widened().reshape((batch, self.groups, channels // self.groups, product(space)))
         standard = _standardised(groups, 2, epsilon).reshape(x.shape)
-        return _affine(standard, [along_channels(it, x) for it in vectors]).astype(x.dtype)
+        return _affine(standard, [along_channels(vector, x) for vector in vectors]).astype(x.dtype)

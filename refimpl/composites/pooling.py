@@ -45,7 +45,7 @@ class AveragePool(Pool):
 
     def decompose(self, x: Tensor) -> Tensor:
         total = self.combined("add", x.widened())
-        if all(it == 0 for it in self.before + self.after):
+        if all(size == 0 for size in self.before + self.after):
             return (total / product(self.window)).astype(x.dtype)
         count = self.combined("add", total.scalar(1).broadcast_to((1, 1, *x.shape[2:])))
         return (total / count).astype(x.dtype)

@@ -60,7 +60,7 @@ class Scaled(Composite, abstract=True):
             require(scale.rank == rank, f"the scale of {x} needs rank 0 or {rank}, not {scale}")
 
     def conditions(self, x: TensorType, *parameters: TensorType) -> Iterator[Check]:
-        for parameter in (it for it in parameters if it.rank):
+        for parameter in (tensor_type for tensor_type in parameters if tensor_type.rank):
             for size, groups in zip(parameter.shape, self._groups(x), strict=True):
                 yield Check(size, "==", groups, f"{parameter} needs an entry for each group of {x}")
 

@@ -31,13 +31,19 @@ class Sliding(Composite, abstract=True):
             require(len(self.attributes[name]) == count, f"{name} needs {count} entries, for {x}")
         require(min(*self.strides, *self.dilations) > 0, "strides and dilations must be positive")
         slacks = self._slacks(x, window)
-        require(all(not isinstance(it, int) or it >= 0 for it in slacks), _misfit(x, window))
-        return tuple(it // stride + 1 for it, stride in zip(slacks, self.strides, strict=True))
+        require(
+            all(not isinstance(slack, int) or slack >= 0 for slack in slacks), _misfit(x, window)
+        )
+        return tuple(
+            slack // stride + 1 for slack, stride in zip(slacks, self.strides, strict=True)
+        )
 
     def window_fits(self, x: TensorType, window: Shape) -> Iterator[Check]:
-        yield from (Check(0, "<=", it, "a padding is negative") for it in self.before + self.after)
-        yield from (Check(1, "<=", it, "the window is empty") for it in window)
-        yield from (Check(0, "<=", it, _misfit(x, window)) for it in self._slacks(x, window))
+        yield from (
+            Check(0, "<=", size, "a padding is negative") for size in self.before + self.after
+        )
+        yield from (Check(1, "<=", size, "the window is empty") for size in window)
+        yield from (Check(0, "<=", size, _misfit(x, window)) for size in self._slacks(x, window))
 
     def _slacks(self, x: TensorType, window: Shape) -> list[Dim]:
         """How far the window can move along each axis."""
@@ -48,7 +54,7 @@ class Sliding(Composite, abstract=True):
     def windows(self, x: Tensor, window: Shape, fill: float) -> Tensor:
         """A view of x as [batch, channels, *places, *window], with `fill` for the padding."""
         shape = (*x.shape[:2], *self.places(x.type, window), *window)
-        if any(it != 0 for it in self.before + self.after):
+        if any(size != 0 for size in self.before + self.after):
             x = x.then(Pad((0, 0, *self.before), (0, 0, *self.after)), x.scalar(fill))
         for axis, span in enumerate(spans(window, self.dilations), 2):
             x = x.then(Window(axis, span))

@@ -89,7 +89,7 @@ def _trace(
     results = [Tensor(recording.builder, value) for value in node.outputs]
     for at, contents in zip(call.written, results[len(call.dtypes) :], strict=True):
         store(given[at], contents)
-    fresh = [Tracer.of(recording, it) for it in results[: len(call.dtypes)]]
+    fresh = [Tracer.of(recording, result) for result in results[: len(call.dtypes)]]
     for tracer in fresh:
         tracer.is_scalar = False  # even of rank 0, a result is an array
     return _returned(call, fresh, given)
@@ -105,11 +105,15 @@ def _copy(given: Any) -> Array:
 def _returned(call: CustomCall, fresh: Sequence[Any], operands: Sequence[Any]) -> Any:
     """What the schema says: new tensors, and the caller's own arrays for those that it wrote."""
     schema, remaining = call.signature, iter(fresh)
-    if any(it.type.is_list for it in schema.returns):
+    if any(parameter.type.is_list for parameter in schema.returns):
         return list(fresh)
     values = dict(zip(schema.arguments, call.values(operands), strict=True))
     results = [
-        next(items_of(values[schema.argument_behind(it)]) if it.is_written else remaining)
-        for it in schema.returns
+        next(
+            items_of(values[schema.argument_behind(parameter)])
+            if parameter.is_written
+            else remaining
+        )
+        for parameter in schema.returns
     ]
     return results[0] if len(results) == 1 else tuple(results) or None

@@ -69,7 +69,7 @@ def _gather(report: OpReport, part: str, problems: Iterator[str]) -> None:
 
 
 def _reference_problems(one: OneCall) -> Iterator[str]:
-    call, arrays = one.call, [np.array(it) for it in one.arrays]
+    call, arrays = one.call, [np.array(array) for array in one.arrays]
     returned = call.run_reference(arrays)
     yield from _undeclared_writes(one, arrays, allowed=call.written)
     fresh = call.fresh_arrays(returned)
@@ -93,7 +93,7 @@ def _kernel_problems(one: OneCall, kernel: Registration, backend: str) -> Iterat
         raise _UndecidedError(error) from None
     with favouring(kernel):
         program = compiler.compile(one.graph)
-    arrays = [np.array(it, order="C") for it in one.arrays]
+    arrays = [np.array(array, order="C") for array in one.arrays]
     results = program(*arrays)
     yield from _undeclared_writes(one, arrays, allowed=())
     report = examine(one.graph, results, call_of(one.graph, one.arrays), blame=False)
@@ -115,4 +115,9 @@ def _names(one: OneCall) -> list[str]:
     """For each operand, the argument that it is, or is in."""
     values: list[Any] = one.call.values(one.arrays)
     pairs = zip(one.call.signature.arguments, values, strict=True)
-    return [repr(it.name) for it, value in pairs if it.is_tensor for _ in items_of(value)]
+    return [
+        repr(parameter.name)
+        for parameter, value in pairs
+        if parameter.is_tensor
+        for _ in items_of(value)
+    ]

@@ -127,7 +127,7 @@ class CustomOp:
         self._definition.register([Registration(kernel, backend, it) for it in self._keys(dtypes)])
 
     def _keys(self, dtypes: Any) -> list[dict[str, DType]]:
-        tensors = [it.name for it in self.schema.arguments if it.is_tensor]
+        tensors = [parameter.name for parameter in self.schema.arguments if parameter.is_tensor]
         if dtypes is None:
             return [{}]
         if not isinstance(dtypes, Mapping):

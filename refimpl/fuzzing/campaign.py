@@ -59,7 +59,7 @@ def fuzz(
         raise InputError(f"the timeout must be a positive number of seconds, not {timeout!r}")
     if executor and jobs:
         raise InputError("jobs is for local processes: an executor has its own workers")
-    dtype_names = [it.name for it in checked_options(nodes, dtypes)]
+    dtype_names = [dtype.name for dtype in checked_options(nodes, dtypes)]
     target = Target(uuid.uuid4().hex, importable_name(backend), timeout, nodes, dtype_names)
     settings = {"backend": target.backend, "seed": seed, "nodes": nodes, "dtypes": dtype_names}
     settings["truefold"] = version("truefold")  # another release has other graphs for the seeds
@@ -128,7 +128,9 @@ class _Campaign:
     def _explain_failures(self) -> None:
         """One failure of each symptom is shrunk at a time, as it may explain those that wait."""
         journal = self._journal
-        busy = {journal.outcomes[it].symptom for it in self._reproductions.values()}
+        busy = {
+            journal.outcomes[reproduction].symptom for reproduction in self._reproductions.values()
+        }
         for seed, outcome in sorted(journal.unexplained.items()):
             if outcome.symptom in busy:
                 continue
@@ -158,14 +160,16 @@ class _Campaign:
 
     def _summary(self) -> Summary:
         journal = self._journal
-        findings = sorted(journal.findings.values(), key=lambda it: -len(it.seeds))
+        findings = sorted(journal.findings.values(), key=lambda finding: -len(finding.seeds))
         counts = journal.counts.copy()
         return Summary(self._target.backend, journal.folder, counts, findings, self._resumed)
 
     def _require_support(self, summary: Summary) -> None:
         if summary.counts["unsupported"] >= _RAREST_SUPPORTED * (summary.tried + 1):
             outcomes = self._journal.outcomes.values()
-            reasons = Counter(it.symptom for it in outcomes if it.verdict == "unsupported")
+            reasons = Counter(
+                outcome.symptom for outcome in outcomes if outcome.verdict == "unsupported"
+            )
             raise UnsupportedError(
                 f"{summary.backend} took {summary.tried} of {summary.counts.total()} graphs. "
                 f"Try fewer nodes or dtypes. Its commonest answer: {reasons.most_common(1)[0][0]}"

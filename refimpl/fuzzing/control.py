@@ -27,7 +27,7 @@ def _keeping_type(add: Step, draft: Draft, x: Tensor) -> Tensor:
 
 
 def _finished(inner: Draft, *results: Tensor) -> Graph:
-    return inner.builder.finish([it.value for it in results])
+    return inner.builder.finish([result.value for result in results])
 
 
 @step(1)

@@ -36,7 +36,7 @@ def special_values(dtype: DType) -> Array:
     limits = np.iinfo(dtype)
     numbers = [0, 1, 2, 3, 7, 8, 31, 32, 63, 64, 100, 2049, 2**24 + 1, 2**53 + 1, -1, -2, -7]
     numbers += [limits.min, limits.min + 1, limits.max, limits.max - 1]
-    return np.array([it for it in numbers if limits.min <= it <= limits.max], dtype)
+    return np.array([number for number in numbers if limits.min <= number <= limits.max], dtype)
 
 
 def random_array(

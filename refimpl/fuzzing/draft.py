@@ -44,7 +44,7 @@ class Draft:
         self.random, self.numbers = random.Random(seed), np.random.default_rng(seed)
         self._shaker = Shaker(self.numbers)
         # Each graph uses a few features, so that most avoid any one thing that a backend lacks.
-        weights = [_DTYPE_WEIGHTS.get(it.name, 0.7) for it in dtypes]
+        weights = [_DTYPE_WEIGHTS.get(dtype.name, 0.7) for dtype in dtypes]
         self.dtypes = self.random.choices(dtypes, weights, k=3)
         self.is_large = self.chance(0.1)
         self.most_elements = 150_000 if self.is_large else 6000
@@ -69,7 +69,7 @@ class Draft:
         inner = copy.copy(self)
         inner._begin()
         inner.is_region = True
-        inner.pool = [inner._input(it.type, self.array_of(it)) for it in operands]
+        inner.pool = [inner._input(operand.type, self.array_of(operand)) for operand in operands]
         return inner, list(inner.pool)
 
     # Trying a step
@@ -100,17 +100,19 @@ class Draft:
         return self._runs[x.value][0]
 
     def _evaluate(self, node: Node) -> None:
-        for it in node.outputs:
-            require(self.elements_in(it.type.shape) <= 4 * self.most_elements, "it is too large")
+        for output in node.outputs:
+            require(
+                self.elements_in(output.type.shape) <= 4 * self.most_elements, "it is too large"
+            )
         true, *shaken = (
-            [self._runs[it][run] for it in node.inputs] for run in range(1 + _SHAKEN_RUNS)
+            [self._runs[operand][run] for operand in node.inputs] for run in range(1 + _SHAKEN_RUNS)
         )
         if not self.special_share:
             require(not leaves_the_range(node.op, true), "most targets give anything for this")
         results = [evaluate_node(node, true, self.sizes)]
         results += [self._shaker.evaluate(node, it, self.sizes) for it in shaken]
         for value, (array, *others) in zip(node.outputs, zip(*results, strict=True), strict=True):
-            is_steady = all(self._shaker.is_steady(array, it) for it in others)
+            is_steady = all(self._shaker.is_steady(array, other) for other in others)
             require(is_steady, "rounding decides the result")
             self._runs[value] = [array, *others]
         if isinstance(node.op, BindSize):
@@ -118,7 +120,7 @@ class Draft:
 
     def arguments(self) -> list[Array]:
         inputs = self.builder.inputs.values()
-        return [self._runs[it][0] for it in inputs if it not in self.builder.state]
+        return [self._runs[value][0] for value in inputs if value not in self.builder.state]
 
     # Choices
 
@@ -163,7 +165,7 @@ class Draft:
 
     def elements_in(self, shape: Sequence[Dim]) -> int:
         """An empty axis counts as one, so that its neighbours cannot grow without bound."""
-        return math.prod(max(self.value_of(it), 1) for it in shape)
+        return math.prod(max(self.value_of(size), 1) for size in shape)
 
     # Operands
 
@@ -188,15 +190,15 @@ class Draft:
         self, dtype: DType, shape: Sequence[Dim], fill: Callable[[tuple[int, ...]], Any]
     ) -> Tensor:
         """A new input or constant. It repeats along any axis whose size no input can declare."""
-        found = {it.op.size for it in self.builder.nodes if isinstance(it.op, BindSize)}
+        found = {node.op.size for node in self.builder.nodes if isinstance(node.op, BindSize)}
 
         def is_declarable(dim: Dim) -> bool:
-            return not any(self.is_region or it.expr in found for it in atoms(dim))
+            return not any(self.is_region or atom.expr in found for atom in atoms(dim))
 
         require(self.elements_in(shape) <= 4 * self.most_elements, "it is too large")
-        stored = TensorType(dtype, [it if is_declarable(it) else 1 for it in shape])
+        stored = TensorType(dtype, [size if is_declarable(size) else 1 for size in shape])
         array = np.array(fill(stored.shape_at(self.sizes))).astype(dtype)
-        is_fixed = all(isinstance(it, int) for it in stored.shape)
+        is_fixed = all(isinstance(size, int) for size in stored.shape)
         if is_fixed and self.pool and (self.is_region or self.chance(0.45)):
             return constant(self.builder, array).broadcast_to(shape)
         return self._input(stored, array).broadcast_to(shape)
@@ -207,7 +209,7 @@ class Draft:
         return Tensor(self.builder, value)
 
     def state(self, like: Tensor) -> Tensor:
-        require(all(isinstance(it, int) for it in like.shape), "state has a fixed shape")
+        require(all(isinstance(size, int) for size in like.shape), "state has a fixed shape")
         array = data.random_array(self.numbers, like.dtype, like.type.shape_at({}), 0)
         value = self.builder.state_input(f"state{len(self.builder.state)}", array)
         self._runs[value] = [array] * (1 + _SHAKEN_RUNS)
@@ -216,11 +218,11 @@ class Draft:
     def partner(self, x: Tensor) -> Tensor:
         """A tensor of x's dtype that broadcasts to it: an earlier result, or a new one."""
         earlier = [
-            it
-            for it in self.pool
-            if it is not x
-            and it.rank == x.rank
-            and all(ours in (1, theirs) for ours, theirs in zip(it.shape, x.shape, strict=True))
+            tensor
+            for tensor in self.pool
+            if tensor is not x
+            and tensor.rank == x.rank
+            and all(ours in (1, theirs) for ours, theirs in zip(tensor.shape, x.shape, strict=True))
         ]
         if earlier and self.chance(0.55):
             return self.pick(*earlier).astype(x.dtype)
@@ -228,7 +230,7 @@ class Draft:
         return self.operand(x.dtype, self.pick(x.shape, thinned, thinned, x.shape[-1:], ()))
 
     def as_float(self, x: Tensor) -> Tensor:
-        floats = [it for it in (x.dtype, *self.dtypes) if is_float(it)]
+        floats = [dtype for dtype in (x.dtype, *self.dtypes) if is_float(dtype)]
         require(floats, "this graph has no floats")
         return x.astype(floats[0])
 

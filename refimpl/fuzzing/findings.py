@@ -64,7 +64,7 @@ class Summary:
 
     @property
     def _headline(self) -> str:
-        counts = {it: self.counts[it] for it in VERDICTS if it != "unsupported"}
+        counts = {verdict: self.counts[verdict] for verdict in VERDICTS if verdict != "unsupported"}
         listed = ", ".join(f"{count} {verdict}" for verdict, count in counts.items() if count)
         return f"{self.tried} graphs against {self.backend}: {listed or 'none yet'}"
 
@@ -78,13 +78,13 @@ class Summary:
             lines.append(f"{len(self.findings)} finding(s):")
         else:
             lines.append("Nothing was found." if self.counts["pass"] else "Nothing was decided.")
-        return "\n".join([*lines, *(f"\n{it}" for it in self.findings)])
+        return "\n".join([*lines, *(f"\n{finding}" for finding in self.findings)])
 
     def to_json(self) -> str:
         findings = [
-            {"cause": it.outcome.cause, **dataclasses.asdict(it.outcome)}
-            | {"nodes": it.nodes, "test": str(it.test), "seeds": it.seeds}
-            for it in self.findings
+            {"cause": finding.outcome.cause, **dataclasses.asdict(finding.outcome)}
+            | {"nodes": finding.nodes, "test": str(finding.test), "seeds": finding.seeds}
+            for finding in self.findings
         ]
         counts = {verdict: self.counts[verdict] for verdict in VERDICTS}
         whole = {"backend": self.backend, "folder": str(self.folder), "tried": self.tried}

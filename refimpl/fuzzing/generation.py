@@ -64,7 +64,7 @@ def random_case(
                 break
 
     outputs = _unread(draft) + [draft.pick(*draft.pool) for _ in range(draft.pick(0, 0, 0, 1, 2))]
-    graph = draft.builder.finish(tuple(it.value for it in outputs), draft.updates)
+    graph = draft.builder.finish(tuple(output.value for output in outputs), draft.updates)
     arrays = draft.arguments()
     layout = draft.pick(*LAYOUTS) if draft.chance(0.25) else ""
     return Case(remove_dead_code(graph), arrays, layout)
@@ -89,10 +89,10 @@ def is_substantial(node: Node) -> bool:
 
 def _unread(draft: Draft) -> list[Tensor]:
     read = {value for node in draft.builder.nodes for value in node.inputs}
-    return [it for it in draft.pool if it.value not in read]
+    return [x for x in draft.pool if x.value not in read]
 
 
 def _next_operand(draft: Draft) -> Tensor:
     """Mostly an unread value, which makes chains to fuse. Otherwise one gets a second reader."""
-    loose = [it for it in _unread(draft) if draft.elements_in(it.shape) > 3]
+    loose = [x for x in _unread(draft) if draft.elements_in(x.shape) > 3]
     return draft.pick(*loose) if loose and draft.chance(0.8) else draft.pick(*draft.pool[-12:])

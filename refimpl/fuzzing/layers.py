@@ -22,10 +22,10 @@ _BYTES = (DTYPES["i8"], DTYPES["u8"])
 
 def _layer(draft: Draft, op: Composite, x: Tensor, *others: Tensor) -> Tensor:
     """Most often the composite itself, and otherwise the ops that define it."""
-    whole = op.infer(x.type, *(it.type for it in others))
+    whole = op.infer(x.type, *(other.type for other in others))
     if isinstance(whole, tuple) or draft.chance(0.7):
         return x.then(op, *others)
-    (result,) = op.expand(x.builder, [it.value for it in (x, *others)])
+    (result,) = op.expand(x.builder, [tensor.value for tensor in (x, *others)])
     return Tensor(x.builder, result)
 
 
@@ -103,7 +103,9 @@ def _sliding(draft: Draft, x: Tensor) -> tuple[tuple[int, ...], list[tuple[int, 
     """A window, and then its strides, its padding before and after, and its dilations."""
     window = tuple(draft.pick(1, 2, 3, 3, 3, 5) for _ in x.shape[2:])
     strides = tuple(draft.pick(1, 1, 1, 2, 3) for _ in window)
-    before, after = (tuple(draft.pick(0, it // 2, it // 2) for it in window) for _ in range(2))
+    before, after = (
+        tuple(draft.pick(0, size // 2, size // 2) for size in window) for _ in range(2)
+    )
     dilations = tuple(draft.pick(1, 1, 1, 1, 2) for _ in window)
     return window, [strides, before, draft.pick(before, after), dilations]
 
@@ -137,7 +139,7 @@ def attention(draft: Draft, x: Tensor) -> Tensor:
     k = v = q
     if draft.chance(0.75):
         batch = list(q.shape[:-2])
-        batch[-1:] = [it // draft.pick(1, _divisor(draft, it)) for it in batch[-1:]]
+        batch[-1:] = [size // draft.pick(1, _divisor(draft, size)) for size in batch[-1:]]
         length = draft.pick(q.shape[-2], draft.size())
         k = draft.operand(q.dtype, [*batch, length, q.shape[-1]])
         v = draft.operand(q.dtype, [*batch, length, draft.pick(q.shape[-1], draft.size())])

@@ -42,12 +42,12 @@ def _pointwise_steps() -> dict[Step, float]:
 
 def _pointwise(record: type[pointwise.Pointwise], draft: Draft, x: Tensor) -> Tensor:
     if kind_of(x.dtype) not in record.kinds:
-        suitable = [it for it in draft.dtypes if kind_of(it) in record.kinds]
+        suitable = [dtype for dtype in draft.dtypes if kind_of(dtype) in record.kinds]
         require(suitable, "this graph has no dtype for the op")
         x = x.astype(suitable[0])
     operands = [x, *(draft.partner(x) for _ in range(record.arity - 1))]
     draft.random.shuffle(operands)
-    return apply(record(), *(_in_some_domain(draft, it) for it in operands))
+    return apply(record(), *(_in_some_domain(draft, operand) for operand in operands))
 
 
 def _in_some_domain(draft: Draft, x: Tensor) -> Tensor:
@@ -149,7 +149,9 @@ def reshape(draft: Draft, x: Tensor) -> Tensor:
 def broadcast(draft: Draft, x: Tensor) -> Tensor:
     require(x.rank < 5, "there are axes enough")
     shape = shapes.with_unit_axes(x.shape, draft.random.randint(0, x.rank))
-    return x.reshape(shape).broadcast_to(draft.pick(2, 3, 9) if it == 1 else it for it in shape)
+    return x.reshape(shape).broadcast_to(
+        draft.pick(2, 3, 9) if size == 1 else size for size in shape
+    )
 
 
 def _some_slice(draft: Draft, x: Tensor) -> movement.Slice:

@@ -69,7 +69,7 @@ def reproduce(target: Target, seed: int, seen: Outcome, shrinking: bool) -> Repr
         else:  # any op may have caused a crash, so crashes group by symptom
             outcome = seen if seen.verdict in _WRONG_ANSWERS else _without_suspects(seen)
         test = child.call(_OWN_WORK_SECONDS, _test_source, target, case, outcome)
-        ops = dict.fromkeys(it.op.name for it in case.graph.nodes if is_substantial(it))
+        ops = dict.fromkeys(node.op.name for node in case.graph.nodes if is_substantial(node))
         title = "_".join([outcome.verdict, *list(ops)[:3]])
         return Reproduction(outcome, len(case.graph.nodes), title, test)
 
@@ -131,9 +131,9 @@ def _try(child: Child, target: Target, case: Case, judging: bool = True) -> Outc
 
 
 def _suspects(nodes: Iterable[Node]) -> list[str]:
-    nodes = [it for it in nodes if it.inputs]
+    nodes = [node for node in nodes if node.inputs]
     chosen = list(filter(is_substantial, nodes)) or nodes
-    return sorted({f"{it.op.title} {name_of(it.inputs[0].type.dtype)}" for it in chosen})
+    return sorted({f"{node.op.title} {name_of(node.inputs[0].type.dtype)}" for node in chosen})
 
 
 # The rest runs in the child.

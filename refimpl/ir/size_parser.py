@@ -68,5 +68,7 @@ def _is_small(dim: Expr) -> bool:
 
 
 def _depth(dim: Dim) -> int:
-    applied = {it for monomial, _ in dims.terms(dim) for it in monomial if isinstance(it, Apply)}
-    return max((1 + max(_depth(it.left), _depth(it.right)) for it in applied), default=0)
+    applied = {
+        atom for monomial, _ in dims.terms(dim) for atom in monomial if isinstance(atom, Apply)
+    }
+    return max((1 + max(_depth(atom.left), _depth(atom.right)) for atom in applied), default=0)

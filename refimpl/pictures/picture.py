@@ -47,7 +47,7 @@ DISPLAYS.append(lambda graph: draw(graph)._repr_mimebundle_())
 
 def _titled(plan: Steps) -> dict[str, Launch]:
     launches = (step for step in plan.steps if isinstance(step, Launch))
-    return {f"{number}: {launch_name(it)}": it for number, it in enumerate(launches)}
+    return {f"{number}: {launch_name(launch)}": launch for number, launch in enumerate(launches)}
 
 
 class Picture:

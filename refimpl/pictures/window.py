@@ -30,7 +30,10 @@ def window(diagram: Diagram, around: str | None, radius: int | None) -> Diagram:
     place = "the inputs" if around is None else around
     return Diagram(
         [*(shape for shape in diagram.shapes if shape in shown), *ends],
-        [*(it for it in diagram.arrows if it.tail in shown and it.head in shown), *stubs],
+        [
+            *(arrow for arrow in diagram.arrows if arrow.tail in shown and arrow.head in shown),
+            *stubs,
+        ],
         f"Showing {len(shown)} of {total} nodes, around {place}",
         set() if around is None else set(centres),
     )
@@ -39,21 +42,27 @@ def window(diagram: Diagram, around: str | None, radius: int | None) -> Diagram:
 def _starts(diagram: Diagram) -> list[Shape]:
     """The inputs, which come first. A graph with none starts at its first shape."""
     heads = {arrow.head for arrow in diagram.arrows}
-    ports = (it for it in diagram.shapes if it.kind in (Kind.PORT, Kind.STATE) and not it.frames)
-    return [it for it in ports if it not in heads] or diagram.shapes[:1]
+    ports = (
+        shape
+        for shape in diagram.shapes
+        if shape.kind in (Kind.PORT, Kind.STATE) and not shape.frames
+    )
+    return [port for port in ports if port not in heads] or diagram.shapes[:1]
 
 
 def _named(diagram: Diagram, wanted: str) -> list[Shape]:
     """The best kind of match wins, so that `model.py:1` does not find `model.py:12` too."""
     tests: list[Callable[[str, str], bool]] = [str.__eq__, str.endswith, str.__contains__]
     for matches in tests:
-        if found := [it for it in diagram.shapes if any(matches(n, wanted) for n in _names(it))]:
+        if found := [
+            shape for shape in diagram.shapes if any(matches(n, wanted) for n in _names(shape))
+        ]:
             return found
     raise InputError(f"no node has {wanted!r:.80} in its name, its source or its kernel's name")
 
 
 def _names(shape: Shape) -> list[str]:
-    return [shape.title, shape.source, *(it for frame in shape.frames for it in frame.titles)]
+    return [shape.title, shape.source, *(title for frame in shape.frames for title in frame.titles)]
 
 
 def _nearest_first(diagram: Diagram, centres: Sequence[Shape], radius: int) -> Iterator[Shape]:
@@ -72,8 +81,8 @@ def _nearest_first(diagram: Diagram, centres: Sequence[Shape], radius: int) -> I
 
 def _stubs(diagram: Diagram, shown: Collection[Shape]) -> Iterator[Arrow]:
     """For each shape at the window's edge, one arrow for all that were cut on each side."""
-    cut = [it for it in diagram.arrows if (it.tail in shown) != (it.head in shown)]
-    for head, count in Counter(it.head for it in cut if it.head in shown).items():
+    cut = [arrow for arrow in diagram.arrows if (arrow.tail in shown) != (arrow.head in shown)]
+    for head, count in Counter(arrow.head for arrow in cut if arrow.head in shown).items():
         yield Arrow(Shape(Kind.HIDDEN, f"{count} more"), head)
-    for tail, count in Counter(it.tail for it in cut if it.tail in shown).items():
+    for tail, count in Counter(arrow.tail for arrow in cut if arrow.tail in shown).items():
         yield Arrow(tail, Shape(Kind.HIDDEN, f"{count} more"))

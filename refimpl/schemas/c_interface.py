@@ -38,7 +38,10 @@ def identifier(name: str) -> str:
 def c_parameters(schema: Schema) -> list[Parameter]:
     """The arguments, and then the new tensors for the kernel to fill."""
     results = enumerate(schema.fresh_returns)
-    return [*schema.arguments, *(Parameter(it.type, f"result{at}") for at, it in results)]
+    return [
+        *schema.arguments,
+        *(Parameter(parameter.type, f"result{at}") for at, parameter in results),
+    ]
 
 
 def is_by_value(wanted: Type) -> bool:
@@ -55,10 +58,13 @@ def c_declaration(schema: Schema, symbol: str) -> str:
             name += "_"
         parameters[name] = c_type + name
 
-    for it in c_parameters(schema):
-        item = _ITEM_TYPES[it.type.base]
+    for parameter in c_parameters(schema):
+        item = _ITEM_TYPES[parameter.type.base]
         by_value = "const char *" if "char" in item else f"{item} "
-        declare(by_value if is_by_value(it.type) else f"const {item} *", identifier(it.name))
-        if it.type.is_list:
-            declare("int64_t ", f"{it.name}_count")
+        declare(
+            by_value if is_by_value(parameter.type) else f"const {item} *",
+            identifier(parameter.name),
+        )
+        if parameter.type.is_list:
+            declare("int64_t ", f"{parameter.name}_count")
     return f"{_PREAMBLE}\nint {symbol}({', '.join(parameters.values()) or 'void'});\n"

@@ -122,7 +122,9 @@ class _Parser:
 
     def literal(self) -> Any:
         if string := self.accept(_STRING):
-            return re.sub(r"(?s)\\(.)", lambda it: _ESCAPES.get(it[1], it[1]), string[1:-1])
+            return re.sub(
+                r"(?s)\\(.)", lambda match: _ESCAPES.get(match[1], match[1]), string[1:-1]
+            )
         if number := self.accept(_FLOAT):
             return float(number)
         if number := self.accept(r"[-+]?\d{1,19}"):
@@ -133,17 +135,19 @@ class _Parser:
     def require_distinct_arguments(self, schema: Schema) -> None:
         for number, argument in enumerate(schema.arguments):
             earlier = schema.arguments[:number]
-            if any(it.name == argument.name for it in earlier):
+            if any(parameter.name == argument.name for parameter in earlier):
                 self.fail("a name that no other argument has", self.argument_starts[number])
 
     def require_matching_results(self, schema: Schema) -> None:
         """Each out tensor is returned, in order, and nothing else pretends to be an argument."""
-        outs = [it for it in schema.outs if not it.name.startswith("_scratch_")]
-        if outs and all(it.type == TENSOR for it in outs):
-            expected = [f"Tensor({it.alias})" for it in outs]
-            if [str(replace(it, name="")) for it in schema.returns] != expected:
+        outs = [
+            parameter for parameter in schema.outs if not parameter.name.startswith("_scratch_")
+        ]
+        if outs and all(parameter.type == TENSOR for parameter in outs):
+            expected = [f"Tensor({parameter.alias})" for parameter in outs]
+            if [str(replace(parameter, name="")) for parameter in schema.returns] != expected:
                 start = self.result_starts[0] if schema.returns else None
-                names = ", ".join(it.name for it in outs)
+                names = ", ".join(parameter.name for parameter in outs)
                 self.fail(f"{', '.join(expected)} as the result, to match {names}", start)
         written = [(argument.alias, argument.type) for argument in schema.written]
         for result, start in zip(schema.returns, self.result_starts, strict=True):

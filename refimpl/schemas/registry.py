@@ -72,7 +72,11 @@ class Definition:
         self.registrations += registrations
 
     def choose(self, backend: str, dtypes: Mapping[str, set[DType]]) -> Registration | None:
-        fitting = (it for it in self.registrations if it.accepts(backend, dtypes))
+        fitting = (
+            registration
+            for registration in self.registrations
+            if registration.accepts(backend, dtypes)
+        )
         return min(fitting, key=_precedence, default=None)
 
 

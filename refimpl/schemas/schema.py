@@ -77,33 +77,33 @@ class Schema:
 
     @property
     def written(self) -> tuple[Parameter, ...]:
-        return tuple(it for it in self.arguments if it.is_written)
+        return tuple(parameter for parameter in self.arguments if parameter.is_written)
 
     @property
     def outs(self) -> tuple[Parameter, ...]:
-        return tuple(it for it in self.written if it.is_keyword)
+        return tuple(parameter for parameter in self.written if parameter.is_keyword)
 
     @property
     def fresh_returns(self) -> tuple[Parameter, ...]:
         """The results that are not simply a written argument."""
-        return tuple(it for it in self.returns if not it.is_written)
+        return tuple(parameter for parameter in self.returns if not parameter.is_written)
 
     @property
     def kind(self) -> str:
         name = self.base_name
         if self.outs or not self.written:
             return "out" if self.outs else "functional"
-        is_operator = name in (f"__i{it}__" for it in _IN_PLACE_OPERATORS)
+        is_operator = name in (f"__i{operator}__" for operator in _IN_PLACE_OPERATORS)
         is_marked = is_operator or (name.endswith("_") and not name.endswith("__"))
         return "inplace" if is_marked else "mutable"
 
     def argument_behind(self, result: Parameter) -> Parameter:
         """The written argument that `result` is."""
-        return next(it for it in self.arguments if it.alias == result.alias)
+        return next(parameter for parameter in self.arguments if parameter.alias == result.alias)
 
     def __str__(self) -> str:
-        arguments = [str(it) for it in self.arguments if not it.is_keyword]
-        if keywords := [str(it) for it in self.arguments if it.is_keyword]:
+        arguments = [str(parameter) for parameter in self.arguments if not parameter.is_keyword]
+        if keywords := [str(parameter) for parameter in self.arguments if parameter.is_keyword]:
             arguments += ["*", *keywords]
         returns = ", ".join(map(str, self.returns))
         returns = returns if len(self.returns) == 1 else f"({returns})"

@@ -49,8 +49,8 @@ def bind(
     schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], readers: Readers
 ) -> list[Any]:
     """A plain value for every argument of `schema`, in order."""
-    names = [it.name for it in schema.arguments]
-    positional = [it.name for it in schema.arguments if not it.is_keyword]
+    names = [parameter.name for parameter in schema.arguments]
+    positional = [parameter.name for parameter in schema.arguments if not parameter.is_keyword]
     given = dict(zip(positional, args, strict=False))
     problems = [f"there is no argument {name!r}" for name in kwargs if name not in names]
     problems += [f"argument {name!r} is given twice" for name in kwargs if name in given]

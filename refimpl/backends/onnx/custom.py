@@ -24,7 +24,7 @@ def custom_call(w: Writer, node: Any, *operands: View) -> Sequence[Term]:
             f"{schema.name} cannot be written, since an ONNX node needs an output"
         )
     values = dict(zip(schema.arguments, node.op.values(terms), strict=True))
-    given = [values.pop(it) for it in tensor_arguments(schema)]
+    given = [values.pop(parameter) for parameter in tensor_arguments(schema)]
     inputs = [term for it in given for term in (it if isinstance(it, tuple) else [it])]
     attributes = {
         it.name: _attribute(it, value)
@@ -37,16 +37,16 @@ def custom_call(w: Writer, node: Any, *operands: View) -> Sequence[Term]:
 
 def _attribute(argument: Parameter, value: Any) -> onnx.AttributeProto:
     items = list(value) if isinstance(value, tuple) else [value]
-    if any(it is None or isinstance(it, Expr) for it in items):
+    if any(item is None or isinstance(item, Expr) for item in items):
         raise UnsupportedError(f"an ONNX attribute cannot hold {argument.name}={value}")
-    items = [element_type(it) if isinstance(it, np.dtype) else it for it in items]
+    items = [element_type(dtype) if isinstance(dtype, np.dtype) else dtype for dtype in items]
     attribute = onnx.AttributeProto(name=argument.name)
-    if argument.type.base == "float" or any(isinstance(it, float) for it in items):
+    if argument.type.base == "float" or any(isinstance(item, float) for item in items):
         one, field, attribute.doc_string = "FLOAT", "f", " ".join(map(repr, items))
         with np.errstate(over="ignore"):
             items = np.array(items, np.float32).tolist()
-    elif argument.type.base == "str" or any(isinstance(it, str) for it in items):
-        one, field, items = "STRING", "s", [it.encode(errors="replace") for it in items]
+    elif argument.type.base == "str" or any(isinstance(item, str) for item in items):
+        one, field, items = "STRING", "s", [item.encode(errors="replace") for item in items]
     else:
         one, field, items = "INT", "i", list(map(int, items))
     if isinstance(value, tuple):

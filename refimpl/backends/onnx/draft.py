@@ -57,7 +57,7 @@ class Draft:
     _constants: dict[Constant, Term] = field(default_factory=dict)
 
     def subgraph(self, input_types: Sequence[TensorType] = ()) -> Draft:
-        inputs = [Term(it) for it in input_types]
+        inputs = [Term(tensor_type) for tensor_type in input_types]
         return Draft(self.opset, self.source, inputs, _constants=self._constants)
 
     def require_opset(self, opset: int) -> None:
@@ -85,7 +85,7 @@ class Draft:
         """Add a node, unless the same one is here already."""
         key = (op_type, tuple(results), inputs, tuple(attributes.items()))
         if key not in self._emitted:
-            operands, outputs = _dtypes([it.type for it in inputs]), _dtypes(results)
+            operands, outputs = _dtypes([operand.type for operand in inputs]), _dtypes(results)
             needed = _first_opset(self.opset, op_type, operands, outputs, tuple(attributes))
             self.require_opset(needed)
         return self.add(key, op_type, results, inputs, attributes)
@@ -144,7 +144,7 @@ def element_type(dtype: DType) -> int:
 
 
 def _dtypes(types: Sequence[TensorType]) -> tuple[DType, ...]:
-    return tuple(it.dtype for it in types)
+    return tuple(tensor_type.dtype for tensor_type in types)
 
 
 @cache
@@ -167,7 +167,7 @@ def _first_opset(
 
 
 def _allows(parameters: Sequence[Any], dtypes: Sequence[DType]) -> bool:
-    names = (onnx.TensorProto.DataType.Name(element_type(it)).lower() for it in dtypes)
+    names = (onnx.TensorProto.DataType.Name(element_type(dtype)).lower() for dtype in dtypes)
     return all(  # only the last parameter can repeat
         f"tensor({name})" in parameters[min(position, len(parameters) - 1)].types
         for position, name in enumerate(names)

@@ -46,7 +46,7 @@ def _operand(value: Value, producer: Node | None) -> Operand:
 
 def _row_norm(op: LayerNorm | RmsNorm, x: Operand, epsilon: Operand, *rest: Operand) -> Form | None:
     row = TensorType(x.type.dtype, x.type.shape[op.axis :])
-    if epsilon.number is None or {it.type for it in rest} != {row}:
+    if epsilon.number is None or {operand.type for operand in rest} != {row}:
         return None
     attributes = {"axis": op.axis, "epsilon": epsilon.number}
     if isinstance(op, LayerNorm):
@@ -55,13 +55,13 @@ def _row_norm(op: LayerNorm | RmsNorm, x: Operand, epsilon: Operand, *rest: Oper
 
 
 def _batch_norm(_: BatchNorm, x: Operand, epsilon: Operand, *rest: Operand) -> Form | None:
-    if epsilon.number is None or [it.type.dtype for it in rest] != [x.type.dtype] * 4:
+    if epsilon.number is None or [operand.type.dtype for operand in rest] != [x.type.dtype] * 4:
         return None
     return Form(7, "BatchNormalization", [0, 4, 5, 2, 3], {"epsilon": epsilon.number})
 
 
 def _group_norm(op: GroupNorm, x: Operand, epsilon: Operand, *rest: Operand) -> Form | None:
-    is_complete = [it.type.dtype for it in rest] == [x.type.dtype] * 2
+    is_complete = [operand.type.dtype for operand in rest] == [x.type.dtype] * 2
     if epsilon.number is None or not is_complete or x.type.rank < 3:
         return None
     attributes = {"epsilon": epsilon.number}
@@ -109,7 +109,7 @@ _FORMS: dict[type[Op], Callable[..., Form | None]] = {
 @emits(*_FORMS)
 def layer(w: Writer, node: Any, *operands: View) -> Term:
     form = _FORMS[type(node.op)](
-        node.op, *(_operand(it, w.producers.get(it)) for it in node.inputs)
+        node.op, *(_operand(operand, w.producers.get(operand)) for operand in node.inputs)
     )
     assert form is not None, "a composite that has no form was decomposed"
     inputs = (w.whole(operands[position]) for position in form.operands)
@@ -118,7 +118,10 @@ def layer(w: Writer, node: Any, *operands: View) -> Term:
 
 def rules(opset: int) -> Rules:
     def decomposed_unless_it_fits(op: Any, x: Tensor, *others: Tensor) -> Tensor | None:
-        operands = (_operand(it.value, it.builder.producers.get(it.value)) for it in (x, *others))
+        operands = (
+            _operand(tensor.value, tensor.builder.producers.get(tensor.value))
+            for tensor in (x, *others)
+        )
         form = _FORMS[type(op)](op, *operands) if x.dtype in (FLOAT16, FLOAT32) else None
         return None if form and form.opset <= opset else op.decompose(x, *others)
 

@@ -88,8 +88,8 @@ def write_file(
         if cause := data_conflict(beside := Path(f"{target}.data"), target):
             raise FileExistsError(errno.EEXIST, f"{cause}. Choose another name", str(beside))
         with replacing(beside) as data:
-            _embed([it for it in weights if it[1].nbytes < _MIN_EXTERNAL_BYTES])
-            _store([it for it in weights if it[1].nbytes >= _MIN_EXTERNAL_BYTES], data)
+            _embed([weight for weight in weights if weight[1].nbytes < _MIN_EXTERNAL_BYTES])
+            _store([weight for weight in weights if weight[1].nbytes >= _MIN_EXTERNAL_BYTES], data)
             draft.write_bytes(model.SerializeToString())
 
 

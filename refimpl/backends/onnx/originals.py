@@ -95,7 +95,10 @@ class _Restorer:
                 for value in node.outputs:
                     if restored := next(self._restorations(call, value, producers), None):
                         # The node stays for its other results, if any are still read.
-                        others = (Value(it.type) if it is value else it for it in node.outputs)
+                        others = (
+                            Value(output.type) if output is value else output
+                            for output in node.outputs
+                        )
                         at = len(nodes) - 1
                         nodes[at:] = [*restored, replace(nodes[at], outputs=tuple(others))]
                         node = nodes[-1]
@@ -122,10 +125,10 @@ class _Restorer:
             if then != now and isinstance(atom := as_atom(then), Symbol)
         }
         operands = (
-            TensorType(it.dtype, (substitute(size, sizes) for size in it.shape))
-            if isinstance(it, TensorType)
-            else it
-            for it in call.operands
+            TensorType(operand.dtype, (substitute(size, sizes) for size in operand.shape))
+            if isinstance(operand, TensorType)
+            else operand
+            for operand in call.operands
         )
         return replace(call, operands=tuple(operands)) if sizes else call
 
@@ -148,10 +151,13 @@ def _call_nodes(
     def reshape(old: Value, new: Value) -> Node:
         return Node(Reshape(new.type.shape), (old,), (new,), name)
 
-    before = [reshape(found[it], Value(it.type)) for it in pattern.inputs]
-    results = tuple(Value(it.type) for it in pattern.outputs)
+    before = [reshape(found[operand], Value(operand.type)) for operand in pattern.inputs]
+    results = tuple(Value(output.type) for output in pattern.outputs)
     node = Node(
-        Original(call, _requirements(pattern)), tuple(it.outputs[0] for it in before), results, name
+        Original(call, _requirements(pattern)),
+        tuple(width.outputs[0] for width in before),
+        results,
+        name,
     )
     return [*before, node, reshape(results[position], value)]
 
@@ -192,18 +198,18 @@ def _read_pattern(call: Call, folded: bool, opset: int) -> Graph | None:
 def _read_call(call: Call, opset: int) -> Graph:
     builder = Builder()
     arguments = {
-        f"x{at}": source(builder, it)
-        if isinstance(it, Constant)
-        else Tensor(builder, builder.input(f"x{at}", it))
-        for at, it in enumerate(call.operands)
-        if it is not None
+        f"x{at}": source(builder, operand)
+        if isinstance(operand, Constant)
+        else Tensor(builder, builder.input(f"x{at}", operand))
+        for at, operand in enumerate(call.operands)
+        if operand is not None
     }
     node = onnx.NodeProto(
         op_type=call.op_type,
-        input=["" if it is None else f"x{at}" for at, it in enumerate(call.operands)],
+        input=["" if operand is None else f"x{at}" for at, operand in enumerate(call.operands)],
         output=[f"y{at}" for at in range(call.output_count)],
         attribute=map(onnx.AttributeProto.FromString, call.attributes),
     )
     alone = onnx.GraphProto(node=[node], output=[{"name": name} for name in node.output])
     results = Scope(builder, KnownValues(builder), {}, {"": opset}).read_graph(alone, arguments)
-    return builder.finish([it.value for it in results if isinstance(it, Tensor)])
+    return builder.finish([result.value for result in results if isinstance(result, Tensor)])

@@ -56,7 +56,7 @@ def _expm1(_: transcendental.Expm1, narrow: Tensor) -> Tensor:
 
 
 def _atan2(_: transcendental.Atan2, ordinate: Tensor, abscissa: Tensor) -> Tensor:
-    y, x = (it.widened() for it in (ordinate, abscissa))
+    y, x = (tensor.widened() for tensor in (ordinate, abscissa))
     # 0 / 0 and inf / inf have angles too.
     slope = where(abs(y).equals(abs(x)), y.astype(BOOL).astype(y.dtype), abs(y / x))
     acute = slope.then(Atan())

@@ -33,7 +33,7 @@ def _on_elements(op: Any, x: Tensor, *others: Tensor) -> Tensor | None:
         return None
     kind = getattr(op, "kind", op.name)
     by_order = kind in ("max", "min")
-    promoted = [_promoted(it, by_order) if it.dtype == x.dtype else it for it in others]
+    promoted = [_promoted(other, by_order) if other.dtype == x.dtype else other for other in others]
     wide = _promoted(x, by_order).then(op, *promoted)
     if by_order and isinstance(op, along_axes.Reduce) and x.dtype != _UINT64:
         # An empty reduction gives the wide dtype's identity, which x's dtype cannot hold.
@@ -45,7 +45,7 @@ def _on_order(op: Any, x: Tensor, *others: Tensor) -> Tensor | None:
     """An op whose result is positions or bools."""
     if not _is_rare(x) or (isinstance(op, pointwise.Comparison) and x.dtype != BOOL):
         return None
-    return _promoted(x, True).then(op, *(_promoted(it, True) for it in others))
+    return _promoted(x, True).then(op, *(_promoted(other, True) for other in others))
 
 
 def _select(op: pointwise.Select, condition: Tensor, x: Tensor, y: Tensor) -> Tensor | None:

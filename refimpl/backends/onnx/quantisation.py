@@ -39,7 +39,7 @@ def dynamic_quantize(w: Writer, node: Any, x: View) -> tuple[Term, ...]:
 
 @emits(IntegerMatmul)
 def integer_matmul(w: Writer, node: Any, a: View, b: View, *zero_points: View) -> View:
-    scalars_or_vectors = (w.whole(w.reshape(it, it.shape[-1:])) for it in zero_points)
+    scalars_or_vectors = (w.whole(w.reshape(point, point.shape[-1:])) for point in zero_points)
     return matrix_product(w, node, "MatMulInteger", a, b, *scalars_or_vectors)
 
 

@@ -78,7 +78,7 @@ class Writer(ViewWriter):
     def _emit(self, node: Node) -> Sequence[View | Term]:
         if type(node.op) not in EMITTERS:
             raise UnsupportedError("cannot be written, since ONNX has no op with its results")
-        results = EMITTERS[type(node.op)](self, node, *(self.views[it] for it in node.inputs))
+        results = EMITTERS[type(node.op)](self, node, *(self.views[value] for value in node.inputs))
         return [results] if isinstance(results, View | Term) else results
 
     def _define(self, values: Sequence[Value], results: Sequence[View | Term]) -> None:

@@ -69,7 +69,7 @@ class TorchBackend:
     def _load(self, graph: Graph) -> dict[str, Any]:
         """The globals of the standalone source. Its constants are passed, and not written out."""
         source = Source(stamp(require_graph(graph)))
-        names: dict[str, Any] = {name: np.array(it) for name, it in source.constants.items()}
+        names: dict[str, Any] = {name: np.array(array) for name, array in source.constants.items()}
         exec(
             compile(self._module_source(graph, source, lambda name, _: name), "<graph>", "exec"),
             names,
@@ -79,12 +79,12 @@ class TorchBackend:
     def _module_source(
         self, graph: Graph, source: Source, emit: Callable[[str, Array], str]
     ) -> str:
-        arrays = {f"x{at}": it.type.dtype for at, it in enumerate(graph.inputs)}
-        results = {f"y{at}": it.type.dtype for at, it in enumerate(graph.results)}
+        arrays = {f"x{at}": value.type.dtype for at, value in enumerate(graph.inputs)}
+        results = {f"y{at}": value.type.dtype for at, value in enumerate(graph.results)}
         dtypes = [*arrays.values(), *results.values()]
         lines = [
             "from __future__ import annotations\n",
-            imports_for([*dtypes, *(it.dtype for it in source.constants.values())]),
+            imports_for([*dtypes, *(constant.dtype for constant in source.constants.values())]),
             f"{_IMPORTS}\n",
             *(
                 f"{name} = {_as_tensor(emit(name, array), array.dtype)}"

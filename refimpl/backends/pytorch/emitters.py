@@ -136,8 +136,12 @@ def _update_slice(op: indexed.UpdateSlice, x: Term, update: Term) -> str:
 
 def padded(x: Term, before: Shape, after: Shape, fill: Any) -> str:
     """`x` with its last axes padded."""
-    widths = [it for pair in reversed([*zip(before, after, strict=True)]) for it in pair]
-    return call("F.pad", x, listed(widths), value=fill) if any(it != 0 for it in widths) else x.name
+    widths = [size for pair in reversed([*zip(before, after, strict=True)]) for size in pair]
+    return (
+        call("F.pad", x, listed(widths), value=fill)
+        if any(width != 0 for width in widths)
+        else x.name
+    )
 
 
 def _pad(op: movement.Pad, x: Term, fill: Term) -> str:

@@ -17,12 +17,14 @@ _MAX_SPATIAL_AXES = 3
 
 
 def _are_fixed(*sizes: Dim) -> bool:
-    return all(isinstance(it, int) for it in sizes)
+    return all(isinstance(size, int) for size in sizes)
 
 
 def _suit_a_norm(x: Term, epsilon: Term, parameters: Sequence[Term], *shape: Dim) -> bool:
     is_number = epsilon.number is not None and epsilon.number > 0
-    return is_number and all((it.dtype, it.shape) == (x.dtype, shape) for it in parameters)
+    return is_number and all(
+        (parameter.dtype, parameter.shape) == (x.dtype, shape) for parameter in parameters
+    )
 
 
 def _row_norm(op: normalisation.RowNorm, x: Term, epsilon: Term, *parameters: Term) -> str | None:
@@ -46,7 +48,7 @@ def _group_norm(op: normalisation.GroupNorm, x: Term, epsilon: Term, *vectors: T
 
 
 def _linear(op: dense.Linear, x: Term, w: Term, *bias: Term) -> str | None:
-    if narrows(op.precision) or any(it.shape != w.shape[:1] for it in bias):
+    if narrows(op.precision) or any(term.shape != w.shape[:1] for term in bias):
         return None
     return call("F.linear", x, w, *bias)
 

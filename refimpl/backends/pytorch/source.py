@@ -38,8 +38,8 @@ class Source:
         self._lines: list[str] = []
         self._indent, self._numbers = "", count()
         symbols = (*graph.symbols, *graph.bound_symbols)
-        self._sizes = {it: symbol(f"n{number}") for number, it in enumerate(symbols)}
-        inputs = [self._term(it.type, f"x{number}") for number, it in enumerate(graph.inputs)]
+        self._sizes = {size: symbol(f"n{number}") for number, size in enumerate(symbols)}
+        inputs = [self._term(value.type, f"x{number}") for number, value in enumerate(graph.inputs)]
         with self._function("forward", inputs):
             places = {
                 as_atom(size): f"{x}.shape[{axis}]"
@@ -115,16 +115,19 @@ class Source:
             case While():
                 return call("while_loop", *regions, len(node.outputs), *operands)
             case Scan(body=body, carried=carried, scanned=scanned):
-                rows = (self._term(it.type, "row") for it in body.outputs[carried:])
+                rows = (self._term(value.type, "row") for value in body.outputs[carried:])
                 empty = listed(
-                    call("torch.empty", listed([0, *it.shape]), dtype=torch_dtype(it.dtype))
-                    for it in rows
+                    call("torch.empty", listed([0, *row.shape]), dtype=torch_dtype(row.dtype))
+                    for row in rows
                 )
                 return call("scan", *regions, carried, carried + scanned, empty, *operands)
         return None
 
     def _region(self, role: str, region: Graph) -> str:
-        name, inputs = f"{role}{next(self._numbers)}", [self._term(it.type) for it in region.inputs]
+        name, inputs = (
+            f"{role}{next(self._numbers)}",
+            [self._term(value.type) for value in region.inputs],
+        )
         with self._function(name, inputs):
             self._line(f"return [{commas(self._body(region, inputs))}]")
         return name
@@ -136,7 +139,7 @@ def _legalised(graph: Graph) -> Graph:
 
 def _emit(op: Op, operands: Sequence[Term]) -> str | None:
     if isinstance(op, Composite):  # PyTorch's layers refuse most empty operands
-        emitter = None if any(0 in it.shape for it in operands) else LAYERS.get(type(op))
+        emitter = None if any(0 in operand.shape for operand in operands) else LAYERS.get(type(op))
     else:
         emitter = EMITTERS.get(type(op))
     return emitter(op, *operands) if emitter else None

@@ -171,7 +171,7 @@ def _requirements(
     arg_meta: Mapping[str, Any], item: _Mapping, schema: Schema
 ) -> Iterator[frozenset[Requirement]]:
     """One set for each choice from the aliases. An alias means the same wherever it is used."""
-    tensors = [it.name for it in schema.arguments if it.is_tensor]
+    tensors = [parameter.name for parameter in schema.arguments if parameter.is_tensor]
     for name, pair in arg_meta.items():
         if name not in tensors:
             raise LoadError(f"arg_meta names {name!r}, but the tensors are {', '.join(tensors)}")
@@ -189,7 +189,7 @@ def _choices(options: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
 
 def _dtypes(item: _Mapping, alias: str) -> list[str]:
     dtypes = _field(_field(item, "type_alias", dict, {}), alias, list)
-    if not dtypes or any(it not in _DTYPES for it in dtypes):
+    if not dtypes or any(dtype not in _DTYPES for dtype in dtypes):
         raise LoadError(f"type alias {alias} is {dtypes}, but dtypes are {', '.join(_DTYPES)}")
     return dtypes
 
@@ -198,7 +198,7 @@ def _dim_orders(item: _Mapping, alias: str) -> list[tuple[int, ...]]:
     given = _field(_field(item, "dim_order_alias", dict, {}), alias, list)
     orders = given if given and all(isinstance(it, list) for it in given) else [given]
     for order in orders:
-        if any(type(it) is not int for it in order) or sorted(order) != list(range(len(order))):
+        if any(type(axis) is not int for axis in order) or sorted(order) != list(range(len(order))):
             raise LoadError(f"dim order alias {alias} has {order}, which is not an order of axes")
     return list(map(tuple, orders))
 

@@ -26,11 +26,16 @@ def argument_types(schema: Schema) -> str:
 
 def forwarding(schema: Schema, function: str) -> str:
     """The statement that passes every argument on."""
-    return f"return {function}({', '.join(identifier(it.name) for it in schema.arguments)});"
+    return (
+        f"return {function}({', '.join(identifier(formal.name) for formal in schema.arguments)});"
+    )
 
 
 def return_type(schema: Schema) -> str:
-    types = [owning_type(it.type) + ("&" if _is_reference(it) else "") for it in schema.returns]
+    types = [
+        owning_type(parameter.type) + ("&" if _is_reference(parameter) else "")
+        for parameter in schema.returns
+    ]
     return f"std::tuple<{', '.join(types)}>" if len(types) > 1 else next(iter(types), "void")
 
 

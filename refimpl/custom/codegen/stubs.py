@@ -15,9 +15,9 @@ def stub_body(schema: Schema) -> str:
     if not schema.returns:
         return ""
     if len(schema.outs) == len(schema.returns):
-        results = [identifier(it.name) for it in schema.outs]
+        results = [identifier(parameter.name) for parameter in schema.outs]
     else:
-        results = [_empty(schema, it) for it in schema.returns]
+        results = [_empty(schema, parameter) for parameter in schema.returns]
     return f"return {return_type(schema)}({', '.join(results)});"
 
 

@@ -93,7 +93,9 @@ def registration(entries: Sequence[Entry]) -> tuple[str, str]:
     for namespace, group in _by_namespace(entries).items():
         runnable = [entry for entry in group if entry.kernels]
         wrappers.append(_block(f"namespace {namespace}_ops", map(_wrapper, runnable)))
-        schemas = (str(it.schema).partition("::")[2] for it in group if not it.is_predefined)
+        schemas = (
+            str(entry.schema).partition("::")[2] for entry in group if not entry.is_predefined
+        )
         definitions = (f"  m.def({json.dumps(it, ensure_ascii=False)});" for it in schemas)
         blocks.append(_block(f"TORCH_LIBRARY_FRAGMENT({namespace}, m)", definitions))
         kernels = (f'  m.impl("{it.schema.local_name}", {_callable(it)});' for it in runnable)
@@ -112,7 +114,9 @@ def stub_file(entries: Sequence[Entry]) -> str:
         return f"__attribute__((weak)) {_function(declared, body)}"
 
     stubs = (
-        _block(f"namespace {namespace}_stubs", (stub(it.schema) for it in group if it.kernels))
+        _block(
+            f"namespace {namespace}_stubs", (stub(entry.schema) for entry in group if entry.kernels)
+        )
         for namespace, group in _by_namespace(entries).items()
     )
     includes = f'#include "{HEADER}"\n\n#include <ATen/ops/empty.h>\n'

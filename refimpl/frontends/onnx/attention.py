@@ -82,7 +82,7 @@ def attention(
     dtype = q.dtype if q.dtype == v.dtype else wide_scalar(q, 0).dtype
     if FLOAT64 in (v.dtype, dtype_from_onnx(softmax_precision)):
         dtype = FLOAT64
-    q, k, v = (it.astype(dtype) for it in (q, k, v))
+    q, k, v = (x.astype(dtype) for x in (q, k, v))
     one = wide_scalar(q, 1)
     factor = one / one.scalar(q.shape[3]).then(Sqrt()) if scale is None else one.scalar(scale)
 

@@ -43,21 +43,21 @@ class _NoRegionError(UnsupportedError):
 
 
 def _values(items: Sequence[Item]) -> list[Value]:
-    values = [it.value for it in items if isinstance(it, Tensor)]
+    values = [item.value for item in items if isinstance(item, Tensor)]
     if len(values) < len(items):
         raise _NoRegionError
     return values
 
 
 def _types(values: Sequence[Value]) -> list[TensorType]:
-    return [it.type for it in values]
+    return [value.type for value in values]
 
 
 def _record(
     builder: Builder, types: Sequence[TensorType], body: Callable[..., Sequence[Item]]
 ) -> OpenRegion:
     return record_region(
-        builder, types, lambda *values: _values(body(*(Tensor(builder, it) for it in values)))
+        builder, types, lambda *values: _values(body(*(Tensor(builder, value) for value in values)))
     )
 
 
@@ -66,7 +66,7 @@ def _emit(
 ) -> list[Tensor]:
     graphs, captured = close_regions(*regions)
     results = builder.emit_many(op(*graphs), [*_values(operands), *captured])
-    return [Tensor(builder, it) for it in results]
+    return [Tensor(builder, value) for value in results]
 
 
 def _truth(item: Item) -> Tensor:
@@ -90,7 +90,9 @@ def if_(
     if is_default or _verdict(context, condition) is None:
         # A default decides only if the branches cannot both stay.
         with suppress(TruefoldError if is_default else _NoRegionError):
-            regions = [_record(context.builder, [], it) for it in (then_branch, else_branch)]
+            regions = [
+                _record(context.builder, [], subgraph) for subgraph in (then_branch, else_branch)
+            ]
             if _types(regions[0].results) == _types(regions[1].results):
                 return _emit(context.builder, If, regions, [condition])
     holds = context.constant(condition, "branches differ in shape, so its condition")
@@ -167,17 +169,23 @@ def _unrolled_loop(
             raise UnsupportedError(f"it cannot be unrolled past {_MAX_UNROLLED_STEPS:,} steps")
         go_on, *results = body(constant(builder, INT64.type(number)), true, *carried)
         carried, condition = results[: len(carried)], condition and _truth(go_on)
-        rows.append([Tensor(builder, it) for it in _values(results[len(carried) :])])
+        rows.append([Tensor(builder, value) for value in _values(results[len(carried) :])])
     if rows or len(body.proto.output) == len(carried) + 1:
         return [*carried, *(stack(column, 0) for column in zip(*rows, strict=True))]
     first = constant(builder, INT64.type(0))
     never_run = _record(builder, [], lambda: body(first, true, *carried)[len(carried) + 1 :])
     types = _types(never_run.results)
-    return [*carried, *(first.astype(it.dtype).broadcast_to((0, *it.shape)) for it in types)]
+    return [
+        *carried,
+        *(
+            first.astype(tensor_type.dtype).broadcast_to((0, *tensor_type.shape))
+            for tensor_type in types
+        ),
+    ]
 
 
 def stack(tensors: Sequence[Tensor], axis: int) -> Tensor:
-    expanded = [it.reshape(shapes.with_unit_axes(it.shape, axis)) for it in tensors]
+    expanded = [tensor.reshape(shapes.with_unit_axes(tensor.shape, axis)) for tensor in tensors]
     return shapes.concatenate(expanded, axis)
 
 

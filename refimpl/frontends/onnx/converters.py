@@ -88,7 +88,7 @@ class Context:
     def _depends_on_sizes(self, problem: str) -> NotKnownError:
         inputs = self.builder.inputs.items()
         return NotKnownError(
-            problem, shapes=(name for name, it in inputs if not all_fixed(it.type.shape))
+            problem, shapes=(name for name, value in inputs if not all_fixed(value.type.shape))
         )
 
     def _elements(self, operand: Tensor, role: str) -> Array:

@@ -50,7 +50,10 @@ def sliding(
 
 
 def _halves(totals: Sequence[Dim], auto_pad: str) -> tuple[Shape, Shape]:
-    less, more = tuple(it // 2 for it in totals), tuple(it - it // 2 for it in totals)
+    less, more = (
+        tuple(total // 2 for total in totals),
+        tuple(total - total // 2 for total in totals),
+    )
     return (less, more) if auto_pad == "SAME_UPPER" else (more, less)
 
 
@@ -102,7 +105,7 @@ def conv_transpose(
         wanted: Sequence[Dim] = output_shape[-len(space) :] or scaled
         axes = zip(scaled, strides, spans(window, dilations), extra, wanted, strict=True)
         totals = [size - stride + span + more - goal for size, stride, span, more, goal in axes]
-        before = _halves([dims.maximum(it, 0) for it in totals], auto_pad)[0]
+        before = _halves([dims.maximum(total, 0) for total in totals], auto_pad)[0]
         after = tuple(total - front for total, front in zip(totals, before, strict=True))
     after = tuple(cut - more for cut, more in zip(after, extra, strict=True))
     return _biased(transposed_conv(x, w, strides, before, after, dilations, group), bias)

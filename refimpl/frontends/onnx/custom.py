@@ -37,8 +37,8 @@ def custom_schema(node: onnx.NodeProto) -> Schema | None:
 
 
 def tensor_arguments(schema: Schema) -> list[Parameter]:
-    tensors = [it for it in schema.arguments if it.is_tensor]
-    if any(it.type.is_list for it in tensors[:-1]):
+    tensors = [parameter for parameter in schema.arguments if parameter.is_tensor]
+    if any(parameter.type.is_list for parameter in tensors[:-1]):
         raise UnsupportedError(f"in ONNX only the last tensor argument can be a list: {schema}")
     return tensors
 
@@ -47,16 +47,18 @@ def convert_custom(
     builder: Builder, schema: Schema, node: onnx.NodeProto, inputs: Sequence[Item]
 ) -> list[Item]:
     tensors = tensor_arguments(schema)
-    if any(isinstance(it, tuple) for it in inputs):
+    if any(isinstance(operand, tuple) for operand in inputs):
         raise LoadError("its inputs must be tensors")
-    named: dict[str, Any] = {it.name: None for it in schema.arguments if may_be_left_out(it)}
-    named |= zip((it.name for it in tensors), inputs, strict=False)
+    named: dict[str, Any] = {
+        parameter.name: None for parameter in schema.arguments if may_be_left_out(parameter)
+    }
+    named |= zip((parameter.name for parameter in tensors), inputs, strict=False)
     if tensors and tensors[-1].type.is_list:
         named[tensors[-1].name] = inputs[len(tensors) - 1 :]
     elif len(inputs) > len(tensors):
         raise LoadError(f"it has {len(inputs)} inputs, but the op is {schema}")
     for attribute in node.attribute:
-        if any(attribute.name == it.name for it in tensors):
+        if any(attribute.name == parameter.name for parameter in tensors):
             raise LoadError(f"{attribute.name!r} must be an input, not an attribute")
         named[attribute.name] = _attribute(attribute)
     call = emit_call(builder, schema, bind(schema, (), named, _READERS))
@@ -73,7 +75,7 @@ def _attribute(attribute: onnx.AttributeProto) -> Any:
     items = value if isinstance(value, list) else [value]
     if attribute.type in (attribute.FLOAT, attribute.FLOATS):
         items = _exact(items, attribute.doc_string)
-    items = [it.decode(errors="replace") if isinstance(it, bytes) else it for it in items]
+    items = [item.decode(errors="replace") if isinstance(item, bytes) else item for item in items]
     return items if isinstance(value, list) else items[0]
 
 

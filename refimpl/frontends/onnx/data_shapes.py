@@ -23,7 +23,7 @@ def must_bind(context: Context, operand: Any) -> bool:
     if context.known[operand.value] is not None:
         return False
     sizes = (value.type.size for value in context.known.missing(operand.value))
-    can_be_given = all(isinstance(it, int) and it <= _MAX_GIVEN_ELEMENTS for it in sizes)
+    can_be_given = all(isinstance(size, int) and size <= _MAX_GIVEN_ELEMENTS for size in sizes)
     has_bound = any(isinstance(node.op, BindSize) for node in context.builder.nodes)
     return has_bound or not (context.specialises and can_be_given)
 
@@ -57,10 +57,10 @@ def new_shape(context: Context, data: Tensor, shape: Tensor, allowzero: int) -> 
                 wanted[axis] = where(size.equals(0), old, size)
             elif size == 0:
                 wanted[axis] = old
-    if like := next((it for it in wanted if isinstance(it, Tensor)), None):
+    if like := next((x for x in wanted if isinstance(x, Tensor)), None):
         others = abs(reduce(Tensor.__mul__, wanted, like.scalar(1)))
         rest = apply(Quot(), data.type.size, others)
-        wanted = [where(it.equals(-1), rest, it) if isinstance(it, Tensor) else it for it in wanted]
+        wanted = [where(x.equals(-1), rest, x) if isinstance(x, Tensor) else x for x in wanted]
     return bind_sizes(wanted)
 
 

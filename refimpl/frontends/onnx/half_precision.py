@@ -47,7 +47,9 @@ def rounding_once(
     if not (isinstance(first, Tensor) and is_half(first.dtype) and _has_several_steps(node)):
         return convert(inputs)
     start = len(first.builder.nodes)
-    results = convert([it.widened() if isinstance(it, Tensor) else it for it in inputs])
+    results = convert(
+        [operand.widened() if isinstance(operand, Tensor) else operand for operand in inputs]
+    )
     _keep_products_whole(first.builder, start)
     dtypes = _declared_dtypes(schemas.schema_of(node, opsets), inputs)
     return [
@@ -59,9 +61,12 @@ def rounding_once(
 
 
 def _has_several_steps(node: onnx.NodeProto) -> bool:
-    name, attributes = schemas.op_name(node), {it.name: it for it in node.attribute}
+    name, attributes = (
+        schemas.op_name(node),
+        {attribute.name: attribute for attribute in node.attribute},
+    )
     if name not in CONVERTERS:  # it is read from a function body. A subgraph would have fixed types
-        return not any(it.HasField("g") for it in attributes.values())
+        return not any(attribute.HasField("g") for attribute in attributes.values())
     if name in ("ScatterElements", "ScatterND"):
         return "reduction" in attributes and attributes["reduction"].s in (b"add", b"mul")
     return name in _SEVERAL_STEPS and sum(map(bool, node.input)) >= _SEVERAL_STEPS[name]

@@ -73,7 +73,7 @@ def gather_nd(context: Context, data: Tensor, indices: Tensor, *, batch_dims: in
     indices = shaped(indices, data.shape[:batch_dims] + indices.shape[batch_dims:], "indices")
     shape = indices.shape[:-1]
     batches = (positions_along(indices, at).without_axes([len(shape)]) for at in range(batch_dims))
-    chosen = [*(it.broadcast_to(shape) for it in batches), *_coordinates(context, indices)]
+    chosen = [*(x.broadcast_to(shape) for x in batches), *_coordinates(context, indices)]
     if not chosen:
         data, *chosen = _with_leading_axis(data, shape)
     return data.then(Gather(0), *chosen)
@@ -90,7 +90,7 @@ def _scatter(data: Tensor, updates: Tensor, indices: list[Tensor], reduction: st
     wide = FLOAT64 if is_float(data.dtype) else np.dtype(f"{data.dtype.kind}8")
     terms = [data.astype(wide), updates.astype(wide)]
     total = _scatter(terms[0], terms[1], indices, "add")
-    ones = [arithmetic.full_like(it, 1) for it in terms]
+    ones = [arithmetic.full_like(term, 1) for term in terms]
     count = _scatter(ones[0], ones[1], indices, "add")
     mean = total / count if is_float(wide) else arithmetic.floor_divide(total, count)
     return mean.astype(data.dtype)
@@ -211,8 +211,8 @@ def pad(
         replace_axes((0,) * x.rank, padded, it)
         for it in (widths[: len(padded)], widths[len(padded) :])
     )
-    added = [tuple(dims.maximum(it, 0) for it in side) for side in (before, after)]
-    cropped = [tuple(dims.maximum(-it, 0) for it in side) for side in (before, after)]
+    added = [tuple(dims.maximum(size, 0) for size in side) for side in (before, after)]
+    cropped = [tuple(dims.maximum(-size, 0) for size in side) for side in (before, after)]
     if mode == "constant":
         filler = x.scalar(value) if fill is None or fill.type.size == 0 else scalar(fill)
         return _crop(x.then(Pad(*added), filler), *cropped)

@@ -16,7 +16,7 @@ _MODEL_VERSION = "onnx:model_version"
 
 
 def read_metadata(model: onnx.ModelProto, opset: int) -> dict[str, str]:
-    entries = {_text(it.key): _text(it.value) for it in model.metadata_props}
+    entries = {_text(prop.key): _text(prop.value) for prop in model.metadata_props}
     entries = {key: text for key, text in entries.items() if key not in (STATE, WRITTEN)}
     entries[OPSET] = str(opset)
     for it in model.opset_import:

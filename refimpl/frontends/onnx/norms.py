@@ -81,10 +81,10 @@ def batch_normalization(
         vectors = [mean, variance, scale, bias]
         if not spatial:  # every element of a row is a channel
             rows = rows.reshape((rows.shape[0], product(rows.shape[1:])))
-            vectors = [it.reshape([it.type.size]) for it in vectors]
+            vectors = [vector.reshape([vector.type.size]) for vector in vectors]
         return [rows.then(BatchNorm(), small, *vectors).reshape(x.shape)]
     others = (0, *range(2, rows.rank))
-    seen = [it.without_axes(others) for it in mean_and_variance(rows, others)]
+    seen = [tensor.without_axes(others) for tensor in mean_and_variance(rows, others)]
     running = (
         (old.astype(new.dtype) * momentum + new * (1 - momentum)).astype(old.dtype)
         for old, new in zip((mean, variance), seen, strict=True)
@@ -116,8 +116,8 @@ def group_normalization(
     if context.opset < 21:  # the parameters had an entry for each group
         grouped = (num_groups, x.shape[1] // num_groups)
         scale, bias = (
-            it.reshape((num_groups, 1)).broadcast_to(grouped).reshape(x.shape[1:2])
-            for it in (scale, bias)
+            tensor.reshape((num_groups, 1)).broadcast_to(grouped).reshape(x.shape[1:2])
+            for tensor in (scale, bias)
         )
     wide = _stashed(x, stash_type)
     return wide.then(GroupNorm(num_groups), wide_scalar(wide, epsilon), scale, bias).astype(x.dtype)

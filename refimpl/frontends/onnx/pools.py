@@ -104,5 +104,5 @@ def max_unpool(
     shape = (*x.shape[:2], *space)
     if output_shape is not None:
         shape = tuple(context.sizes(output_shape, "output shape"))
-    flat = (it.reshape([x.type.size]) for it in (x, indices))
+    flat = (tensor.reshape([x.type.size]) for tensor in (x, indices))
     return x.scalar(0).broadcast_to([product(shape)]).then(Scatter(0, "set"), *flat).reshape(shape)

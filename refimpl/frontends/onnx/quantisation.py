@@ -127,7 +127,7 @@ def qlinear_matmul(
     y_scale: Tensor,
     y_zero: Tensor,
 ) -> Tensor:
-    a_scale, b_scale = (_scalar_if_single(it).astype(FLOAT64) for it in (a_scale, b_scale))
+    a_scale, b_scale = (_scalar_if_single(x).astype(FLOAT64) for x in (a_scale, b_scale))
     has_matrices = min(a.rank, b.rank) > 1
     require(has_matrices or a_scale.rank == b_scale.rank == 0, "with a vector, scales are scalars")
     of_rows = a_scale.reshape((*a_scale.shape, 1)) if a_scale.rank == 1 else a_scale

@@ -59,7 +59,7 @@ def _uniform(key: Tensor, shape: Shape, dtype: DType, low: float = 0, high: floa
 
 def _normal(key: Tensor, shape: Shape, dtype: DType, mean: float = 0, scale: float = 1) -> Tensor:
     """By the Box-Muller transform."""
-    first, second = (_unit(it, shape, accumulator_dtype(dtype)) for it in (key, ~key))
+    first, second = (_unit(x, shape, accumulator_dtype(dtype)) for x in (key, ~key))
     radius = (-2 * (1 - first).then(Log())).then(Sqrt())
     return radius * (2 * math.pi * second).then(Cos()) * scale + mean
 

@@ -35,7 +35,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
 
 def _activations(names: Sequence[Any], *parameters: Sequence[float]) -> Iterator[Activation]:
     """The alphas and the betas go, in order, to the functions that take one."""
-    unused = [iter(it) for it in parameters]
+    unused = [iter(parameter) for parameter in parameters]
     for given in names:
         name = given.decode(errors="replace") if isinstance(given, bytes) else given
         require(name.lower() in _ACTIVATIONS, f"unknown activation {name!r}")
@@ -100,22 +100,27 @@ def _layer(
     wide = x.widened().transpose(swap)
     zero, shape = wide.scalar(0), (len(senses), wide.shape[1], size)
     biases = (bias.widened() if bias else zero).broadcast_to((len(senses), 2 * gates * size))
-    require(all(it.rank == 3 for it in filter(None, initial)), "an initial state needs rank 3")
-    states = [(it.widened().transpose(swap) if it else zero).broadcast_to(shape) for it in initial]
+    require(
+        all(tensor.rank == 3 for tensor in filter(None, initial)), "an initial state needs rank 3"
+    )
+    states = [
+        (tensor.widened().transpose(swap) if tensor else zero).broadcast_to(shape)
+        for tensor in initial
+    ]
     lengths = lengths and checked_lengths(lengths, wide.shape[0])
     runs = []
     for at, sense in enumerate(senses):
         input_bias, hidden_bias = _parts(_row(biases, at), 2, 0)
-        forward, recurrent = (_row(it.widened(), at).transpose([1, 0]) for it in (w, r))
+        forward, recurrent = (_row(tensor.widened(), at).transpose([1, 0]) for tensor in (w, r))
         cell = _Cell(at, recurrent, hidden_bias, functions[at * count :], clip)
-        inputs, first = matmul(wide, forward) + input_bias, [_row(it, at) for it in states]
+        inputs, first = matmul(wide, forward) + input_bias, [_row(state, at) for state in states]
         runs.append(_run(partial(step, cell), inputs, first, lengths, sense))
     *last, every = (
-        concatenate([it.reshape((1, *it.shape)) for it in results], 0).astype(x.dtype)
+        concatenate([result.reshape((1, *result.shape)) for result in results], 0).astype(x.dtype)
         for results in zip(*runs, strict=True)
     )
     every = every.transpose([2, 1, 0, 3] if layout else [1, 0, 2, 3])
-    return [every, *(it.transpose(swap) for it in last)]
+    return [every, *(tensor.transpose(swap) for tensor in last)]
 
 
 def _run(
@@ -141,7 +146,7 @@ def _run(
     times = source(inputs.builder, Iota(inputs.shape[0]))
     *last, every = scan(body, initial, [in_order(inputs), in_order(times)])
     if lengths is not None:  # an empty sequence has no last state
-        last = [where(lengths.reshape((inputs.shape[1], 1)) > 0, it, 0) for it in last]
+        last = [where(lengths.reshape((inputs.shape[1], 1)) > 0, tensor, 0) for tensor in last]
     return [*last, in_order(every)]
 
 

@@ -31,7 +31,7 @@ def _sized(context: Context, old: Sequence[Dim], new: Sequence[Dim], policy: str
     if policy == "stretch":
         return [(size, None) for size in new]
     require(policy in ("not_larger", "not_smaller"), f"unknown aspect ratio policy {policy!r}")
-    before, after = ([context.fixed(it, "sizes") for it in sizes] for sizes in (old, new))
+    before, after = ([context.fixed(size, "sizes") for size in sizes] for sizes in (old, new))
     require(0 not in before, "an empty image has no aspect ratio")
     ratio = (min if policy == "not_larger" else max)(map(Fraction, after, before))
     return [(int(ratio * size + Fraction(1, 2)), float(ratio)) for size in before]

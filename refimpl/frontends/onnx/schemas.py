@@ -48,7 +48,7 @@ def check_node(node: onnx.NodeProto, inputs: Sequence[Item], opsets: Opsets) -> 
     """The node has the inputs and attributes that its op has in this opset."""
     domain = domain_of(node)
     if not onnx.defs.has(node.op_type, domain):  # an op of a runtime's own
-        if any(isinstance(it, tuple) for it in inputs):
+        if any(isinstance(operand, tuple) for operand in inputs):
             raise LoadError("its inputs must be tensors")
         return
     rules, version = onnx.checker.C.CheckerContext(), opsets.get(domain, 0)
@@ -73,14 +73,16 @@ def check_node(node: onnx.NodeProto, inputs: Sequence[Item], opsets: Opsets) -> 
 
 def _without_subgraphs(node: onnx.NodeProto) -> onnx.NodeProto:
     """The checker would not find the outer names that a subgraph reads."""
-    if not any(it.HasField("g") for it in node.attribute):
+    if not any(attribute.HasField("g") for attribute in node.attribute):
         return node
     hollow = onnx.NodeProto(
         op_type=node.op_type, domain=node.domain, input=node.input, output=node.output
     )
-    for it in node.attribute:
-        empty = onnx.AttributeProto(name=it.name, type=it.type, g=onnx.GraphProto(name="hollow"))
-        hollow.attribute.append(empty if it.HasField("g") else it)
+    for attribute in node.attribute:
+        empty = onnx.AttributeProto(
+            name=attribute.name, type=attribute.type, g=onnx.GraphProto(name="hollow")
+        )
+        hollow.attribute.append(empty if attribute.HasField("g") else attribute)
     return hollow
 
 
@@ -94,7 +96,7 @@ def _check_kind(item: Item, formal: OpSchema.FormalParameter) -> None:
         if item is None
         else ("a sequence", ("seq", "optional(seq"))
     )
-    if not any(it.startswith(starts) for it in formal.types):
+    if not any(tensor_type.startswith(starts) for tensor_type in formal.types):
         raise LoadError(f"its input {formal.name!r} may not be {kind}")
 
 
@@ -118,7 +120,7 @@ def body_of(node: onnx.NodeProto, inputs: Sequence[Item], opsets: Opsets) -> onn
         if version in schema.function_opset_versions:  # type: ignore[attr-defined]
             data = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
         else:
-            types = [_type_proto(it).SerializeToString() for it in inputs]
+            types = [_type_proto(operand).SerializeToString() for operand in inputs]
             data = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
                 version, node.SerializeToString(), types
             )

@@ -30,8 +30,12 @@ Functions = Mapping[tuple[str, str], onnx.FunctionProto]
 def local_functions(model: onnx.ModelProto) -> Functions:
     """The model's own functions, by op name and overload."""
     return {
-        function_key(onnx.NodeProto(op_type=it.name, domain=it.domain, overload=it.overload)): it
-        for it in model.functions
+        function_key(
+            onnx.NodeProto(
+                op_type=function.name, domain=function.domain, overload=function.overload
+            )
+        ): function
+        for function in model.functions
     }
 
 
@@ -115,7 +119,7 @@ class Scope:
         context = Context(
             self.builder, self.known, opset, len(node.output), self.repeats, self.specialises
         )
-        attributes = {it.name: self._attribute(it) for it in node.attribute}
+        attributes = {attribute.name: self._attribute(attribute) for attribute in node.attribute}
         try:
             _bind(converter, len(inputs), tuple(attributes))
         except TypeError as error:
@@ -171,7 +175,7 @@ class Subgraph:
     proto: onnx.GraphProto
 
     def __call__(self, *arguments: Item, repeats: bool = False) -> list[Item]:
-        names = [it.name for it in self.proto.input]
+        names = [info.name for info in self.proto.input]
         if len(names) != len(arguments):
             raise LoadError(f"its subgraph takes {len(names)} inputs, not {len(arguments)}")
         scope, builder = self.scope, self.scope.builder

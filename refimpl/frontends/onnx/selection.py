@@ -25,7 +25,7 @@ from refimpl.tensor import Tensor, constant, maximum, minimum, where
 
 
 def _stack(vectors: Sequence[Tensor]) -> Tensor:
-    return concatenate([it.reshape((1, *it.shape)) for it in vectors], 0)
+    return concatenate([vector.reshape((1, *vector.shape)) for vector in vectors], 0)
 
 
 def _along(x: Tensor, axis: int | None) -> tuple[Tensor, int]:
@@ -80,7 +80,7 @@ def _lexical_order(keys: Tensor) -> Tensor:
         return keys.reshape([length]).then(Argsort(0))
 
     def refine(*values: Value) -> list[Value]:
-        order, key = (Tensor(builder, it) for it in values)
+        order, key = (Tensor(builder, value) for value in values)
         return [order.then(Gather(0), key.then(Gather(0), order).then(Argsort(0))).value]
 
     order = positions_along(keys, 1).reshape([length])
@@ -144,17 +144,17 @@ def _keep_greedily(
     builder = candidates.builder
 
     def goes_on(*values: Value) -> list[Value]:
-        steps_left, candidates, _ = (Tensor(builder, it) for it in values)
+        steps_left, candidates, _ = (Tensor(builder, value) for value in values)
         return [((steps_left > 0) & candidates.reduce("max", range(3)).reshape(())).value]
 
     def step(*values: Value) -> list[Value]:
-        steps_left, candidates, kept = (Tensor(builder, it) for it in values)
+        steps_left, candidates, kept = (Tensor(builder, value) for value in values)
         ranks = positions_along(candidates, 2)
         first = where(candidates, ranks, candidates.shape[2] - 1).reduce("min", [2])
         best, is_best = [take_along_axis(edge, first, 2) for edge in edges], ranks.equals(first)
         is_out = is_best | (_intersection_over_union(best, edges) > threshold)
         results = steps_left - 1, candidates & ~is_out, kept | (candidates & is_best)
-        return [it.value for it in results]
+        return [result.value for result in results]
 
     nothing = limit.scalar(0).astype(BOOL).broadcast_to(candidates.shape)
     carried = [limit.value, candidates.value, nothing.value]

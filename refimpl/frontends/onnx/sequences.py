@@ -43,7 +43,9 @@ def sequence_empty(_: Context, *, dtype: int = 1) -> Tensors:
 
 @converts("SequenceConstruct")
 def sequence_construct(_: Context, *tensors: Tensor) -> Tensors:
-    require(len({it.dtype for it in tensors}) == 1, "the tensors of a sequence need one dtype")
+    require(
+        len({tensor.dtype for tensor in tensors}) == 1, "the tensors of a sequence need one dtype"
+    )
     return tensors
 
 
@@ -92,13 +94,13 @@ def split_to_sequence(
     size, each = context.fixed(x.shape[axis], "length"), context.integer(split or 1, "split")
     require(each > 0 and size <= each * _MAX_LENGTH, f"{size} cannot be cut into pieces of {each}")
     pieces = split_by_lengths(x, axis, [min(each, size - it) for it in range(0, size, each)])
-    return tuple(it if keepdims or split else it.without_axes([axis]) for it in pieces)
+    return tuple(piece if keepdims or split else piece.without_axes([axis]) for piece in pieces)
 
 
 @converts("SequenceMap")
 def sequence_map(context: Context, first: Tensors, *others: Any, body: Subgraph) -> list[Any]:
     columns = [it if isinstance(it, tuple) else (it,) * len(first) for it in (first, *others)]
-    require(all(len(it) == len(first) for it in columns), "its sequences differ in length")
+    require(all(len(column) == len(first) for column in columns), "its sequences differ in length")
     rows = [body(*row) for row in zip(*columns, strict=True)]
     require(all(isinstance(it, Tensor) for row in rows for it in row), "its body must give tensors")
     return [tuple(row[position] for row in rows) for position in range(len(body.proto.output))]

@@ -106,9 +106,7 @@ def mel_weight_matrix(
 ) -> Tensor:
     """Triangles with corners evenly spaced in log(1 + hertz / 700), and moved down to a bin."""
     bands, length = _size(context, num_mel_bins, "bands"), _size(context, dft_length, "length")
-    low, high = (
-        (scalar(it).astype(FLOAT64) / 700).then(Log1p()) for it in (lower_edge, upper_edge)
-    )
+    low, high = ((scalar(x).astype(FLOAT64) / 700).then(Log1p()) for x in (lower_edge, upper_edge))
     steps = source(context.builder, Iota(bands + 2)).astype(FLOAT64)
     hertz = (low + steps * (high - low) / (bands + 2)).then(Expm1()) * 700
     corners = (hertz * (length + 1) / scalar(sample_rate).astype(FLOAT64)).then(Floor())

@@ -44,14 +44,14 @@ class PreparedModel(BackendRep):
         """
         arguments = self._arguments(inputs)
         while True:
-            given = {name: self._given(name, it) for name, it in arguments.items()}
+            given = {name: self._given(name, array) for name, array in arguments.items()}
             try:
                 program = self._program({name: given[name] for name in self._fixed(arguments)})
                 break
             except NotKnownError as error:
                 self._learn(error)
-        passed = (it for name, it in arguments.items() if name not in self._values)
-        return self._outputs(*program(*(array for it in passed for array in _parts(it))))
+        passed = (array for name, array in arguments.items() if name not in self._values)
+        return self._outputs(*program(*(array for part in passed for array in _parts(part))))
 
     def _fixed(self, arguments: Mapping[str, Argument]) -> list[str]:
         fixed = {*self._values, *self._shapes, *self._defaults}  # an override becomes an input
@@ -67,7 +67,7 @@ class PreparedModel(BackendRep):
 
         def inputs_among(names: frozenset[str]) -> set[str]:
             # The tensors of a sequence are named "sequence[position]".
-            owners = {it if it in self._declared else it.rpartition("[")[0] for it in names}
+            owners = {name if name in self._declared else name.rpartition("[")[0] for name in names}
             return owners & set(self._declared)
 
         values, shapes = inputs_among(error.values), inputs_among(error.shapes)
@@ -76,7 +76,7 @@ class PreparedModel(BackendRep):
         self._values, self._shapes = self._values | values, self._shapes | shapes
 
     def _program(self, given: Mapping[str, Given]) -> Callable[..., Any]:
-        key = tuple((name, _key(it)) for name, it in given.items())
+        key = tuple((name, _key(array)) for name, array in given.items())
         program = self._programs.pop(key, None)
         self._programs[key] = program = program or self._backend.compile(
             read_model(self._model, given)

@@ -49,15 +49,15 @@ def constant_of_shape(context: Context, shape: Tensor, *, value: Array | None = 
 
 @converts("Range")
 def range_(context: Context, *bounds: Tensor, stash_type: int = 1) -> Tensor:
-    require(len({it.dtype for it in bounds}) == 1, "its bounds need one dtype")
-    start, limit, delta = (scalar(it).astype(accumulator_dtype(it.dtype)) for it in bounds)
+    require(len({bound.dtype for bound in bounds}) == 1, "its bounds need one dtype")
+    start, limit, delta = (scalar(bound).astype(accumulator_dtype(bound.dtype)) for bound in bounds)
     length = _range_length(context, start, limit, delta)
     positions = source(context.builder, Iota(dims.maximum(length, 0)))
     return (start + positions.astype(start.dtype) * delta).astype(bounds[0].dtype)
 
 
 def _range_length(context: Context, start: Tensor, limit: Tensor, delta: Tensor) -> Any:
-    if any(data_shapes.must_bind(context, it) for it in (start, limit, delta)):
+    if any(data_shapes.must_bind(context, x) for x in (start, limit, delta)):
         return data_shapes.range_length(start, limit, delta)
     step = context.constant(delta, "delta").item()
     require(step, "the range never ends")
@@ -76,7 +76,9 @@ def _range_length(context: Context, start: Tensor, limit: Tensor, delta: Tensor)
 def _vector_of(context: Context, sizes: Shape) -> Tensor:
     if all(isinstance(size, int) for size in sizes):
         return constant(context.builder, np.array(sizes, INT64))
-    return shapes.concatenate([source(context.builder, Size(it)).reshape([1]) for it in sizes], 0)
+    return shapes.concatenate(
+        [source(context.builder, Size(size)).reshape([1]) for size in sizes], 0
+    )
 
 
 @converts("Shape")

@@ -28,17 +28,17 @@ def scalars_of(x: Tensor) -> list[Tensor]:
 
 def bind_sizes(elements: Sequence[Tensor | Dim]) -> list[Dim]:
     """A new size for each int64 scalar among `elements`. A negative one raises in the run."""
-    return [_bind(it) if isinstance(it, Tensor) else it for it in elements]
+    return [_bind(element) if isinstance(element, Tensor) else element for element in elements]
 
 
 def bind_positions(elements: Sequence[Tensor | Dim]) -> list[Dim]:
     """The same for positions, which may be negative. Each is the difference of two sizes."""
     halves: list[Tensor | Dim] = []
-    for it in elements:
-        if isinstance(it, Tensor):
-            halves += [minimum(maximum(it, 0), _FAR), -maximum(minimum(it, 0), -_FAR)]
+    for element in elements:
+        if isinstance(element, Tensor):
+            halves += [minimum(maximum(element, 0), _FAR), -maximum(minimum(element, 0), -_FAR)]
         else:
-            halves += [it, 0]
+            halves += [element, 0]
     sizes = bind_sizes(halves)
     return [above - below for above, below in zip(sizes[::2], sizes[1::2], strict=True)]
 

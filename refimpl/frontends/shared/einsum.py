@@ -38,15 +38,15 @@ class _Term:
 def einsum(equation: str, *tensors: Tensor) -> Tensor:
     """NumPy's `einsum`, on tensors of one dtype. Axes of size one broadcast."""
     if tensors and tensors[0].dtype == BOOL:
-        return einsum(equation, *(it.astype(INT64) for it in tensors)).astype(BOOL)
-    inputs, output = _parse(equation, [it.rank for it in tensors])
+        return einsum(equation, *(tensor.astype(INT64) for tensor in tensors)).astype(BOOL)
+    inputs, output = _parse(equation, [tensor.rank for tensor in tensors])
     terms = _broadcast([_diagonal(*pair) for pair in zip(tensors, inputs, strict=True)])
     result = terms.pop(0)
     while terms:
         # The term that shares most labels goes next, which puts off outer products.
-        shared = [len({*result.labels} & {*it.labels}) for it in terms]
+        shared = [len({*result.labels} & {*term.labels}) for term in terms]
         other = terms.pop(shared.index(max(shared)))
-        result = _contract(result, other, {*output, *(at for it in terms for at in it.labels)})
+        result = _contract(result, other, {*output, *(at for term in terms for at in term.labels)})
     return result.summed_to({*output}).ordered(output)
 
 
@@ -104,10 +104,10 @@ def _broadcast(terms: Sequence[_Term]) -> list[_Term]:
 def _contract(a: _Term, b: _Term, needed: set[Label]) -> _Term:
     """The product of two terms, summed over the labels that are not `needed`."""
     a, b = a.summed_to(needed | {*b.labels}), b.summed_to(needed | {*a.labels})
-    batch = [it for it in a.labels if it in b.labels and it in needed]
-    inner = [it for it in a.labels if it not in needed]
-    rows = [it for it in a.labels if it not in b.labels]
-    columns = [it for it in b.labels if it not in a.labels]
+    batch = [label for label in a.labels if label in b.labels and label in needed]
+    inner = [label for label in a.labels if label not in needed]
+    rows = [label for label in a.labels if label not in b.labels]
+    columns = [label for label in b.labels if label not in a.labels]
     left, right = a.ordered(batch + rows + inner), b.ordered(batch + inner + columns)
     left = left.reshape((*a.sizes(batch), product(a.sizes(rows)), product(a.sizes(inner))))
     right = right.reshape((*b.sizes(batch), product(b.sizes(inner)), product(b.sizes(columns))))

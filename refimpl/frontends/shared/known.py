@@ -78,7 +78,7 @@ class KnownValues:
             node = self._builder.producers.get(pending[-1])
             if pending[-1] in self._arrays or node is None or not _is_worth_following(node):
                 self._arrays.setdefault(pending.pop(), None)
-            elif unseen := [it for it in node.inputs if it not in self._arrays]:
+            elif unseen := [operand for operand in node.inputs if operand not in self._arrays]:
                 pending += unseen
             else:
                 self._arrays[pending.pop()] = self._evaluate(node)
@@ -96,12 +96,12 @@ class KnownValues:
             if node := self._builder.producers.get(pending.pop()):
                 pending += set(node.inputs) - seen
                 seen.update(node.inputs)
-        return {it for it in seen if it not in self._builder.producers}
+        return {operand for operand in seen if operand not in self._builder.producers}
 
     def _evaluate(self, node: Node) -> Array | None:
         if isinstance(node.op, Constant):
             return node.op.value
-        operands = [array for it in node.inputs if (array := self._arrays[it]) is not None]
+        operands = [array for value in node.inputs if (array := self._arrays[value]) is not None]
         if len(operands) < len(node.inputs):
             return None
         try:
@@ -109,7 +109,7 @@ class KnownValues:
         except (TruefoldError, OverflowError):
             return None
         (output,) = node.outputs
-        checks = [check for it in node.inputs for check in self._assumed.get(it, ())]
+        checks = [check for value in node.inputs for check in self._assumed.get(value, ())]
         if array is not None and array.dtype == object:
             checks += _within_precision(array, output.type.dtype)
         if checks:
@@ -126,7 +126,7 @@ def _is_worth_following(node: Node) -> bool:
 
 
 def _within_precision(array: Array, dtype: DType) -> Iterator[Check]:
-    for element in (it for it in array.flat if isinstance(it, Fraction)):
+    for element in (fraction for fraction in array.flat if isinstance(fraction, Fraction)):
         limit = 2 ** (float_info(dtype).nmant + 1) - 1
         problem = f"a size is too large to be computed in {dtype}"
         yield Check(_magnitude(element.numerator), "<=", limit, problem)

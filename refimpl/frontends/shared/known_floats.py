@@ -40,7 +40,7 @@ def as_fraction(element: Any) -> Fraction | None:
 
 def _add(x: Fraction, y: Fraction) -> Fraction:
     common = max(x.denominator, y.denominator)
-    scaled = [it.numerator * (common // it.denominator) for it in (x, y)]
+    scaled = [fraction.numerator * (common // fraction.denominator) for fraction in (x, y)]
     return Fraction(scaled[0] + scaled[1], common)
 
 
@@ -73,7 +73,7 @@ def on_fractions(record: type, *elements: Any) -> Fraction | None:
         return None
     if record in _ROUNDINGS:
         return _ROUNDINGS[record](*operands)
-    if record not in _ARITHMETIC or any(it.is_rounded for it in operands):
+    if record not in _ARITHMETIC or any(operand.is_rounded for operand in operands):
         return None
     result = _ARITHMETIC[record](*operands)
     return result if result and result.denominator < 2**24 else None

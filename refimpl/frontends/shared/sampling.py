@@ -27,10 +27,10 @@ from refimpl.tensor import Tensor, apply, broadcast, maximum, minimum, source, w
 #: How far from a position its taps lie.
 _RADII = {"linear": 1, "cubic": 2}
 _ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
-    "floor": lambda it: it.then(Floor()),
-    "ceil": lambda it: it.then(Ceil()),
-    "round_prefer_floor": lambda it: (it - 0.5).then(Ceil()),
-    "round_prefer_ceil": lambda it: (it + 0.5).then(Floor()),
+    "floor": lambda x: x.then(Floor()),
+    "ceil": lambda x: x.then(Ceil()),
+    "round_prefer_floor": lambda x: (x - 0.5).then(Ceil()),
+    "round_prefer_ceil": lambda x: (x + 0.5).then(Floor()),
 }
 
 
@@ -209,5 +209,5 @@ def _grid_taps(
     else:
         below, radius = position.then(Floor()), _RADII[mode]
         whole = (below + offset for offset in range(1 - radius, radius + 1))
-        taps = [(folded(it), _weight(mode, it - position)) for it in whole]
+        taps = [(folded(x), _weight(mode, x - position)) for x in whole]
     return [(_index(at, size), weight, _is_inside(at, size)) for at, weight in taps]

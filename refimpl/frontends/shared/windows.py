@@ -39,7 +39,7 @@ def rounding_up(pool: SomePool, x: Tensor) -> SomePool:
 def average_pool(x: Tensor, pool: AveragePool, ceil_mode: bool, count_padding: bool) -> Tensor:
     """With `count_padding`, the padding counts as zeros. What ceil mode adds to it never counts."""
     whole = rounding_up(pool, x) if ceil_mode else pool
-    if not count_padding or all(it == 0 for it in pool.before + pool.after):
+    if not count_padding or all(size == 0 for size in pool.before + pool.after):
         return x.then(whole)
     counted = tuple(map(dims.minimum, pool.after, whole.after))
     overhang = tuple(total - it for total, it in zip(whole.after, counted, strict=True))
@@ -62,7 +62,7 @@ def _positions_of_maxima(x: Tensor, windows: Callable[[Tensor, float], Tensor]) 
 
 def max_pool_indices(x: Tensor, pool: MaxPool) -> Tensor:
     """Where the first maximum of each window is, counted in row-major order within its channel."""
-    return _positions_of_maxima(x, lambda it, fill: pool.windows(it, pool.window, fill))
+    return _positions_of_maxima(x, lambda tensor, fill: pool.windows(tensor, pool.window, fill))
 
 
 def _adaptive_windows(x: Tensor, sizes: Shape, fill: float) -> Tensor:
@@ -98,7 +98,7 @@ def adaptive_max_pool(x: Tensor, sizes: Shape) -> tuple[Tensor, Tensor]:
     """The maxima of the windows of `adaptive_average_pool`, and their `max_pool_indices`."""
     inside = range(x.rank, x.rank + len(sizes))
     values = _adaptive_windows(x, sizes, identity("max", x.dtype)).reduce("max", inside)
-    indices = _positions_of_maxima(x, lambda it, fill: _adaptive_windows(it, sizes, fill))
+    indices = _positions_of_maxima(x, lambda tensor, fill: _adaptive_windows(tensor, sizes, fill))
     return values.without_axes(inside), indices
 
 
