@@ -333,11 +333,13 @@ def _shares(first, second):
     """True, False, or None where tracing does not claim to know."""
     if not isinstance(first, Tracer):
         return None
-    cell = first.view_of_memory.cell
+    storage = first.view_of_memory.storage
     if not isinstance(second, Tracer):
-        return None if any(twin.is_captured for twin in [cell, *cell.twins]) else False
-    other = second.view_of_memory.cell
-    return cell is other or (None if other in cell.twins or cell.is_captured else False)
+        return None if any(alias.is_captured for alias in [storage, *storage.may_alias]) else False
+    other = second.view_of_memory.storage
+    return storage is other or (
+        None if other in storage.may_alias or storage.is_captured else False
+    )
 
 
 def _root(array):
@@ -362,7 +364,7 @@ def _facts_of_memory(passed, result):
                 facts[sharing] = True
         if is_traced:
             view = array.view_of_memory
-            facts[f"{name} is row-major"] = (not view.parent and view.cell.row_major) or None
+            facts[f"{name} is row-major"] = (not view.parent and view.storage.row_major) or None
             facts[f"{name} gives row-major results"] = view.in_row_major_order or None
         else:
             facts[f"{name} is row-major"] = array.flags.c_contiguous

@@ -67,7 +67,7 @@ def generate_inputs(graph: Graph, given: Mapping[str, int], seed: int) -> dict[s
     for symbol in graph.symbols:
         shapes = (value.type.shape for value in graph.parameters)
         is_batch = all(symbol.expr not in shape[1:] for shape in shapes) and any(
-            it.type.rank > 1 for it in graph.parameters
+            value.type.rank > 1 for value in graph.parameters
         )
         sizes[symbol] = given.get(symbol.name, 1 if is_batch else _DEFAULT_SIZE)
         if symbol.name not in given:

@@ -35,7 +35,9 @@ def _codegen(arguments: argparse.Namespace) -> None:
     import_ops(arguments.ops)
     if not arguments.table and not arguments.ops:
         raise InputError("give a YAML file, or --ops and a module that registers custom ops")
-    registered = [default_entry(it.schema) for it in DEFINITIONS.values() if arguments.ops]
+    registered = [
+        default_entry(definition.schema) for definition in DEFINITIONS.values() if arguments.ops
+    ]
     tables = [path for path in (arguments.fallback, arguments.table) if path]
     entries = _with_tables(registered, tables)
     if arguments.select or arguments.model:
@@ -56,7 +58,11 @@ def _with_tables(registered: list[Entry], paths: Iterable[str]) -> list[Entry]:
     for path in paths:
         from refimpl.custom.codegen.reading import read_table
 
-        known = {it.schema.name: it.schema for it in registered + tables if not it.is_predefined}
+        known = {
+            entry.schema.name: entry.schema
+            for entry in registered + tables
+            if not entry.is_predefined
+        }
         tables = merge(read_table(path, known), tables)
     listed = {entry.schema.name for entry in tables}
     return tables + [entry for entry in registered if entry.schema.name not in listed]

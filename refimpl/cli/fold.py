@@ -25,7 +25,7 @@ from refimpl.saving import save
 
 Inputs = Mapping[str, Array]
 
-#: Absorbed scales round differently, as do the formulas by which ONNX spells ops such as log1p.
+#: Absorbed scales round differently, as do the formulas that ONNX is given for ops such as log1p.
 #: Results may then differ by this many units in the last place of the largest element.
 _ULPS = 64
 
@@ -131,7 +131,7 @@ class _Summary(NamedTuple):
         model = parse_model(path.read_bytes())
         files = [path, *(folder / name for name in external_tensors(model))]
         names = [node.name for node in all_nodes(model.graph.node)]
-        size = f"{len(names):,} ONNX nodes, {sum(it.stat().st_size for it in files):,} bytes"
+        size = f"{len(names):,} ONNX nodes, {sum(file.stat().st_size for file in files):,} bytes"
         return cls(size, [name for name in names if name.startswith(ASSUMES)])
 
 
@@ -144,7 +144,9 @@ def _results(graph: Graph, inputs: Inputs) -> list[Array]:
     arguments = list(map(as_array, graph.parameters, by_position(graph, (), inputs)))
     arrays = dict(zip(graph.parameters, arguments, strict=True)) | dict(graph.state)
     sizes = bind_sizes(graph.parameters, arguments)
-    return list(map(np.asarray, evaluate_graph(graph, [arrays[it] for it in graph.inputs], sizes)))
+    return list(
+        map(np.asarray, evaluate_graph(graph, [arrays[value] for value in graph.inputs], sizes))
+    )
 
 
 def _original_results(graph: Graph, inputs: Inputs) -> list[Array]:

@@ -42,7 +42,7 @@ def _info(arguments: argparse.Namespace) -> None:
 def _describe(
     inputs: Mapping[str, TensorType], outputs: Mapping[str, Any], unsupported: Mapping[str, int]
 ) -> None:
-    sizes = symbols_in(*(dim for it in inputs.values() for dim in it.shape))
+    sizes = symbols_in(*(dim for operand in inputs.values() for dim in operand.shape))
     sections: dict[str, list[Any]] = {
         "inputs": list(inputs.items()),
         "outputs": list(outputs.items()),

@@ -1,7 +1,7 @@
 """The oracle: is this answer right, and if not, which node is wrong? Start with `checking.py`.
 
 - Bounds: `propagation` carries `estimates` through a graph, under one of the error `models`. The
-  rules for ops are in `pointwise`, `sums`, `selections`, `latitude` and `opaque`.
+  rules for ops are in `pointwise`, `sums`, `selections`, `algorithm_tolerance` and `opaque`.
 - Calls: `specifications` reads a function into a graph, and `candidates` runs what is checked, on
   copies of the arguments in a `sandbox`.
 - Verdicts: `judging` holds a candidate's results against the estimates, and gives a `report`.

@@ -35,9 +35,11 @@ class BlackBox:
         #: Weights stay constants, and broadcasts stay lazy, since a compiler treats both specially.
         self._is_constant: dict[Value, bool] = {}
         for node in graph.nodes:
-            is_fixed = all(self._is_constant.get(it) for it in node.inputs)
+            is_fixed = all(self._is_constant.get(value) for value in node.inputs)
             self._is_constant |= dict.fromkeys(node.outputs, is_view(node) and is_fixed)
-        self._last_read = {it: at for at, node in enumerate(graph.nodes) for it in node.inputs}
+        self._last_read = {
+            value: at for at, node in enumerate(graph.nodes) for value in node.inputs
+        }
         self._last_read |= dict.fromkeys(graph.results, len(graph.nodes))
         #: The positions of the nodes that can be at fault.
         self.steps = [
@@ -93,10 +95,12 @@ class BlackBox:
         start, stop = self.steps[first], self.steps[end - 1] + 1
         self._advance(start)
         nodes = self.graph.nodes[start:stop]
-        made = (it for node in nodes for it in node.outputs if not self._is_constant[it])
-        wanted = [it for it in made if self._last_read.get(it, 0) >= stop]
+        made = (value for node in nodes for value in node.outputs if not self._is_constant[value])
+        wanted = [value for value in made if self._last_read.get(value, 0) >= stop]
         given = {
-            value: it for value, it in self._values.items() if not self._is_constant.get(value)
+            value: array
+            for value, array in self._values.items()
+            if not self._is_constant.get(value)
         }
         piece = self.cutter.cut(given, wanted, self._sizes_after(stop))
         try:
@@ -104,7 +108,7 @@ class BlackBox:
                 self.contract, self.backend.compile(piece.graph), backend=self.backend
             )
             # The reference's values may be views, which the backend's own would not be.
-            call = Call({f"x{at}": it.copy() for at, it in enumerate(piece.arrays)}, 0)
+            call = Call({f"x{at}": array.copy() for at, array in enumerate(piece.arrays)}, 0)
             got, _ = candidate.run(piece.graph, call, {})
         except (UnsupportedError, StructureError):
             return None
@@ -117,12 +121,12 @@ class BlackBox:
         self._sizes, self._position = dict(self._given_sizes), 0
 
     def _advance(self, position: int) -> None:
-        """Have the reference's live values just before this node, and no others."""
+        """Run the reference up to this node, keeping only the values that are live there."""
         if position < self._position:
             self._rewind()
         for at in range(self._position, position):
             node = self.graph.nodes[at]
-            operands = [self._values[it] for it in node.inputs]
+            operands = [self._values[operand] for operand in node.inputs]
             self._values.update(
                 zip(node.outputs, evaluate_node(node, operands, self._sizes), strict=True)
             )
@@ -134,7 +138,7 @@ class BlackBox:
 
     def _sizes_after(self, position: int) -> Sizes:
         here = self._position
-        if any(isinstance(it.op, BindSize) for it in self.graph.nodes[here:position]):
+        if any(isinstance(node.op, BindSize) for node in self.graph.nodes[here:position]):
             self._advance(position)
         return dict(self._sizes)
 

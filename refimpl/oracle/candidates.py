@@ -66,7 +66,11 @@ class Candidate:
         is_module = is_torch_module(self.function)
         shown = self._buffers() if is_module else getattr(self.function, "state", None)
         names = shown if isinstance(shown, Mapping) else {}
-        return {it: np.array(to_numpy(names[it.name])) for it in graph.state if it.name in names}
+        return {
+            value: np.array(to_numpy(names[value.name]))
+            for value in graph.state
+            if value.name in names
+        }
 
     def run(self, graph: Graph, call: Call, sizes: Sizes) -> tuple[dict[int, Array], str]:
         """The results that can be seen, by position, and in words any write that is forbidden."""

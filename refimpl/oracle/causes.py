@@ -176,4 +176,4 @@ class Inquiry:
 
 
 def _end_to_end(arrays: Iterable[Array]) -> Array:
-    return np.concatenate([widen(it).ravel() for it in arrays])
+    return np.concatenate([widen(array).ravel() for array in arrays])

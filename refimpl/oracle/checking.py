@@ -106,8 +106,8 @@ class Case:
 
     def __init__(self, graph: Graph, candidate: Candidate, arguments: Sequence[Array]) -> None:
         self.graph, self.candidate = graph, candidate
-        # Copies, since the candidate may have another way to the originals.
-        self._arguments = [np.array(it, order="C") for it in arguments]
+        # Copies, since the candidate may reach the originals in another way.
+        self._arguments = [np.array(argument, order="C") for argument in arguments]
         self.arrays: Sequence[Array] = self._inputs_of(graph)
         self.sizes: Sizes = bind_sizes(graph.inputs, self.arrays)
 
@@ -145,7 +145,7 @@ class Case:
         return dataclasses.replace(report, cause=cause, culprit=culprit)
 
     def with_omissions(self, report: Report, got: Results) -> Report:
-        """A pass names the writes that could not be seen. A backend has to show them all."""
+        """A passing report lists the writes that it could not check. A backend must show all."""
         targets = enumerate(self.graph.updates, len(self.graph.outputs))
         unseen = ", ".join(repr(target.name) for at, target in targets if at not in got)
         if not report or not unseen:

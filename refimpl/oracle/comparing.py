@@ -7,7 +7,7 @@ from functools import reduce
 import numpy as np
 
 from refimpl.ir.types import Array, float_info, is_float, is_narrow
-from refimpl.oracle.estimates import Estimate, distance, slacks, widen
+from refimpl.oracle.estimates import Estimate, distance, radii, widen
 
 
 @dataclass(frozen=True)
@@ -25,12 +25,12 @@ def is_too_loose(estimate: Estimate, inputs: Sequence[Array]) -> bool:
     if estimate.is_exact or estimate.choices or not estimate.center.size:
         return False
     size = max(_finite(np.abs(estimate.wide)).max(initial=0), not is_float(estimate.dtype))
-    if np.mean(estimate.radius > size) <= 0.5:
+    if np.mean(estimate.bound > size) <= 0.5:
         return False
     # A result that cancels to nothing is still pinned down, if that is small beside the data.
-    data = (_finite(widen(it)) for it in inputs if is_float(it.dtype))
-    spreads = [it.std() or abs(it[0]) for it in data if it.any()]
-    return bool(np.mean(estimate.radius > min(spreads, default=1) / 4) > 0.5)
+    data = (_finite(widen(operand)) for operand in inputs if is_float(operand.dtype))
+    spreads = [array.std() or abs(array[0]) for array in data if array.any()]
+    return bool(np.mean(estimate.bound > min(spreads, default=1) / 4) > 0.5)
 
 
 def compare(got: Array, estimate: Estimate, signed_zeros: bool) -> Comparison:
@@ -47,12 +47,15 @@ def _given_neighbours(got: Array, estimate: Estimate) -> Estimate:
     Noise that a row shares, such as that of its mean, cancels here, and so hides no fault. A
     quarter of the bound stays, for algorithms that share less than the graph does.
     """
-    before, residual = estimate.map(lambda it: np.roll(it, 1, -1)), widen(got) - estimate.center
+    before, residual = (
+        estimate.map(lambda array: np.roll(array, 1, -1)),
+        widen(got) - estimate.center,
+    )
     samples = tuple(a - b for a, b in zip(estimate.samples, before.samples, strict=True))
     shift = np.roll(residual, 1, -1)
-    slack = sum(slacks([estimate, before])) + np.maximum(estimate.noise, before.noise) / 4
-    paired = Estimate(estimate.dtype, estimate.center + shift, samples, slack)
-    return paired.unknown_where(~np.isfinite(shift + residual) | (paired.radius > estimate.radius))
+    radius = sum(radii([estimate, before])) + np.maximum(estimate.noise, before.noise) / 4
+    paired = Estimate(estimate.dtype, estimate.center + shift, samples, radius)
+    return paired.unknown_where(~np.isfinite(shift + residual) | (paired.bound > estimate.bound))
 
 
 def _compare_each(got: Array, estimate: Estimate, signed_zeros: bool) -> Comparison:
@@ -62,12 +65,12 @@ def _compare_each(got: Array, estimate: Estimate, signed_zeros: bool) -> Compari
         return distance(got, expected)
 
     error = gap(estimate.center)
-    ratio = np.where(error > 0, error / estimate.radius, 0)
+    ratio = np.where(error > 0, error / estimate.bound, 0)
     if estimate.choices:
-        is_listed = reduce(np.logical_or, (gap(it) == 0 for it in estimate.choices))
+        is_listed = reduce(np.logical_or, (gap(choice) == 0 for choice in estimate.choices))
         ratio = np.where(is_listed, np.fmin(ratio, 1), np.inf)
     elif is_float(got.dtype) and not estimate.is_exact and np.isinf(ratio).any():
-        reach = np.sign(widen(got)) * estimate.center + estimate.radius
+        reach = np.sign(widen(got)) * estimate.center + estimate.bound
         ratio[np.isinf(widen(got)) & np.isfinite(reach) & (reach > float_info(got.dtype).max)] = 1
     elif is_float(got.dtype) and estimate.is_exact and signed_zeros:
         ratio[(got == 0) & (np.signbit(widen(got)) != np.signbit(estimate.wide))] = np.inf

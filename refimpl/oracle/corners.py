@@ -44,8 +44,10 @@ def with_other_zeros(
     def flipped(array: Array) -> Array:
         return np.where(array == 0, -array, array)
 
-    other = Estimate(x.dtype, flipped(x.center), x.samples, x.slack, tuple(map(flipped, x.choices)))
-    return tuple(other if it is x else it for it in operands)
+    other = Estimate(
+        x.dtype, flipped(x.center), x.samples, x.radius, tuple(map(flipped, x.choices))
+    )
+    return tuple(other if operand is x else operand for operand in operands)
 
 
 def _operand_with_open_zeros(

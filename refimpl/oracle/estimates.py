@@ -22,20 +22,21 @@ class AmbiguousError(Exception):
 
 @dataclass(frozen=True, eq=False)
 class Estimate:
-    """A correct run gives `center`, plus noise that is like the `samples`, plus at most `slack`.
+    """A correct run gives `center`, plus noise that is like the `samples`, plus at most `radius`.
 
-    With neither samples nor slack the tensor is exact, and `center` has its dtype.
+    With neither samples nor radius the tensor is exact, and `center` has its dtype.
     """
 
     dtype: DType
     #: What arithmetic with no rounding gives, as near as float64 can say.
     center: Array
-    #: Draws of the error. Sample i of every tensor belongs to one imagined run, so errors that
+    #: Draws of the error. Sample i of every tensor belongs to one simulated run, so errors that
     #: cancel in a real run cancel here too.
     samples: tuple[Array, ...] = ()
-    #: Error that is not random, such as a step that may go either way. Infinity is "anything".
-    slack: Array | None = None
-    #: If there are any, each element whose slack is finite is that of one of these.
+    #: An interval for error that is not random, as from a step that may go either way. Infinity
+    #: means that the element is unknown.
+    radius: Array | None = None
+    #: If there are any, each element whose radius is finite is that of one of these.
     choices: tuple[Array, ...] = ()
 
     @classmethod
@@ -48,19 +49,19 @@ class Estimate:
 
     @classmethod
     def one_of(cls, center: Array, choices: Sequence[Array]) -> Estimate:
-        slack = farthest(center, choices)
-        if not slack.any():
+        radius = farthest(center, choices)
+        if not radius.any():
             return cls.exact(center)
-        return cls(center.dtype, center, slack=slack, choices=tuple(choices))
+        return cls(center.dtype, center, radius=radius, choices=tuple(choices))
 
     @classmethod
     def between(cls, dtype: DType, center: Array, *ends: Array) -> Estimate:
         """Whole numbers, from the least of `ends` to the greatest."""
         low, high = reduce(np.minimum, ends), reduce(np.maximum, ends)
         if not (widen(high) - widen(low) > 1).any():
-            center, low, high = (np.asarray(it).astype(dtype) for it in (center, low, high))
+            center, low, high = (np.asarray(array).astype(dtype) for array in (center, low, high))
             return cls.one_of(center, (low, high))
-        return cls(dtype, center, slack=farthest(center, ends))
+        return cls(dtype, center, radius=farthest(center, ends))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -68,7 +69,7 @@ class Estimate:
 
     @property
     def is_exact(self) -> bool:
-        return not self.samples and self.slack is None
+        return not self.samples and self.radius is None
 
     @property
     def wide(self) -> Array:
@@ -104,9 +105,9 @@ class Estimate:
         return or_infinite(SIGMAS * deviation)
 
     @cached_property
-    def radius(self) -> Array:
-        """How far from the center each element may be."""
-        return self.noise if self.slack is None else self.noise + self.slack
+    def bound(self) -> Array:
+        """How far from the center each element may be: its noise and its radius together."""
+        return self.noise if self.radius is None else self.noise + self.radius
 
     @cached_property
     def ends(self) -> tuple[Array, Array]:
@@ -117,7 +118,7 @@ class Estimate:
         if self.choices:
             return widen(reduce(np.minimum, self.choices)), widen(reduce(np.maximum, self.choices))
         center = self.wide
-        low, high = center - self.radius, center + self.radius
+        low, high = center - self.bound, center + self.bound
         if is_float(self.dtype):  # what may overflow is unknown, so the rest stays finite
             top = np.where(np.isinf(center), np.inf, float(float_info(self.dtype).max))
             low, high = np.clip(low, -top, top), np.clip(high, -top, top)
@@ -125,7 +126,7 @@ class Estimate:
 
     @property
     def is_unknown(self) -> Any:
-        return np.False_ if self.slack is None else self.slack == np.inf
+        return np.False_ if self.radius is None else self.radius == np.inf
 
     @property
     def is_wholly_unknown(self) -> bool:
@@ -134,23 +135,25 @@ class Estimate:
     def unknown_where(self, mask: Any) -> Estimate:
         if not np.any(mask):
             return self
-        slack = np.where(mask, np.inf, 0.0 if self.slack is None else self.slack)
+        radius = np.where(mask, np.inf, 0.0 if self.radius is None else self.radius)
         choices = (self.center,) if self.is_exact else self.choices
-        return dataclasses.replace(self, slack=np.broadcast_to(slack, self.shape), choices=choices)
+        return dataclasses.replace(
+            self, radius=np.broadcast_to(radius, self.shape), choices=choices
+        )
 
-    def loosened(self, slack: Array) -> Estimate:
-        """With this much more slack. NaN, which comes of infinity times zero, is infinite."""
-        if not slack.any():
+    def loosened(self, radius: Array) -> Estimate:
+        """With this added to its radius. NaN, from infinity times zero, counts as infinite."""
+        if not radius.any():
             return self
-        slack = or_infinite(slack if self.slack is None else self.slack + slack)
-        return Estimate(self.dtype, self.center, self.samples, np.broadcast_to(slack, self.shape))
+        radius = or_infinite(radius if self.radius is None else self.radius + radius)
+        return Estimate(self.dtype, self.center, self.samples, np.broadcast_to(radius, self.shape))
 
     def narrowed_if_exact(self) -> Estimate:
         """In its own dtype again, if it has turned out to be exact."""
         return Estimate.exact(self.center.astype(self.dtype)) if self.is_exact else self
 
     def with_samples(self, samples: Iterable[Array]) -> Estimate:
-        changed = Estimate(self.dtype, self.center, tuple(samples), self.slack)
+        changed = Estimate(self.dtype, self.center, tuple(samples), self.radius)
         still_valid = vars(self).keys() & {"as_factor", "largest"}  # cached from the center alone
         vars(changed).update((name, vars(self)[name]) for name in still_valid)
         return changed
@@ -161,17 +164,17 @@ class Estimate:
             self.dtype,
             move(self.center),
             tuple(map(move, self.samples)),
-            None if self.slack is None else move(self.slack),
+            None if self.radius is None else move(self.radius),
             tuple(map(move, self.choices)),
         )
 
     def without_repeats(self) -> Estimate:
         """With size one along the axes that were broadcast."""
-        parts = [self.center, *self.samples[:1], *([] if self.slack is None else [self.slack])]
-        varies = [any(steps) for steps in zip(*(it.strides for it in parts), strict=True)]
+        parts = [self.center, *self.samples[:1], *([] if self.radius is None else [self.radius])]
+        varies = [any(steps) for steps in zip(*(part.strides for part in parts), strict=True)]
         if all(varies) or not self.center.size:
             return self
-        key = (*(slice(None if it else 1) for it in varies), ...)
+        key = (*(slice(None if differs else 1) for differs in varies), ...)
         return self.map(lambda part: part[key])
 
     def __int__(self) -> int:
@@ -210,7 +213,7 @@ def distance(a: Array, b: Array) -> Array:
 
 
 def farthest(center: Array, others: Iterable[Array]) -> Array:
-    return np.asarray(reduce(np.maximum, (distance(center, np.asarray(it)) for it in others)))
+    return np.asarray(reduce(np.maximum, (distance(center, np.asarray(other)) for other in others)))
 
 
 def root(squares: Array, crude: Callable[[], Array]) -> Array:
@@ -222,8 +225,8 @@ def root(squares: Array, crude: Callable[[], Array]) -> Array:
 
 
 def errors_by_run(operands: Sequence[Estimate]) -> Iterable[tuple[Any, ...]]:
-    """The operands' errors in each imagined run. One that has no noise gives zeros."""
-    count = max(len(it.samples) for it in operands)
+    """The operands' errors in each simulated run. One that has no noise gives zeros."""
+    count = max(len(operand.samples) for operand in operands)
 
     def errors(x: Estimate) -> Sequence[Array]:
         return x.samples or [np.broadcast_to(sample_dtype(x.dtype).type(0), x.shape)] * count
@@ -231,6 +234,9 @@ def errors_by_run(operands: Sequence[Estimate]) -> Iterable[tuple[Any, ...]]:
     return zip(*map(errors, operands), strict=True)
 
 
-def slacks(operands: Sequence[Estimate]) -> list[Array]:
-    """The slack of each operand. One that has none gives zeros."""
-    return [np.broadcast_to(0.0, it.shape) if it.slack is None else it.slack for it in operands]
+def radii(operands: Sequence[Estimate]) -> list[Array]:
+    """The radius of each operand. One that has none gives zeros."""
+    return [
+        np.broadcast_to(0.0, operand.shape) if operand.radius is None else operand.radius
+        for operand in operands
+    ]

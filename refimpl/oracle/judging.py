@@ -64,7 +64,7 @@ class _Trial:
 
     def report(self, contract: Contract, thorough: bool) -> Report:
         estimates = self.estimates(ErrorModel.quick(contract))
-        if not any(it.size for it in self.got.values()):
+        if not any(array.size for array in self.got.values()):
             return _nothing("every result is empty" if self.got else "there is no result")
         first = last = self.compared(estimates, contract)
         alarms = first_alarms = _outside(first)
@@ -77,19 +77,25 @@ class _Trial:
                 break
             excusing = self.estimates(model)
             last = self.compared(excusing, contract)
-            alarms = {at: it & (last[at].ratio > 1) for at, it in alarms.items()}
-            if model.is_wary:  # what only this model excuses is in doubt, not allowed
+            alarms = {at: array & (last[at].ratio > 1) for at, array in alarms.items()}
+            if model.is_correlated:  # what only this model excuses is in doubt, not allowed
                 estimates = excusing
         if _count(alarms):
             return self.failure("suspect", last, alarms)
         for at in (at for at in self.got if is_too_loose(estimates[at], self.arrays)):
             reason = f"rounding alone could swamp {self.names[at]!r} on these inputs"
             return Report("undecided", reason=reason)
-        if all(np.all(it.estimate.is_unknown) for at, it in last.items() if self.got[at].size):
+        if all(
+            np.all(comparison.estimate.is_unknown)
+            for at, comparison in last.items()
+            if self.got[at].size
+        ):
             return _nothing("the contract leaves every element open")
-        free = _count({at: it & last[at].estimate.is_unknown for at, it in first_alarms.items()})
+        free = _count(
+            {at: array & last[at].estimate.is_unknown for at, array in first_alarms.items()}
+        )
         reason = f"the contract leaves {free:,} element(s) open" if free else ""
-        inside = {at: ~it for at, it in first_alarms.items()}
+        inside = {at: ~array for at, array in first_alarms.items()}
         return Report("pass", "", reason, self.worst(first, inside))
 
     def estimates(self, model: ErrorModel) -> list[Estimate]:
@@ -110,7 +116,7 @@ class _Trial:
         worst = self.worst(compared, outside)
         assert worst is not None
         is_finite = math.isfinite(worst.got) and math.isfinite(worst.expected)
-        total = sum(it.size for it in outside.values())
+        total = sum(array.size for array in outside.values())
         reason = f"{_count(outside):,} of {total:,} elements are outside {_BOUNDS[verdict]}"
         return Report(verdict, "value" if is_finite else "special", reason, worst)
 
@@ -123,7 +129,7 @@ class _Trial:
             return None
         at = max(ratios, key=lambda it: ratios[it].max())
         index = tuple(map(int, np.unravel_index(ratios[at].argmax(), ratios[at].shape)))
-        element = compared[at].estimate.map(lambda it: np.asarray(it[index]))
+        element = compared[at].estimate.map(lambda array: np.asarray(array[index]))
         got, expected = (_number(it) for it in (self.got[at][index], element.center))
         low, high = (expected, expected) if element.is_exact else map(float, element.ends)
         name, ratio = self.names[at], float(ratios[at][index])
@@ -141,15 +147,15 @@ def _excuses(contract: Contract, thorough: bool) -> Iterator[ErrorModel]:
         yield ErrorModel.lenient(dataclasses.replace(contract, operands="ieee"))
     yield ErrorModel.lenient(contract, flips_zeros=True)
     if thorough:
-        yield ErrorModel.wary(contract)
+        yield ErrorModel.correlated(contract)
 
 
 def _outside(compared: Mapping[int, Comparison]) -> Results:
-    return {at: it.ratio > 1 for at, it in compared.items()}
+    return {at: comparison.ratio > 1 for at, comparison in compared.items()}
 
 
 def _count(masks: Results) -> int:
-    return sum(int(it.sum()) for it in masks.values())
+    return sum(int(mask.sum()) for mask in masks.values())
 
 
 def _number(element: Array) -> float:

@@ -69,7 +69,9 @@ class _KernelChecker(Watcher):
     def judge_work(self) -> None:
         work, self.work = self.work, _Work()
         if work.written:
-            given = {value: it for value, it in work.read.items() if value not in work.written}
+            given = {
+                value: array for value, array in work.read.items() if value not in work.written
+            }
             piece = self.cutter.cut(given, list(work.written), work.sizes)
             got = dict(enumerate(work.written.values()))
             self.tally.add(piece, judge(piece.graph, piece.arrays, {}, got, self.contract), got)

@@ -29,7 +29,7 @@ from refimpl.oracle.estimates import SIGMAS, Estimate, sample_dtype
 #: The standard deviation of an error, over its limit. A rounding is uniform, but a function is
 #: seldom near its stated worst.
 ROUNDING, APPROXIMATION = 1 / math.sqrt(3), 1 / 5
-#: How much of a wary model's noise is common to a whole tensor, as a biased function's is.
+#: How much of the noise is common to a whole tensor in the correlated-error model.
 _COMMON = 0.3
 
 
@@ -51,34 +51,34 @@ class Noise:
 @dataclass(frozen=True)
 class ErrorModel:
     contract: Contract
-    #: How many runs to imagine. With none, every error is taken at its worst.
+    #: How many runs to simulate. With none, every error is taken at its worst.
     runs: int
     #: Whether to give up on the elements that the contract leaves open, such as a cast out of
     #: range. If not, they are expected to be as in the reference.
     is_lenient: bool
     #: Whether to allow for errors that do not average out, and for overflow on the way.
-    is_wary: bool
+    is_correlated: bool
     #: Whether a zero whose sign is open has the one that it lacks in the reference.
     flips_zeros: bool = False
     #: A factor on the size of each rounding, which leaves room for another algorithm.
-    leeway: float = 1.0
+    safety_factor: float = 1.0
     noise: Noise = field(default_factory=lambda: Noise(0))
 
     @classmethod
     def quick(cls, contract: Contract) -> ErrorModel:
-        return cls(contract, runs=8, is_lenient=False, is_wary=False)
+        return cls(contract, runs=8, is_lenient=False, is_correlated=False)
 
     @classmethod
     def lenient(cls, contract: Contract, flips_zeros: bool = False) -> ErrorModel:
-        return cls(contract, runs=8, is_lenient=True, is_wary=False, flips_zeros=flips_zeros)
+        return cls(contract, runs=8, is_lenient=True, is_correlated=False, flips_zeros=flips_zeros)
 
     @classmethod
-    def wary(cls, contract: Contract) -> ErrorModel:
-        return cls(contract, runs=32, is_lenient=True, is_wary=True, noise=Noise(1))
+    def correlated(cls, contract: Contract) -> ErrorModel:
+        return cls(contract, runs=32, is_lenient=True, is_correlated=True, noise=Noise(1))
 
     @classmethod
     def worst_case(cls, contract: Contract) -> ErrorModel:
-        return cls(contract, runs=0, is_lenient=True, is_wary=True)
+        return cls(contract, runs=0, is_lenient=True, is_correlated=True)
 
     @property
     def is_worst_case(self) -> bool:
@@ -88,11 +88,11 @@ class ErrorModel:
         """The greatest relative error of one rounding."""
         # A float64 center was rounded as often as the candidate. A half may be rounded twice.
         factor = 2 if dtype == FLOAT64 else 1.001
-        return float(float_info(dtype).eps) / 2 * factor * self.leeway
+        return float(float_info(dtype).eps) / 2 * factor * self.safety_factor
 
     def underflow(self, dtype: DType) -> float:
         """The error of a result too small for relative errors. Samples avoid slow subnormals."""
-        least = float(float_info(dtype).smallest_subnormal) * self.leeway
+        least = float(float_info(dtype).smallest_subnormal) * self.safety_factor
         return (
             least if self.is_worst_case else max(least, float(np.finfo(sample_dtype(dtype)).tiny))
         )
@@ -123,7 +123,7 @@ class ErrorModel:
         samples = []
         for run in range(self.runs):
             noise = self.noise.draw(x.shape)
-            if self.is_wary:
+            if self.is_correlated:
                 direction = np.sign(x.as_factor) if run % 2 else 1
                 noise = noise + _COMMON * self.noise.draw(()) * direction
             sample = np.asarray(deviation * noise)
@@ -135,15 +135,15 @@ class ErrorModel:
     def rounded(self, x: Estimate, unit: float, spread: float = ROUNDING) -> Estimate:
         """x with a new relative error of at most `unit`."""
         size = np.asarray(np.abs(x.wide if self.is_worst_case else x.as_factor))
-        if x.slack is not None:
-            size = size + np.where(x.is_unknown, 0, x.slack)
+        if x.radius is not None:
+            size = size + np.where(x.is_unknown, 0, x.radius)
         floor = self.underflow(x.dtype) * max(1, unit / self.unit(x.dtype) / 2)
         limit = np.maximum(size * unit, floor)
         return self.perturbed(x, limit * ((x.center != 0) | (size != 0)), spread)
 
     def contested(self, x: Estimate, is_near_tie: Array) -> Estimate:
-        """x, a maximum or minimum whose noise may be a rival's, and so must not cancel later."""
-        if not (self.is_wary and x.samples):
+        """x, an extreme. Near a tie its noise may be another element's, so it must not cancel."""
+        if not (self.is_correlated and x.samples):
             return x
         return self.perturbed(x, np.where(is_near_tie, x.noise, 0), 1 / SIGMAS)
 
@@ -163,5 +163,5 @@ class ErrorModel:
         if not is_tiny.any():
             return x
         return self.perturbed(
-            Estimate(x.dtype, x.wide, x.samples, x.slack), is_tiny * tiny, ROUNDING
+            Estimate(x.dtype, x.wide, x.samples, x.radius), is_tiny * tiny, ROUNDING
         )

@@ -23,27 +23,33 @@ def opaque(
 ) -> list[Estimate]:
     """Its floats may be off as a function's may, and as much again at the tensor's typical size,
     since it may hold sums. Nothing bounds its worst case."""
-    if any(it.slack is not None and it.slack.any() for it in operands):
+    if any(operand.radius is not None and operand.radius.any() for operand in operands):
         raise AmbiguousError
 
     def run(errors: Sequence[Array]) -> list[Array]:
         # Errors are magnified, or the operands' dtypes would round them away.
         nudged = (
-            (it.wide + SIGMAS * error if it.samples else it.center).astype(it.dtype)
-            for it, error in zip(operands, errors, strict=True)
+            (operand.wide + SIGMAS * error if operand.samples else operand.center).astype(
+                operand.dtype
+            )
+            for operand, error in zip(operands, errors, strict=True)
         )
         return evaluate_node(node, list(nudged), sizes)
 
-    centers = evaluate_node(node, [it.center.astype(it.dtype) for it in operands], sizes)
+    centers = evaluate_node(
+        node, [operand.center.astype(operand.dtype) for operand in operands], sizes
+    )
     others, results = list(map(run, errors_by_run(operands))), []
     for number, center in enumerate(centers):
         if not is_float(center.dtype):
-            results.append(Estimate.one_of(center, [center, *(it[number] for it in others)]))
+            results.append(Estimate.one_of(center, [center, *(other[number] for other in others)]))
             continue
         dtype, wide = center.dtype, widen(center)
         is_finite = np.isfinite(wide)
-        changes = (np.where(is_finite, widen(it[number]) - wide, 0) / SIGMAS for it in others)
-        result = Estimate(dtype, wide, tuple(it.astype(sample_dtype(dtype)) for it in changes))
+        changes = (np.where(is_finite, widen(other[number]) - wide, 0) / SIGMAS for other in others)
+        result = Estimate(
+            dtype, wide, tuple(change.astype(sample_dtype(dtype)) for change in changes)
+        )
         typical = np.abs(wide[is_finite]).mean() if is_finite.any() else 0
         limit = model.budget("", dtype)[0] * (np.abs(wide) + typical) + model.underflow(dtype)
         results.append(

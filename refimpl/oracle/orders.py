@@ -24,7 +24,7 @@ def replayed_deviation(terms: Array, accumulator: DType, unit: float) -> Array:
     forward = pieces.cumsum(0)
     total = forward[-1]
     partial_sums = np.maximum(np.hypot.reduce(forward), np.hypot.reduce(total - forward + pieces))
-    worst = np.max([np.abs(it - total) for it in _sums(terms)], 0)
+    worst = np.max([np.abs(array - total) for array in _sums(terms)], 0)
     return np.fmax(worst / 2, unit * partial_sums * math.sqrt(count / len(pieces) / 3))
 
 
@@ -44,9 +44,9 @@ def replayed_product_deviation(a: Array, b: Array, accumulator: DType, unit: flo
 def _sums(terms: Array) -> Iterator[Array]:
     yield _in_turn(terms)
     yield _in_turn(terms[::-1])
-    for lanes in (it for it in _LANES if it < len(terms)):
+    for lanes in (width for width in _LANES if width < len(terms)):
         yield _in_turn(_in_turn(_in_blocks(terms, lanes)))
-    for size in (it for it in _BLOCKS if it < len(terms)):
+    for size in (block for block in _BLOCKS if block < len(terms)):
         yield _in_turn(_in_turn(_in_blocks(terms, size).swapaxes(0, 1)))
 
 

@@ -1,6 +1,6 @@
 """How error passes through pointwise ops, and what they add to it.
 
-Noise goes through an op's slope, and slack through its values at the ends of the operands' ranges.
+Noise goes through an op's slope, and a radius through its values at the operands' extremes.
 Both come from the op's own `evaluate`, so a new op needs no rule here.
 """
 
@@ -25,8 +25,8 @@ from refimpl.oracle.estimates import (
     distance,
     errors_by_run,
     farthest,
+    radii,
     sample_dtype,
-    slacks,
     widen,
 )
 from refimpl.oracle.models import APPROXIMATION, ErrorModel
@@ -42,13 +42,13 @@ _EXTREME_AT_TRIAL_POINTS = (
 
 def pointwise(model: ErrorModel, op: Primitive, dtype: DType, *operands: Estimate) -> Estimate:
     shape, is_one_value = operands[0].shape, operands[0] is operands[-1]
-    operands = tuple(it.without_repeats() for it in operands)
+    operands = tuple(operand.without_repeats() for operand in operands)
     if model.flips_zeros:
         operands = with_other_zeros(model, op, operands)
     if isinstance(op, ops.Select):
         result = _selected(*operands)
     else:
-        if isinstance(op, ops.Comparison) and not all(it.is_exact for it in operands):
+        if isinstance(op, ops.Comparison) and not all(operand.is_exact for operand in operands):
             result = _compared(op, operands[0], operands[1], is_one_value)
         elif (listed := _enumerated(model, op, dtype, operands)) is not None:
             result = listed
@@ -56,10 +56,14 @@ def pointwise(model: ErrorModel, op: Primitive, dtype: DType, *operands: Estimat
             result = _continuous(model, op, dtype, operands)
         else:
             result = _discrete(op, dtype, operands)
-        result = result.unknown_where(reduce(np.logical_or, (it.is_unknown for it in operands)))
+        result = result.unknown_where(
+            reduce(np.logical_or, (operand.is_unknown for operand in operands))
+        )
         if model.is_lenient:
             result = model.flushed(result.unknown_where(open_corners(model, op, *operands)))
-    return result if result.shape == shape else result.map(lambda it: np.broadcast_to(it, shape))
+    return (
+        result if result.shape == shape else result.map(lambda array: np.broadcast_to(array, shape))
+    )
 
 
 def _apply(op: Primitive, *arrays: Array) -> Array:
@@ -79,9 +83,9 @@ def _enumerated(
     model: ErrorModel, op: Primitive, dtype: DType, operands: Sequence[Estimate]
 ) -> Estimate | None:
     """The reference's result for every choice of operands, if a correct run must give just that."""
-    if not all(it.is_exact or it.choices for it in operands):
+    if not all(operand.is_exact or operand.choices for operand in operands):
         return None
-    lists = [it.choices or (it.center,) for it in operands]
+    lists = [operand.choices or (operand.center,) for operand in operands]
     if math.prod(map(len, lists)) > _MAX_COMBINATIONS or op.accuracy is Accuracy.BOUNDED:
         return None
     results, may_differ = [], _may_round_otherwise(model, op, dtype)
@@ -91,7 +95,7 @@ def _enumerated(
             return None
     if len(results) == 1:
         return Estimate.exact(results[0])
-    center = _apply(op, *(it.center for it in operands))
+    center = _apply(op, *(operand.center for operand in operands))
     if dtype == BOOL:
         return Estimate.between(dtype, center, *results)
     return Estimate.one_of(center, results)
@@ -119,7 +123,7 @@ def _needs_no_rounding(op: Primitive, dtype: DType, arrays: Sequence[Array]) -> 
     result = _unrounded(op, *wide)
     # There is nothing wider to check a float64 with, so it counts only if all fits in float32.
     short, narrow = ([result, *wide], FLOAT32) if dtype == FLOAT64 else ([result], dtype)
-    fits = reduce(np.logical_and, (it == widen(it.astype(narrow)) for it in short))
+    fits = reduce(np.logical_and, (array == widen(array.astype(narrow)) for array in short))
     if isinstance(op, ops.Div):
         fits = fits & ((np.abs(np.frexp(wide[1])[0]) == 0.5) | (result == 0))
     if isinstance(op, ops.Cast) and is_float(arrays[0].dtype) and dtype == FLOAT64:
@@ -142,8 +146,8 @@ def _trial_points(operands: Sequence[Estimate]) -> Iterator[tuple[Array, ...]]:
 
 def _discrete(op: Primitive, dtype: DType, operands: Sequence[Estimate]) -> Estimate:
     """An op whose result is a whole number, or is bits."""
-    center = _apply(op, *(it.center.astype(it.dtype) for it in operands))
-    is_loose = reduce(np.logical_or, (it.radius > 0 for it in operands))
+    center = _apply(op, *(operand.center.astype(operand.dtype) for operand in operands))
+    is_loose = reduce(np.logical_or, (operand.bound > 0 for operand in operands))
     if not isinstance(op, _EXTREME_AT_TRIAL_POINTS):
         return Estimate.exact(center).unknown_where(is_loose)
     ends = [_unrounded(op, *point) for point in _trial_points(operands)]
@@ -152,16 +156,16 @@ def _discrete(op: Primitive, dtype: DType, operands: Sequence[Estimate]) -> Esti
     if is_float(operands[0].dtype):
         center = _apply(op, operands[0].wide)
     low, high = (0, 1) if dtype == BOOL else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    fits = reduce(np.logical_and, ((it >= low) & (it <= min(high, 2**53)) for it in ends))
-    ends = [np.where(fits & is_loose, it.astype(dtype), center) for it in ends]
+    fits = reduce(np.logical_and, ((end >= low) & (end <= min(high, 2**53)) for end in ends))
+    ends = [np.where(fits & is_loose, end.astype(dtype), center) for end in ends]
     return Estimate.between(dtype, center, *ends).unknown_where(is_loose & ~fits)
 
 
 def _compared(op: Primitive, a: Estimate, b: Estimate, is_one_value: bool) -> Estimate:
-    center = _apply(op, *(it.wide if is_float(it.dtype) else it.center for it in (a, b)))
+    center = _apply(op, *(x.wide if is_float(x.dtype) else x.center for x in (a, b)))
     # The noise of the difference, since what both sides share cannot tip the comparison.
     samples = tuple(np.asarray(x - y) for x, y in errors_by_run([a, b]))
-    doubt = Estimate(a.dtype, center, samples).noise + sum(slacks([a, b]))
+    doubt = Estimate(a.dtype, center, samples).noise + sum(radii([a, b]))
     is_close = (distance(a.center, b.center) <= doubt) & (doubt > 0) & (not is_one_value)
     (a_low, a_high), (b_low, b_high) = a.ends, b.ends
     if isinstance(op, ops.Lt | ops.Le) and not samples:  # the ends may be nearer on one side
@@ -173,9 +177,18 @@ def _selected(condition: Estimate, a: Estimate, b: Estimate) -> Estimate:
     def choose(x: Array, y: Array) -> Array:
         return np.where(condition.center, x, y)
 
-    center = choose(*(it.center if a.center.dtype == b.center.dtype else it.wide for it in (a, b)))
-    is_loose = condition.radius > 0
-    lists = [it.choices or (it.center,) for it in (a, b) if it.is_exact or it.choices]
+    center = choose(
+        *(
+            operand.center if a.center.dtype == b.center.dtype else operand.wide
+            for operand in (a, b)
+        )
+    )
+    is_loose = condition.bound > 0
+    lists = [
+        operand.choices or (operand.center,)
+        for operand in (a, b)
+        if operand.is_exact or operand.choices
+    ]
     if len(lists) == 2 and 2 * math.prod(map(len, lists)) <= _MAX_COMBINATIONS:
         truths = [condition.center, *([condition.center ^ is_loose] if is_loose.any() else [])]
         outcomes = [np.where(*it) for it in product(truths, *lists)]
@@ -184,52 +197,52 @@ def _selected(condition: Estimate, a: Estimate, b: Estimate) -> Estimate:
         is_unknown = np.where(is_loose, either, choose(a.is_unknown, b.is_unknown))
         return result.unknown_where(is_unknown | condition.is_unknown)
     result = Estimate(a.dtype, center, tuple(choose(*errors) for errors in errors_by_run([a, b])))
-    slack = choose(*slacks([a, b]))
+    radius = choose(*radii([a, b]))
     if is_loose.any():
-        slack = np.where(is_loose, distance(a.center, b.center) + a.radius + b.radius, slack)
-    return result.loosened(slack).narrowed_if_exact().unknown_where(condition.is_unknown)
+        radius = np.where(is_loose, distance(a.center, b.center) + a.bound + b.bound, radius)
+    return result.loosened(radius).narrowed_if_exact().unknown_where(condition.is_unknown)
 
 
 def _continuous(
     model: ErrorModel, op: Primitive, dtype: DType, operands: Sequence[Estimate]
 ) -> Estimate:
-    """The operands' noise and slack as the op passes them on, and then its own rounding."""
-    center = _unrounded(op, *(it.wide for it in operands))
+    """The operands' noise and radius as the op passes them on, and then its own rounding."""
+    center = _unrounded(op, *(operand.wide for operand in operands))
     result = Estimate(dtype, center)
-    if any(it.samples for it in operands):
+    if any(operand.samples for operand in operands):
         errors = _carried_noise(op, center, *operands)
-        samples = [np.asarray(it, sample_dtype(dtype)) for it in errors]
+        samples = [np.asarray(error, sample_dtype(dtype)) for error in errors]
         if samples[0].shape != center.shape:
-            samples = [np.broadcast_to(it, center.shape) for it in samples]
+            samples = [np.broadcast_to(sample, center.shape) for sample in samples]
         result = result.with_samples(samples)
-        if model.is_wary and isinstance(op, ops.Max | ops.Min):
+        if model.is_correlated and isinstance(op, ops.Max | ops.Min):
             result = model.contested(result, _may_tie(*operands))
-    if any(it.slack is not None for it in operands):
-        result = result.loosened(_carried_slack(op, center, operands))
-    if not all(it.largest < float(float_info(dtype).max) / 2 for it in (result, *operands)):
+    if any(operand.radius is not None for operand in operands):
+        result = result.loosened(_carried_radius(op, center, operands))
+    if not all(x.largest < float(float_info(dtype).max) / 2 for x in (result, *operands)):
         result = _with_special_values(model, op, result, operands)
     result = result.unknown_where(_is_erratic(op, *operands))
     return _with_own_error(model, op, result, operands).narrowed_if_exact()
 
 
 def _may_tie(a: Estimate, b: Estimate) -> Array:
-    return distance(a.center, b.center) <= a.radius + b.radius
+    return distance(a.center, b.center) <= a.bound + b.bound
 
 
-def _carried_slack(op: Primitive, center: Array, operands: Sequence[Estimate]) -> Array:
-    if not any(it.samples for it in operands):
+def _carried_radius(op: Primitive, center: Array, operands: Sequence[Estimate]) -> Array:
+    if not any(operand.samples for operand in operands):
         return farthest(center, (_unrounded(op, *point) for point in _trial_points(operands)))
-    # Noise must not leak into the slack, which grows as the worst case does.
-    slack = np.zeros(center.shape)
+    # Noise must not leak into the radius, which grows as the worst case does.
+    radius = np.zeros(center.shape)
     for varied, x in enumerate(operands):
-        if x.slack is None:
+        if x.radius is None:
             continue
         changes = (
             distance(_unrounded(op, *it), _unrounded(op, *it[:varied], x.wide, *it[varied + 1 :]))
             for it in _trial_points(operands)
         )
-        slack += np.where(x.slack > 0, reduce(np.maximum, changes) * (x.slack / x.radius), 0)
-    return slack
+        radius += np.where(x.radius > 0, reduce(np.maximum, changes) * (x.radius / x.bound), 0)
+    return radius
 
 
 def _carried_noise(op: Primitive, center: Array, *operands: Estimate) -> Iterator[Array]:
@@ -239,7 +252,7 @@ def _carried_noise(op: Primitive, center: Array, *operands: Estimate) -> Iterato
         case ops.Cast() | RoundTo():
             return iter(a.samples)
         case ops.Neg():
-            return (-it for it in a.samples)
+            return (-sample for sample in a.samples)
         case ops.Add() | ops.Sub() if not b.samples:
             return iter(a.samples)
         case ops.Add() | ops.Sub():
@@ -275,7 +288,7 @@ def _in_sample_dtype(slope: Array, dtype: DType) -> Array:
 
 def _slope(op: Primitive, center: Array, operands: Sequence[Estimate], varied: int) -> Any:
     """The steeper secant across one operand's range: a derivative that allows for curvature."""
-    x, arrays = operands[varied], [it.wide for it in operands]
+    x, arrays = operands[varied], [operand.wide for operand in operands]
     if not x.samples:
         return 0
 
@@ -283,7 +296,7 @@ def _slope(op: Primitive, center: Array, operands: Sequence[Estimate], varied: i
         return _unrounded(op, *arrays[:varied], point, *arrays[varied + 1 :])
 
     # A step of a few ulps would measure nothing but rounding.
-    step = np.maximum(x.radius, np.abs(arrays[varied]) * 2.0**-30)
+    step = np.maximum(x.bound, np.abs(arrays[varied]) * 2.0**-30)
     up, down = at(arrays[varied] + step) - center, center - at(arrays[varied] - step)
     rise = np.copysign(np.maximum(np.abs(up), np.abs(down)), up + down)
     if (has_zero := np.abs(arrays[varied]) < step).any():
@@ -292,7 +305,7 @@ def _slope(op: Primitive, center: Array, operands: Sequence[Estimate], varied: i
         rise = np.where(
             is_wide & (np.abs(up - down) > np.maximum(np.abs(rise) / 4, 0.25)), np.nan, rise
         )
-    return np.where(x.radius > 0, rise / step, 0)
+    return np.where(x.bound > 0, rise / step, 0)
 
 
 def _is_erratic(op: Primitive, *operands: Estimate) -> Any:
@@ -302,15 +315,15 @@ def _is_erratic(op: Primitive, *operands: Estimate) -> Any:
         return False
     match op:
         case ops.Div() if not y.is_exact:
-            return (y.radius > 0) & (2 * y.radius >= np.abs(y.wide))
+            return (y.bound > 0) & (2 * y.bound >= np.abs(y.wide))
         case Sin() | Cos():
-            return x.radius > 1
+            return x.bound > 1
         case Tan():
-            return (x.radius > 1) | (np.tan(x.ends[0]) > np.tan(x.ends[1]))
+            return (x.bound > 1) | (np.tan(x.ends[0]) > np.tan(x.ends[1]))
         case Pow() if not y.is_exact:  # a negative number has only whole powers
-            return (x.ends[0] < 0) & (y.radius > 0) & (np.floor(y.ends[1]) >= y.ends[0])
+            return (x.ends[0] < 0) & (y.bound > 0) & (np.floor(y.ends[1]) >= y.ends[0])
         case Atan2():
-            return (x.radius > 0) & (x.radius >= np.abs(x.wide)) & (y.ends[0] <= 0)
+            return (x.bound > 0) & (x.bound >= np.abs(x.wide)) & (y.ends[0] <= 0)
         case ops.Rem():
             quotients = (np.trunc(a / b) for a, b in _trial_points(operands))
             return farthest(np.trunc(x.wide / y.wide), quotients) > 0
@@ -331,23 +344,26 @@ def _with_special_values(
     margin = model.budget(op.name, dtype)[0] if op.accuracy is Accuracy.BOUNDED else 0
     ends = [_unrounded(op, *point) for point in _trial_points(operands)]
     is_unsure = (
-        farthest(special, (special_part(it, m) for it in ends for m in {-margin, margin})) > 0
+        farthest(special, (special_part(end, m) for end in ends for m in {-margin, margin})) > 0
     )
     is_special = special != 0
     if model.is_lenient and _may_round_otherwise(model, op, dtype):
         # A wider or fused intermediate need not overflow.
         is_wider = model.contract.excess_precision and is_half(dtype)
-        if model.is_wary and (is_wider or isinstance(op, ops.Mul | ops.Div | ops.Cast)):
+        if model.is_correlated and (is_wider or isinstance(op, ops.Mul | ops.Div | ops.Cast)):
             is_unsure |= is_special & reduce(
-                np.logical_and, (np.isfinite(it.wide) for it in operands)
+                np.logical_and, (np.isfinite(operand.wide) for operand in operands)
             )
-    has_no_error = reduce(np.logical_or, (~np.isfinite(it.wide) for it in operands), is_special)
-    samples = (
-        np.where(has_no_error & (is_special | ~np.isfinite(it)), 0, it) for it in result.samples
+    has_no_error = reduce(
+        np.logical_or, (~np.isfinite(operand.wide) for operand in operands), is_special
     )
-    slack = result.slack if result.slack is None else np.where(is_special, 0, result.slack)
+    samples = (
+        np.where(has_no_error & (is_special | ~np.isfinite(sample)), 0, sample)
+        for sample in result.samples
+    )
+    radius = result.radius if result.radius is None else np.where(is_special, 0, result.radius)
     center = np.where(is_special, special, result.center)
-    return Estimate(dtype, center, tuple(samples), slack).unknown_where(is_unsure)
+    return Estimate(dtype, center, tuple(samples), radius).unknown_where(is_unsure)
 
 
 def _with_own_error(
@@ -371,8 +387,8 @@ def _with_own_error(
         return result
     rounds_twice = isinstance(op, ops.Div | ops.Sqrt) and model.contract.reciprocal
     unit = model.unit(dtype) * (2 if rounds_twice else 1)
-    if not all(it.is_exact for it in operands):
+    if not all(operand.is_exact for operand in operands):
         return model.rounded(result, unit)
-    needs_no_rounding = _needs_no_rounding(op, dtype, [it.center for it in operands])
-    to_round = Estimate(dtype, np.where(needs_no_rounding, 0, result.center), slack=result.slack)
+    needs_no_rounding = _needs_no_rounding(op, dtype, [operand.center for operand in operands])
+    to_round = Estimate(dtype, np.where(needs_no_rounding, 0, result.center), radius=result.radius)
     return dataclasses.replace(model.rounded(to_round, unit), center=result.center)

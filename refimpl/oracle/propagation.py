@@ -21,8 +21,12 @@ from refimpl.ops.pointwise import Pointwise, Select
 from refimpl.ops.precision import narrows
 from refimpl.ops.rounding import RoundTo
 from refimpl.oracle import selections, sums
-from refimpl.oracle.estimates import AmbiguousError, Estimate, slacks
-from refimpl.oracle.latitude import as_function, narrowed_functions, with_latitude
+from refimpl.oracle.algorithm_tolerance import (
+    as_function,
+    narrowed_functions,
+    with_algorithm_tolerance,
+)
+from refimpl.oracle.estimates import AmbiguousError, Estimate, radii
 from refimpl.oracle.models import ErrorModel
 from refimpl.oracle.opaque import opaque
 from refimpl.oracle.orders import replayed_deviation
@@ -38,7 +42,7 @@ def estimate(
     """An estimate of each result. It raises `AmbiguousError` if even their shapes are in doubt."""
     with np.errstate(all="ignore"):
         return _estimate_graph(
-            model, graph, [model.flushed(Estimate.exact(it)) for it in arrays], sizes
+            model, graph, [model.flushed(Estimate.exact(array)) for array in arrays], sizes
         )
 
 
@@ -61,16 +65,20 @@ def _estimate_node(
     if isinstance(op, BindSize):
         return []
     if isinstance(op, Composite):
-        parts = decomposition(op, tuple(TensorType(it.dtype, it.shape) for it in operands))
-        return with_latitude(
+        parts = decomposition(
+            op, tuple(TensorType(operand.dtype, operand.shape) for operand in operands)
+        )
+        return with_algorithm_tolerance(
             model, op, operands, lambda model, inputs: _estimate_graph(model, parts, inputs, {})
         )
-    if all(it.is_exact for it in operands) and not _may_round(node):
-        arrays = evaluate_node(node, [it.center for it in operands], sizes)
+    if all(operand.is_exact for operand in operands) and not _may_round(node):
+        arrays = evaluate_node(node, [operand.center for operand in operands], sizes)
         results = map(Estimate.exact, arrays)
         return list(results if operands else map(model.flushed, results))
     try:
-        if any(it.is_wholly_unknown for it in operands) and not isinstance(op, _SELECTIVE):
+        if any(operand.is_wholly_unknown for operand in operands) and not isinstance(
+            op, _SELECTIVE
+        ):
             raise AmbiguousError
         if isinstance(op, Scan):
             return _scanned(model, op, operands, sizes)
@@ -83,11 +91,13 @@ def _estimate_node(
     except (AmbiguousError, BadIndexError) as error:
         if isinstance(error, BadIndexError) and not _has_loose_index(operands):
             raise
-        return [Estimate.unknown(it.type.dtype, it.type.shape_at(sizes)) for it in node.outputs]
+        return [
+            Estimate.unknown(value.type.dtype, value.type.shape_at(sizes)) for value in node.outputs
+        ]
 
 
 def _has_loose_index(operands: Sequence[Estimate]) -> bool:
-    return any(not it.is_exact and not is_float(it.dtype) for it in operands)
+    return any(not operand.is_exact and not is_float(operand.dtype) for operand in operands)
 
 
 def _may_round(node: Node) -> bool:
@@ -97,7 +107,9 @@ def _may_round(node: Node) -> bool:
         return True
     is_exact = isinstance(op, Movement | Gather) or getattr(op, "kind", "") in ("max", "min", "set")
     return (
-        bool(node.inputs) and not is_exact and any(is_float(it.type.dtype) for it in node.outputs)
+        bool(node.inputs)
+        and not is_exact
+        and any(is_float(value.type.dtype) for value in node.outputs)
     )
 
 
@@ -120,13 +132,13 @@ def _primitive(model: ErrorModel, op: Op, dtype: DType, *operands: Estimate) -> 
         case Reduce() | Cumulate():
             return _combined(model, op, operands, ())
         case Scatter():
-            if not all(it.is_exact for it in operands[2:]):
+            if not all(operand.is_exact for operand in operands[2:]):
                 raise AmbiguousError
-            return _combined(model, op, operands[:2], [it.center for it in operands[2:]])
+            return _combined(model, op, operands[:2], [operand.center for operand in operands[2:]])
         case Matmul():
             format = op.precision if narrows(op.precision) else model.contract.operands
             if narrows(format) and dtype == FLOAT32:
-                operands = tuple(_narrowed(model, format, op, it) for it in operands)
+                operands = tuple(_narrowed(model, format, op, operand) for operand in operands)
             return sums.matrix_product(model, *operands)
     return None
 
@@ -135,7 +147,7 @@ def _narrowed(model: ErrorModel, format: str, op: Matmul, x: Estimate) -> Estima
     """An operand of a product, rounded to `format`. An exact one stays exact."""
     if model.is_worst_case and not narrows(op.precision):
         # Only the contract allows this rounding, so the candidate may or may not do it.
-        x = Estimate(x.dtype, x.wide, slack=slacks([x])[0])
+        x = Estimate(x.dtype, x.wide, radius=radii([x])[0])
     return pointwise(model, RoundTo(format), FLOAT32, x)
 
 
@@ -156,8 +168,8 @@ def _combined(
         return selections.monotonic(combine, *operands)
     dtype = accumulator = operands[0].dtype
     if isinstance(op, Scatter):
-        if all(it.is_exact for it in operands) and not model.contract.fma:
-            return Estimate.exact(combine(*(it.center for it in operands)))
+        if all(operand.is_exact for operand in operands) and not model.contract.fma:
+            return Estimate.exact(combine(*(operand.center for operand in operands)))
     elif is_float(dtype):
         accumulator = model.accumulator(dtype)
     if op.kind == "mul":
@@ -169,7 +181,7 @@ def _combined(
         if isinstance(op, Reduce):
             terms = np.moveaxis(arrays[0], op.axes, range(len(op.axes))).reshape(-1, exact.size)
             return replayed_deviation(terms, accumulator, unit).reshape(exact.shape)
-        narrow = [it.astype(accumulator) for it in arrays]
+        narrow = [array.astype(accumulator) for array in arrays]
         if isinstance(op, Scatter):
             return np.abs(combine(*narrow) - exact) / 2
         error = np.maximum.accumulate(
@@ -191,9 +203,10 @@ def _scanned(
         carried = results[: op.carried]
         steps.append(results[op.carried :])
     if not steps:
-        types = [it.type for it in op.body.outputs[op.carried :]]
+        types = [value.type for value in op.body.outputs[op.carried :]]
         return carried + [
-            Estimate.exact(np.empty((0, *it.shape_at(sizes)), it.dtype)) for it in types
+            Estimate.exact(np.empty((0, *tensor_type.shape_at(sizes)), tensor_type.dtype))
+            for tensor_type in types
         ]
     stacks = (
         selections.moved(lambda *rows: np.stack(rows), *it) for it in zip(*steps, strict=True)

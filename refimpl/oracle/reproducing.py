@@ -123,7 +123,8 @@ def is_alike(new: Report | Exception, old: Report | Exception) -> bool:
         return False
     if new.worst is None or old.worst is None:
         return True
-    only_signs = [it.got == it.expected for it in (new.worst, old.worst)]  # of a zero
+    # Equal values that are still wrong are zeros of opposite signs.
+    only_signs = [element.got == element.expected for element in (new.worst, old.worst)]
     return only_signs[0] <= only_signs[1] and new.worst.ratio >= min(old.worst.ratio, _CLEAR_RATIO)
 
 

@@ -95,7 +95,7 @@ class _Block:
         members, size = group.members, group.stop - group.start
         tensor = next(filter(is_torch_tensor, members.values()), None)
         # A kernel that ignores strides runs this far past a reversed or a broadcast array.
-        overrun = max(it.nbytes for it in members.values())
+        overrun = max(member.nbytes for member in members.values())
         self._bytes = _poisoned(size + overrun + 2 * _RED_ZONE + _ALIGNMENT, tensor)
         start = _RED_ZONE + (group.start - _address(self._bytes) - _RED_ZONE) % _ALIGNMENT
         self._places = {

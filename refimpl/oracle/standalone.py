@@ -101,19 +101,19 @@ def write_test(
     is_own = hasattr(backend, "standalone")
     source = backend.standalone(graph) if is_own else _through_truefold(graph, backend_name)
     # Most sources have the imports that the inputs and the assertions need.
-    needed = imports_for(it.dtype for it in inputs).splitlines()
+    needed = imports_for(operand.dtype for operand in inputs).splitlines()
     missing = "\n".join(line for line in needed if line and line not in source.splitlines())
     # An access past the end must meet what it met in the check. A peer was given plain copies.
     if not is_own or (isinstance(failure, Report) and failure.kind == "write"):
         layout = layout or "contiguous"
     layouts = dict(zip(graph.parameters, layouts_of(graph, layout), strict=True))
-    spelt = (_input_source(given[value], layouts.get(value, "")) for value in graph.inputs)
-    listed = textwrap.indent("".join(f"{it},\n" for it in spelt), " " * 8)
+    sources = (_input_source(given[value], layouts.get(value, "")) for value in graph.inputs)
+    listed = textwrap.indent("".join(f"{text},\n" for text in sources), " " * 8)
     helpers = definitions(laid_out) if layout else ""
     header = _header(graph, backend_name, getattr(backend, "packages", ["truefold"]), failure)
     making = f"def inputs():\n    return [\n{listed}    ]"
     sections = [header + source, missing, helpers, making, test]
-    return "\n\n\n".join(it.strip() for it in sections if it) + "\n"
+    return "\n\n\n".join(section.strip() for section in sections if section) + "\n"
 
 
 def _input_source(array: Array, layout: str) -> str:
@@ -151,7 +151,7 @@ def _assertions(graph: Graph, inputs: Sequence[Array], report: Report) -> Iterat
         yield from _memory_assertions(graph)
         return
     expected = evaluate_graph(graph, inputs, bind_sizes(graph.inputs, inputs))
-    types = [(it.dtype.name, it.shape) for it in expected]
+    types = [(array.dtype.name, array.shape) for array in expected]
     yield f"assert [(it.dtype.name, it.shape) for it in results] == {types}"
     if (worst := report.worst) is None:
         return

@@ -81,7 +81,12 @@ def positional_names(function: Callable[..., Any], count: int) -> list[str]:
     except ValueError:  # a built-in
         parameters = []
     names = [
-        it.name for it in parameters if it.kind in (it.POSITIONAL_ONLY, it.POSITIONAL_OR_KEYWORD)
+        parameter.name
+        for parameter in parameters
+        if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
     ]
-    rest = next((it.name for it in parameters if it.kind is it.VAR_POSITIONAL), "args")
+    rest = next(
+        (parameter.name for parameter in parameters if parameter.kind is parameter.VAR_POSITIONAL),
+        "args",
+    )
     return names[:count] + [f"{rest}{number}" for number in range(count - len(names))]

@@ -14,7 +14,7 @@ from refimpl.ir.types import is_float
 
 @in_numpy(np.gradient)
 def gradient(f: Any, *spacings: Any, axis: Any = None, edge_order: int = 1) -> Any:
-    if edge_order != 1 or any(np.ndim(it) for it in spacings):
+    if edge_order != 1 or any(np.ndim(spacing) for spacing in spacings):
         raise UnsupportedError("only even spacings, with edge_order=1, can be traced")
     require(f.dtype != bool, "a mask has no differences")
     axes, f = normal_axes(axis, f.ndim), f if is_float(f.dtype) else f.astype(np.float64)

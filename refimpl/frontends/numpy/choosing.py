@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from refimpl.errors import UnsupportedError
-from refimpl.frontends.numpy.memory import Cell, View
+from refimpl.frontends.numpy.memory import Storage, View
 from refimpl.frontends.numpy.numbers import Number
 from refimpl.frontends.numpy.promotion import (
     is_weak,
@@ -81,7 +81,7 @@ def select(recording: Recording, condlist: Any, choicelist: Any, default: Any = 
 @in_numpy(np.choose)
 def choose(a: Any, choices: Any) -> Any:
     xp, dtype = a.__array_namespace__(), result_dtype(*choices)
-    index, *options = np.broadcast_arrays(a, *(xp.asarray(it, dtype) for it in choices))
+    index, *options = np.broadcast_arrays(a, *(xp.asarray(choice, dtype) for choice in choices))
     index = _checked_positions(index, len(options))
     return np.take_along_axis(np.stack(options), index[None], 0)[0]
 
@@ -157,8 +157,10 @@ def nonzero(recording: Recording, a: Any) -> tuple[Tracer, ...]:
     mask = to_tensor(recording, a, BOOL)
     require(mask.rank, "nonzero needs an array with at least one axis")
     # NumPy gives the columns of one table, which have gaps if there are several.
-    cells = (Cell(positions, row_major=mask.rank == 1) for positions in data_sizes.nonzero(mask))
-    return tuple(Tracer(recording, View(cell)) for cell in cells)
+    storages = (
+        Storage(positions, row_major=mask.rank == 1) for positions in data_sizes.nonzero(mask)
+    )
+    return tuple(Tracer(recording, View(storage)) for storage in storages)
 
 
 @implements(np.flatnonzero)

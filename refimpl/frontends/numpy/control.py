@@ -92,8 +92,8 @@ def scan(body: Function, carried: Any, scanned: Any) -> tuple[Any, Any]:
             returned.append((_next(recording, after, before, structure), result))
             return returned[0]
 
-        types = [it.type for it in start] + [
-            TensorType(it.type.dtype, it.type.shape[1:]) for it in whole
+        types = [value.type for value in start] + [
+            TensorType(value.type.dtype, value.type.shape[1:]) for value in whole
         ]
         (graph,), captured = close_regions(_region(recording, types, step, _arrays(carried)))
         op = Scan(graph, len(start), len(whole))
@@ -177,7 +177,7 @@ def _region(
     def body(*parameters: Value) -> list[Value]:
         tracers = _tracers(recording, parameters, arrays)
         for tracer in tracers:
-            tracer.view_of_memory.cell.depth = -1  # untraced, it would be the caller's own array
+            tracer.view_of_memory.storage.depth = -1  # untraced, it would be the caller's own array
         recording.is_in_step = False  # what the function does are steps of their own
         returned, recording.is_in_step = function(*tracers), True
         return _values(recording, returned)[0]

@@ -38,7 +38,7 @@ def require_same_meaning(
         has_array = any(isinstance(item, np.ndarray | list) for item in key)
         agrees &= not (has_array and any(isinstance(item, int | np.integer) for item in key))
     elif name != "astype":  # each library promotes in its own way
-        dtypes = {it.dtype for it in (*operands, result) if isinstance(it, _ARRAYS)}
+        dtypes = {array.dtype for array in (*operands, result) if isinstance(array, _ARRAYS)}
         agrees &= len(dtypes - {np.dtype(bool)}) <= 1 and (
             operands[0].dtype != bool or len(dtypes) == 1 or name.startswith("__")
         )

@@ -214,7 +214,7 @@ def diff(
     axis = normal_axis(axis, whole.rank)
     edge = [1 if at == axis else size for at, size in enumerate(whole.shape)]
     pieces = _as_arrays(recording, [it for it in (prepend, a, append) if it is not None])
-    pieces = [it if it.rank else it.broadcast_to(edge) for it in pieces]
+    pieces = [piece if piece.rank else piece.broadcast_to(edge) for piece in pieces]
     x = shapes.concatenate(pieces, axis) if len(pieces) > 1 else whole
     for _ in range(n):
         later, earlier = take_slice(x, axis, 1, None), take_slice(x, axis, None, -1)

@@ -56,7 +56,9 @@ class _Selection:
     def shape(self) -> Shape:
         if not self.indices:
             return self.view.type.shape
-        return Gather(self.axis).infer(self.view.type, *(it.type for it in self.indices)).shape
+        return (
+            Gather(self.axis).infer(self.view.type, *(index.type for index in self.indices)).shape
+        )
 
 
 @implements(operator.getitem)

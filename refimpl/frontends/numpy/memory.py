@@ -1,7 +1,7 @@
 """NumPy's mutable memory, in a graph that has none.
 
-An array is a *cell* seen through a *path* of movement ops. Reading applies the path to the cell's
-current value. Writing runs the path backwards, and gives the cell a new value.
+An array is a *storage* seen through a *path* of movement ops. Reading applies the path to its
+current value. Writing runs the path backwards, and gives the storage a new value.
 """
 
 from __future__ import annotations
@@ -27,15 +27,15 @@ _CAPTURED = "this is a view of a real array. Pass that array as an argument, or 
 
 
 @dataclass(eq=False)
-class Cell:
+class Storage:
     contents: Tensor
     #: Whether NumPy is sure to have laid this memory out in row-major order.
     row_major: bool = True
     is_argument: bool = False
     #: Whether NumPy would be using the memory of a real array, which a graph cannot write.
     is_captured: bool = False
-    #: Cells that NumPy may or may not have put in the same memory, and whether one was written.
-    twins: list[Cell] = field(default_factory=list)
+    #: Storages that NumPy may or may not have put in the same memory, and whether one was written.
+    may_alias: list[Storage] = field(default_factory=list)
     stale: bool = False
     is_written: bool = False
     #: In elements, if it is not row-major and they are known.
@@ -53,10 +53,10 @@ class Cell:
                 "a branch or a loop can only write to arrays that it made. Write to a copy, "
                 "and return that"
             )
-        for twin in self.twins:
-            if twin is not self:
-                twin.stale = True
-                if twin.is_argument or twin.is_captured:
+        for alias in self.may_alias:
+            if alias is not self:
+                alias.stale = True
+                if alias.is_argument or alias.is_captured:
                     raise TraceError(_AMBIGUOUS)
         self.contents, self.is_written = contents, True
 
@@ -70,7 +70,7 @@ class Pick:
 
     def layout(self, whole: Array) -> Array:
         start, end, kept = self.axis, self.axis + len(self.positions), self.positions[0].shape
-        shape = (*whole.shape[:start], *_typical(kept), *whole.shape[end:])
+        shape = (*whole.shape[:start], *_hinted(kept), *whole.shape[end:])
         step = [sum(whole.strides[start:end])] * len(kept)
         strides = (*whole.strides[:start], *step, *whole.strides[end:])
         return np.lib.stride_tricks.as_strided(whole, shape, strides)
@@ -78,22 +78,22 @@ class Pick:
 
 @dataclass(eq=False)
 class View:
-    cell: Cell
+    storage: Storage
     parent: View | None = None
     op: Movement | Bitcast | Pick | None = None
     is_read_only: bool = False
-    #: The contents of the cell when this view was last read, and what it read.
+    #: The contents of the storage when this view was last read, and what it read.
     _cached: tuple[Tensor, Tensor] | None = None
 
     def read(self) -> Tensor:
-        if self.cell.stale:
+        if self.storage.stale:
             raise TraceError(_AMBIGUOUS)
-        tensor = self.cell.contents
+        tensor = self.storage.contents
         for view in self._path():
             contents, seen = view._cached or (None, tensor)
-            if contents is not self.cell.contents or seen.value not in seen.builder.producers:
+            if contents is not self.storage.contents or seen.value not in seen.builder.producers:
                 seen = view._from_parent(tensor)
-                view._cached = self.cell.contents, seen
+                view._cached = self.storage.contents, seen
             tensor = seen
         return tensor
 
@@ -120,27 +120,27 @@ class View:
                 case Bitcast():
                     new = new.then(Bitcast(old.dtype))
             view = view.parent
-        self.cell.write(new)
+        self.storage.write(new)
 
     def then(self, op: Movement | Bitcast | Pick | None, read_only: bool = False) -> View:
         read_only = read_only or self.is_read_only or isinstance(op, Broadcast | Window)
-        return View(self.cell, self, op, read_only)
+        return View(self.storage, self, op, read_only)
 
     def reshaped(self, shape: Shape) -> View:
         """A view if NumPy would give one, and otherwise a copy."""
         old = self.read()
         if _without_ones(old.shape) == _without_ones(shape):
             return self.then(Reshape(shape))
-        copy = Cell(old.reshape(shape))
+        copy = Storage(old.reshape(shape))
         try:
             if self._has_known_strides:
                 layout = self._layout()
-                if layout.size == np.prod(wanted := _typical(shape)):
+                if layout.size == np.prod(wanted := _hinted(shape)):
                     np.reshape(layout, wanted, copy=False)
                     return self.then(Reshape(shape))
         except ValueError:
             return View(copy)
-        return self.twin(copy.contents)
+        return self.view_or_copy(copy.contents)
 
     def raveled(self) -> View:
         """Unlike a reshape, NumPy's `ravel` copies whatever has gaps."""
@@ -149,21 +149,21 @@ class View:
         if self.is_contiguous:
             return self.then(Reshape(shape))
         if self._has_known_strides:
-            return View(Cell(old.reshape(shape)))
-        return self.twin(old.reshape(shape), row_major=True)
+            return View(Storage(old.reshape(shape)))
+        return self.view_or_copy(old.reshape(shape), row_major=True)
 
-    def twin(self, contents: Tensor, row_major: bool = False) -> View:
+    def view_or_copy(self, contents: Tensor, row_major: bool = False) -> View:
         """An array that may share this one's memory. A write to one makes the other unreadable."""
-        copy = Cell(contents, row_major)
-        copy.twins = self.cell.twins = self.cell.twins or [self.cell]
-        copy.twins.append(copy)
+        copy = Storage(contents, row_major)
+        copy.may_alias = self.storage.may_alias = self.storage.may_alias or [self.storage]
+        copy.may_alias.append(copy)
         return View(copy, is_read_only=self.is_read_only)
 
     @property
     def in_row_major_order(self) -> bool:
         """Whether NumPy would lay out a copy of this view, or an elementwise result of it, in
         row-major order."""
-        in_order, shape = self.cell.row_major, self.cell.contents.shape
+        in_order, shape = self.storage.row_major, self.storage.contents.shape
         for view in self._path():
             if isinstance(view.op, Transpose):
                 order = [axis for axis in view.op.order if shape[axis] != 1]
@@ -184,15 +184,15 @@ class View:
     @property
     def _has_known_strides(self) -> bool:
         """A slice may leave gaps, and a transpose may matter, for some sizes and not for others."""
-        is_symbolic = any(isinstance(size, Expr) for size in self.cell.contents.shape)
+        is_symbolic = any(isinstance(size, Expr) for size in self.storage.contents.shape)
         is_whole = all(isinstance(view.op, Reshape | Bitcast | None) for view in self._path())
-        is_known = self.cell.row_major or self.cell.strides is not None
+        is_known = self.storage.row_major or self.storage.strides is not None
         return is_known and (is_whole or not is_symbolic)
 
     def _layout(self) -> Array:
         """An array with this view's strides, over memory that does not exist and is never read."""
-        shape = _typical(self.cell.contents.shape)
-        strides = self.cell.strides or [
+        shape = _hinted(self.storage.contents.shape)
+        strides = self.storage.strides or [
             int(np.prod(shape[axis + 1 :])) for axis in range(len(shape))
         ]
         layout = np.lib.stride_tricks.as_strided(np.empty(0, bool), shape, strides)
@@ -200,7 +200,7 @@ class View:
             if isinstance(view.op, Pick):
                 layout = view.op.layout(layout)
                 continue
-            op: Any = view.op and view.op.with_sizes(_TypicalSizes())
+            op: Any = view.op and view.op.with_sizes(_SizeHints())
             if isinstance(op, Reshape):
                 layout = np.reshape(layout, concrete(op.shape), copy=False)
             elif isinstance(op, Movement):
@@ -214,7 +214,7 @@ class View:
         return path[::-1]
 
 
-class _TypicalSizes(dict[Symbol, int]):
+class _SizeHints(dict[Symbol, int]):
     """Gives every symbol a value that most small numbers divide."""
 
     def __contains__(self, atom: object) -> bool:
@@ -224,8 +224,8 @@ class _TypicalSizes(dict[Symbol, int]):
         return 240
 
 
-def _typical(shape: Shape) -> tuple[int, ...]:
-    return tuple(substitute(dim, _TypicalSizes()) for dim in shape)
+def _hinted(shape: Shape) -> tuple[int, ...]:
+    return tuple(substitute(dim, _SizeHints()) for dim in shape)
 
 
 def has_one_order(shape: Shape) -> bool:

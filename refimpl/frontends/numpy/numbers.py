@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from refimpl.errors import TraceError
-from refimpl.frontends.numpy.memory import Cell, View
+from refimpl.frontends.numpy.memory import Storage, View
 from refimpl.frontends.numpy.recording import NeedsValueError, Recording, Unknowns
 from refimpl.frontends.numpy.tracer import Tracer
 from refimpl.frontends.shared.assertions import assert_all
@@ -26,7 +26,7 @@ class Number(Tracer):
     def __init__(
         self, recording: Recording, tensor: Tensor, unknowns: Unknowns, limit: int = ARGUMENT_LIMIT
     ) -> None:
-        super().__init__(recording, View(Cell(tensor)), is_scalar=True)
+        super().__init__(recording, View(Storage(tensor)), is_scalar=True)
         #: What it was computed from.
         self.unknowns = unknowns
         #: If it is an int, a bound on its magnitude.
@@ -66,7 +66,7 @@ class Number(Tracer):
     __round__ = __trunc__ = __floor__ = __ceil__ = _in_python
 
     def needs_value(self, use: str, advice: str = "Return it instead") -> NoReturn:
-        if names := sorted(it for it in self.unknowns if isinstance(it, str)):
+        if names := sorted(unknown for unknown in self.unknowns if isinstance(unknown, str)):
             advice = f"To fix {' and '.join(names)} when tracing, use a lambda or functools.partial"
         super().needs_value(use, advice)
 
@@ -79,15 +79,17 @@ def _stays_python(name: str) -> Any:
 
     def method(self: Number, *others: Any) -> Any:
         operands = (self, *others)
-        if any(it is None or isinstance(it, str) for it in others):
+        if any(other is None or isinstance(other, str) for other in others):
             return NotImplemented
-        if any(isinstance(it, np.ndarray | np.generic) for it in others):
+        if any(isinstance(other, np.ndarray | np.generic) for other in others):
             return getattr(Tracer, name)(*operands)
         # Python repeats lists and adds bools as ints, and its ints never overflow or round.
-        is_plain = all(it.__class__ in (int, float) for it in operands)
+        is_plain = all(operand.__class__ in (int, float) for operand in operands)
         if not is_plain or (limit := _limit(name, operands)) > 2**53:
             self.needs_value("Python's own arithmetic")
-        unknowns = frozenset().union(*(it.unknowns for it in operands if isinstance(it, Number)))
+        unknowns = frozenset().union(
+            *(operand.unknowns for operand in operands if isinstance(operand, Number))
+        )
         result = getattr(Tracer, name)(*operands)
         with self.recording.step(name.strip("_")):
             _raise_as_python_does(name, operands[:: -1 if name.startswith("__r") else 1], result)
@@ -111,9 +113,11 @@ def _raise_as_python_does(name: str, operands: tuple[Any, ...], result: Any) -> 
 
 def _limit(name: str, operands: tuple[Any, ...]) -> int:
     """A bound on the magnitude of the result of an operator, if its operands are ints."""
-    if any(isinstance(it, float) for it in operands):
+    if any(isinstance(operand, float) for operand in operands):
         return 0
-    limits = [it.limit if isinstance(it, Number) else abs(it) for it in operands]
+    limits = [
+        operand.limit if isinstance(operand, Number) else abs(operand) for operand in operands
+    ]
     if name.endswith(("pow__", "shift__")):
         return 2**64
     return math.prod(limits) if name.endswith("mul__") else sum(limits)

@@ -47,8 +47,8 @@ def pad(
         return new_array(recording, x.then(Pad(before, after), fill), array)
     pairs = _pairs(0 if name == "reflect_type" else option, x.rank)
     for axis, (width, sides) in enumerate(zip(widths, pairs, strict=True)):
-        for it in width:
-            x.builder.emit_many(Check(0, "<=", it, "a width is negative"))
+        for size in width:
+            x.builder.emit_many(Check(0, "<=", size, "a width is negative"))
         if width == (0, 0):
             continue
         if mode != "constant":

@@ -38,7 +38,7 @@ def einsum(
 ) -> Any:
     if not isinstance(subscripts, str):
         raise UnsupportedError("the subscripts must be one string")
-    arrays = [traced(recording, it) for it in operands]
+    arrays = [traced(recording, operand) for operand in operands]
     if dtype is None:
         dtype = result_dtype(*arrays, *([] if out is None else [out]))
     dtype = native_dtype(dtype)
@@ -50,7 +50,7 @@ def einsum(
     given, arrow, kept = subscripts.replace(".", "").replace(" ", "").partition("->")
     sums = not set(given) <= set(kept) if arrow else len(set(given)) < len(given)
     if len(arrays) == 1 and not sums and out is None:
-        return Tracer(recording, arrays[0].view_of_memory.twin(result))
+        return Tracer(recording, arrays[0].view_of_memory.view_or_copy(result))
     return in_any_order(recording, result) if out is None else deliver(recording, result, out)
 
 
@@ -60,7 +60,7 @@ def tensordot(recording: Recording, a: Any, b: Any, axes: Any = 2) -> Any:
     left, right = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
     left, right = normal_axes(left, x.rank), normal_axes(right, y.rank)
     require(len(left) == len(right), "the two lists of axes differ in length")
-    summed = [[it.shape[at] for at in chosen] for it, chosen in [(x, left), (y, right)]]
+    summed = [[tensor.shape[at] for at in chosen] for tensor, chosen in [(x, left), (y, right)]]
     for first, second in zip(*summed, strict=True):
         recording.builder.emit_many(Check(first, "==", second, "the summed sizes differ"))
     rows = [at for at in range(x.rank) if at not in left]

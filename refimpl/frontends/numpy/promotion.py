@@ -6,7 +6,7 @@ import numpy as np
 
 from refimpl.composites.narrow import convert
 from refimpl.errors import TraceError, UnsupportedError
-from refimpl.frontends.numpy.memory import Cell, View, has_one_order
+from refimpl.frontends.numpy.memory import Storage, View, has_one_order
 from refimpl.frontends.numpy.numbers import Number
 from refimpl.frontends.numpy.recording import Recording
 from refimpl.frontends.numpy.sizes import Size
@@ -70,7 +70,9 @@ def native_dtype(dtype: Any) -> DType:
 
 
 def result_dtype(*operands: Any) -> DType:
-    stand_ins = (it.__class__(0) if is_weak(it) else dtype_of(it) for it in operands)
+    stand_ins = (
+        operand.__class__(0) if is_weak(operand) else dtype_of(operand) for operand in operands
+    )
     return as_dtype(np.result_type(*stand_ins))
 
 
@@ -188,13 +190,13 @@ def deliver(recording: Recording, result: Tensor, out: Any, *made_from: Any) -> 
 def new_array(recording: Recording, contents: Tensor, *made_from: Any) -> Tracer:
     """A new array, or a scalar if its rank is 0. NumPy lays it out like its operands."""
     row_major = has_one_order(contents.shape) or all(map(in_row_major_order, made_from))
-    return Tracer(recording, View(Cell(contents, row_major)), is_scalar=not contents.rank)
+    return Tracer(recording, View(Storage(contents, row_major)), is_scalar=not contents.rank)
 
 
 def in_any_order(recording: Recording, contents: Tensor) -> Tracer:
     """As `new_array`, where NumPy's layout follows from its order of work."""
-    cell = Cell(contents, row_major=has_one_order(contents.shape))
-    return Tracer(recording, View(cell), is_scalar=not contents.rank)
+    storage = Storage(contents, row_major=has_one_order(contents.shape))
+    return Tracer(recording, View(storage), is_scalar=not contents.rank)
 
 
 def in_row_major_order(operand: Any) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from refimpl.errors import TraceError, UnsupportedError
-from refimpl.frontends.numpy.memory import Cell, View
+from refimpl.frontends.numpy.memory import Storage, View
 from refimpl.frontends.numpy.numbers import Number
 from refimpl.frontends.numpy.recording import Recording
 from refimpl.frontends.numpy.tracer import FUNCTIONS, Tracer, checked_call
@@ -50,7 +50,10 @@ def rehearse_every_call() -> None:
 
 
 def _without_bfloat16(implementation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if any(isinstance(it, Tracer) and is_bfloat16(it.dtype) for it in (*args, *kwargs.values())):
+    if any(
+        isinstance(tracer, Tracer) and is_bfloat16(tracer.dtype)
+        for tracer in (*args, *kwargs.values())
+    ):
         raise UnsupportedError(
             "NumPy does not treat bfloat16 as a float here. Convert with astype(np.float32)"
         )
@@ -124,4 +127,4 @@ def _conformed(result: Any, expected: Any) -> Any:
         or (result.is_scalar == is_scalar and not isinstance(result, Number))
     ):
         return result
-    return Tracer(result.recording, View(Cell(result.tensor)), is_scalar)
+    return Tracer(result.recording, View(Storage(result.tensor)), is_scalar)

@@ -13,7 +13,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from refimpl.errors import TraceError, UnsupportedError
 from refimpl.frontends.numpy.dialects import require_same_meaning
-from refimpl.frontends.numpy.memory import Cell, View
+from refimpl.frontends.numpy.memory import Storage, View
 from refimpl.frontends.numpy.recording import Recording
 from refimpl.ir.trees import map_leaves
 from refimpl.ir.types import DType
@@ -79,10 +79,12 @@ def _note_call(recording: Recording, function: Any, args: Any, kwargs: Any, resu
     for position, array in results:
         if type(array) is not Tracer or any(array is operand for operand in operands):
             continue
-        if array.storage.is_captured:
-            recording.viewed += [(it, it.tobytes()) for it in operands if type(it) is np.ndarray]
-        tracers = (it for it in operands if type(it) is Tracer)
-        base = next((it for it in tracers if it.storage is array.storage), None)
+        if array.alias_root.is_captured:
+            recording.viewed += [
+                (operand, operand.tobytes()) for operand in operands if type(operand) is np.ndarray
+            ]
+        tracers = (operand for operand in operands if type(operand) is Tracer)
+        base = next((tracer for tracer in tracers if tracer.alias_root is array.alias_root), None)
         if recording.has_python and not (base is None and array.view_of_memory.in_row_major_order):
             # A list of axes is copied, since it may be changed later.
             given, named = map_leaves(lambda leaf: leaf, (tuple(args), kwargs))
@@ -146,17 +148,17 @@ class Tracer(NDArrayOperatorsMixin):
         """A new array, or a scalar if its rank is 0. NumPy lays it out like its operands."""
         tracers = (operand for operand in made_from if isinstance(operand, Tracer))
         row_major = all(tracer.view_of_memory.in_row_major_order for tracer in tracers)
-        return cls(recording, View(Cell(tensor, row_major)), is_scalar=not tensor.rank)
+        return cls(recording, View(Storage(tensor, row_major)), is_scalar=not tensor.rank)
 
     @property
     def tensor(self) -> Tensor:
         return self.view_of_memory.read()
 
     @property
-    def storage(self) -> Cell:
-        """The same for all arrays that may share memory."""
-        cell = self.view_of_memory.cell
-        return cell.twins[0] if cell.twins else cell
+    def alias_root(self) -> Storage:
+        """The one storage that stands for all that this array may alias."""
+        storage = self.view_of_memory.storage
+        return storage.may_alias[0] if storage.may_alias else storage
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 from refimpl.errors import InputError, TraceError, TruefoldError, locate
 from refimpl.frontends.numpy.arguments import positional_names, replace_leaves, walk
 from refimpl.frontends.numpy.dialects import dialect_of
-from refimpl.frontends.numpy.memory import Cell, View
+from refimpl.frontends.numpy.memory import Storage, View
 from refimpl.frontends.numpy.numbers import Number
 from refimpl.frontends.numpy.promotion import has_own_meaning, to_tensor
 from refimpl.frontends.numpy.recording import Recording
@@ -48,7 +48,7 @@ def trace_call(
 ) -> Graph:
     """As `trace`. A leaf for which `input_type` gives None is passed as it is."""
     recording = Recording()
-    cells: dict[Value, Cell] = {}
+    storages: dict[Value, Storage] = {}
 
     def stand_in(name: str, example: Any) -> Any:
         if (tensor_type := input_type(name, example)) is None:
@@ -58,8 +58,8 @@ def trace_call(
         if type(example) in _PYTHON_NUMBERS:
             return Number(recording, tensor, frozenset([name]))
         recording.dialect = recording.dialect or dialect_of(example)
-        cells[value] = Cell(tensor, _is_row_major(example), is_argument=True)
-        return Tracer(recording, View(cells[value]), isinstance(example, np.generic))
+        storages[value] = Storage(tensor, _is_row_major(example), is_argument=True)
+        return Tracer(recording, View(storages[value]), isinstance(example, np.generic))
 
     def output(leaf: Any) -> Value:
         if not isinstance(leaf, Tracer | np.ndarray | np.generic | bool | int | float):
@@ -76,9 +76,9 @@ def trace_call(
         outputs = map_leaves(output, Snapshot(recording).run(function, passed, len(args)))
     _require_unchanged(before, _contents(passed))
     updates = {
-        value: cell.contents.value
-        for value, cell in cells.items()
-        if cell.contents.value is not value
+        value: storage.contents.value
+        for value, storage in storages.items()
+        if storage.contents.value is not value
     }
     return verify(remove_dead_code(keep_index_checks(recording.builder.finish(outputs, updates))))
 

@@ -221,7 +221,7 @@ def call(
     mask = options.pop("where", True)
     if ufunc is np.vecdot and "axis" in options:
         axis = options.pop("axis")
-        inputs = tuple(np.moveaxis(it, axis, -1) for it in inputs)
+        inputs = tuple(np.moveaxis(operand, axis, -1) for operand in inputs)
     if not _rule_for(ufunc) or options:
         raise UnsupportedError(f"{', '.join(options) or 'this ufunc'} cannot be traced")
     results = _compute(recording, ufunc, inputs, dtype, casting)
@@ -254,9 +254,16 @@ def call(
 
 def _deciding_layout(ufunc: np.ufunc, result: Tensor, operands: tuple[Any, ...]) -> tuple[Any, ...]:
     """The operands that NumPy lays the result out like."""
-    if ufunc is np.matmul and result.rank - all(np.ndim(it) > 1 for it in operands[:2]) <= 2:
+    if (
+        ufunc is np.matmul
+        and result.rank - all(np.ndim(operand) > 1 for operand in operands[:2]) <= 2
+    ):
         return ()  # they order only the axes of the batch
-    whole = (it for it in operands if isinstance(it, Tracer) and it.type.shape == result.shape)
+    whole = (
+        operand
+        for operand in operands
+        if isinstance(operand, Tracer) and operand.type.shape == result.shape
+    )
     # Where operands disagree, row-major order wins.
     return () if not ufunc.signature and any(map(in_row_major_order, whole)) else operands
 
@@ -286,7 +293,9 @@ def _rule_for(ufunc: np.ufunc) -> Any:
 def _compute(
     recording: Recording, ufunc: np.ufunc, inputs: tuple[Any, ...], dtype: Any, casting: Any
 ) -> tuple[Tensor, ...]:
-    given = tuple(it.__class__ if is_weak(it) else dtype_of(it) for it in inputs)
+    given = tuple(
+        operand.__class__ if is_weak(operand) else dtype_of(operand) for operand in inputs
+    )
     are_integers = all(np.dtype(it).kind in "iu" for it in given)
     if ufunc in _COMPARISONS and are_integers and (dtype, casting) == (None, "same_kind"):
         return (_compare_integers(recording, ufunc, *inputs),)
@@ -299,7 +308,9 @@ def _compute(
         )
     except TypeError as error:
         raise TraceError(str(error).rstrip(".")) from None
-    operands = [to_tensor(recording, it, as_dtype(loop[at])) for at, it in enumerate(inputs)]
+    operands = [
+        to_tensor(recording, operand, as_dtype(loop[at])) for at, operand in enumerate(inputs)
+    ]
     has_short_cuts = ufunc is np.power and not is_bfloat16(operands[0].dtype)
     if has_short_cuts and not isinstance(inputs[1], Tracer) and np.ndim(inputs[1]) == 0:
         return (_fixed_power(operands[0], inputs[1]),)
@@ -333,7 +344,7 @@ def _compare_integers(recording: Recording, ufunc: np.ufunc, *inputs: Any) -> Te
                 answer = ufunc(*[1 if number > 0 else -1, 0][:: -1 if position else 1])
                 return recording.constant(answer).broadcast_to(x.shape)
             return RULES[ufunc](*[x.scalar(number), x][:: -1 if position else 1])
-    x, y = (to_tensor(recording, it) for it in inputs)
+    x, y = (to_tensor(recording, operand) for operand in inputs)
     common = np.result_type(x.dtype, y.dtype)
     if not is_float(common):
         return RULES[ufunc](x.astype(common), y.astype(common))

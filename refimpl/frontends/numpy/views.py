@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from refimpl.errors import UnsupportedError
-from refimpl.frontends.numpy.memory import Cell, Pick, View
+from refimpl.frontends.numpy.memory import Pick, Storage, View
 from refimpl.frontends.numpy.numbers import Number
 from refimpl.frontends.numpy.promotion import new_array, to_tensor
 from refimpl.frontends.numpy.recording import Recording
@@ -30,8 +30,8 @@ def traced(recording: Recording, a: Any) -> Tracer:
         return a
     contents = to_tensor(recording, a)
     if isinstance(a, np.ndarray):
-        return Tracer(recording, View(Cell(contents, a.flags.c_contiguous, is_captured=True)))
-    return Tracer(recording, View(Cell(contents)))
+        return Tracer(recording, View(Storage(contents, a.flags.c_contiguous, is_captured=True)))
+    return Tracer(recording, View(Storage(contents)))
 
 
 def in_numpy(*functions: Any, arrays: int = 1) -> Callable[[Callable[..., Any]], Any]:
@@ -45,7 +45,7 @@ def in_numpy(*functions: Any, arrays: int = 1) -> Callable[[Callable[..., Any]],
 
         def call(recording: Recording, /, *args: Any, **kwargs: Any) -> Any:
             kwargs |= {name: traced(recording, kwargs[name]) for name in names if name in kwargs}
-            first = (traced(recording, it) for it in args[:arrays])
+            first = (traced(recording, argument) for argument in args[:arrays])
             return checked_call(implementation, *first, *args[arrays:], **kwargs)
 
         FUNCTIONS.update(dict.fromkeys(functions, call))
@@ -103,9 +103,9 @@ def reshape(
         return reshape(recording, x.T, reversed_shape, copy=copy).T
     wanted = shapes.complete_shape(x.type.shape, as_shape(shape))
     if copy:
-        return Tracer(recording, View(Cell(x.tensor.reshape(wanted))))
+        return Tracer(recording, View(Storage(x.tensor.reshape(wanted))))
     result = reshaped(x, wanted)
-    if copy is not None and result.view_of_memory.cell is not x.view_of_memory.cell:
+    if copy is not None and result.view_of_memory.storage is not x.view_of_memory.storage:
         raise UnsupportedError("it may have to copy here, which copy=False forbids")
     return result
 

@@ -233,7 +233,7 @@ class Reader(Membrane):
 
     def is_instance(self, value: Any, classes: Any, /) -> bool:
         if type(classes) is tuple:
-            return any(self.is_instance(value, it) for it in classes)
+            return any(self.is_instance(value, kind) for kind in classes)
         check, owner = find(type(unwrapped(classes)), "__instancecheck__")
         if type(check) is FunctionType and owner is not ABCMeta and not _is_alias(classes):
             cause = "this class looks at the object itself in isinstance, which cannot be traced"

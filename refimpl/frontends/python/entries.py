@@ -67,7 +67,7 @@ def write_entry(
     text = _TEMPLATE.format(
         values="".join(f"a{number}, " for number in range(count)),
         guards="\n        ".join(reader.guards.lines),
-        inputs="".join(f"{it.variable}, " for it in reader.inputs),
+        inputs="".join(f"{operand.variable}, " for operand in reader.inputs),
         taken=", ".join(reader.inputs[position].variable for position in admission.taken),
         results="\n    ".join(results.lines),
         result=results.variable,
@@ -91,14 +91,16 @@ def _failure(error: InputError) -> Refusal:
 
 
 class _Admission:
-    """The guards on the inputs. The target's cache remembers the verdict for their like."""
+    """The guards on the inputs. The dispatch cache remembers the verdict for their types."""
 
     def __init__(self, inputs: list[Input], graph: Graph, program: Run, target: Target) -> None:
         self._inputs, self._program, self._target = inputs, program, target
         self._checks = [node.op for node in graph.walk() if isinstance(node.op, Check)]
         read = {value.name for value in graph.inputs}  # passes keep the names, not the values
         #: The positions of the inputs that the program takes.
-        self.taken = [position for position, it in enumerate(inputs) if it.value.name in read]
+        self.taken = [
+            position for position, operand in enumerate(inputs) if operand.value.name in read
+        ]
         self.cache = target.dispatch_cache()
 
     def __call__(self, *given: Any) -> Run | None:

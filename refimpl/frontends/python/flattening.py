@@ -80,7 +80,8 @@ class Flattener:
             case ast.Call(function, args, keywords) if not _unpacks([*args, *keywords]):
                 node.func, node.args = self._operand(function), list(map(self._operand, args))
                 node.keywords = [
-                    at(it, ast.keyword(it.arg, self._operand(it.value))) for it in keywords
+                    at(keyword, ast.keyword(keyword.arg, self._operand(keyword.value)))
+                    for keyword in keywords
                 ]
         return node
 
@@ -88,7 +89,13 @@ class Flattener:
         match key:
             case ast.Slice(lower, upper, step):
                 return at(
-                    key, ast.Slice(*(it and self._operand(it) for it in (lower, upper, step)))
+                    key,
+                    ast.Slice(
+                        *(
+                            expression and self._operand(expression)
+                            for expression in (lower, upper, step)
+                        )
+                    ),
                 )
             case ast.Tuple(items) if not _unpacks(items):
                 return at(key, ast.Tuple(list(map(self._key, items)), ast.Load()))
@@ -110,4 +117,4 @@ def _stored(name: ast.Name) -> ast.Name:
 
 
 def _unpacks(items: list[Any]) -> bool:
-    return any(isinstance(it, ast.Starred) or getattr(it, "arg", "") is None for it in items)
+    return any(isinstance(item, ast.Starred) or getattr(item, "arg", "") is None for item in items)

@@ -47,7 +47,9 @@ class AddHooks(ast.NodeTransformer):
 
     def _effects(self, statement: ast.stmt) -> Iterator[str]:
         """Those of the statement itself, and not of the blocks in it."""
-        parts = [it for it in ast.iter_child_nodes(statement) if not isinstance(it, _BLOCKS)]
+        parts = [
+            child for child in ast.iter_child_nodes(statement) if not isinstance(child, _BLOCKS)
+        ]
         for node in (statement, *scopes.own_nodes(*parts)):
             if (name := scopes.bound_by(node)) in self._outer:
                 yield _assigns(str(name))

@@ -15,7 +15,7 @@ import numpy as np
 
 from refimpl.errors import TraceError, TruefoldError
 from refimpl.frontends.numpy.dialects import dialect_of
-from refimpl.frontends.numpy.memory import Cell, View
+from refimpl.frontends.numpy.memory import Storage, View
 from refimpl.frontends.numpy.numbers import ARGUMENT_LIMIT, Number
 from refimpl.frontends.numpy.recording import Recording, Unknowns
 from refimpl.frontends.numpy.tracer import Tracer
@@ -34,7 +34,7 @@ Place = tuple[str, int | None]
 
 #: What a variable without a value passes as. It is immutable, so it is its own stand-in.
 UNBOUND = b"\0unbound"
-#: Facts of which there are too few to run out of.
+#: Facts with so few possible values that each can be compiled.
 _FEW = {exactly(it) for it in (None, True, False, UNBOUND)}
 
 
@@ -57,7 +57,7 @@ class History:
         return count > self.patience if _general(place) in self.needed else at_once or count > 1
 
     def need(self, places: set[Place]) -> bool:
-        """Whether any of them is news, so that another trace may get further."""
+        """Whether any was not known to be needed, so that another trace may get further."""
         before = len(self.needed)
         self.needed.update(map(_general, places))
         return len(self.needed) > before
@@ -87,9 +87,9 @@ class Guarded(Reader):
         #: Inputs of the graph that are to become constants.
         self.frozen: dict[Value, Array] = {}
         #: The arrays that the code may write, by their inputs.
-        self.cells: dict[Value, Cell] = {}
+        self.storages: dict[Value, Storage] = {}
         #: The real arrays of the inputs that are not row-major.
-        self.strided: dict[Cell, Array] = {}
+        self.strided: dict[Storage, Array] = {}
         #: By path: the name of each thing that this trace depends on, and what it is.
         self.facts: dict[str, tuple[str, str]] = {}
         self._places: defaultdict[str | Symbol, set[Place]] = defaultdict(set)
@@ -109,16 +109,20 @@ class Guarded(Reader):
         self.strided.clear()
 
     def require_writable(self) -> None:
-        """Of each array that the code wrote to."""
-        written = {value: cell for value, cell in self.cells.items() if cell.is_written}
+        """Guard that each array that the code wrote to is writable."""
+        written = {value: storage for value, storage in self.storages.items() if storage.is_written}
         if not written.keys().isdisjoint(self.frozen):
             raise TraceError("the function writes to a read-only array")
-        strided = (self.strided[cell] for cell in written.values() if cell in self.strided)
+        strided = (self.strided[storage] for storage in written.values() if storage in self.strided)
         if any(map(may_overlap_itself, strided)):
             raise TraceError("the function writes to an array whose elements overlap")
         for given in self.inputs:  # `x[...] = x` is no update, so the program would not check it
-            cell = written.get(given.value)
-            if cell and cell.contents.value is given.value and issubclass(given.kind, np.ndarray):
+            storage = written.get(given.value)
+            if (
+                storage
+                and storage.contents.value is given.value
+                and issubclass(given.kind, np.ndarray)
+            ):
                 self.guards.require(f"{given.variable}.flags.writeable")
 
     def places_of(self, unknowns: Unknowns) -> set[Place]:
@@ -205,15 +209,17 @@ class Guarded(Reader):
         tracer = self._tracer(tensor, outline)
         # Python cannot take over there, so the trace must tell a reshape's view from its copy.
         if is_on_device and not is_row_major and shape == list(outline.shape):
-            tracer.storage.strides = [stride // outline.itemsize for stride in outline.strides]
+            tracer.alias_root.strides = [stride // outline.itemsize for stride in outline.strides]
         return self.register(value, source, tracer)
 
     def _tracer(self, tensor: Tensor, outline: Array) -> Tracer:
-        cell = self.cells[tensor.value] = Cell(tensor, outline.flags.c_contiguous, is_argument=True)
-        if not cell.row_major:
-            self.strided[cell] = outline
-        cell.depth = 0  # it may be met in a region, but it was there before
-        return Tracer(self.recording, View(cell))
+        storage = self.storages[tensor.value] = Storage(
+            tensor, outline.flags.c_contiguous, is_argument=True
+        )
+        if not storage.row_major:
+            self.strided[storage] = outline
+        storage.depth = 0  # it may be met in a region, but it was there before
+        return Tracer(self.recording, View(storage))
 
     def _size(self, source: Source, axis: int, size: int) -> Dim:
         """Equal sizes share a symbol. Sizes 0 and 1 have rules of their own, so they get none."""

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from refimpl.errors import TraceError
-from refimpl.frontends.numpy.memory import Cell
+from refimpl.frontends.numpy.memory import Storage
 from refimpl.frontends.numpy.numbers import Number
 from refimpl.frontends.numpy.sizes import Size, as_size
 from refimpl.frontends.numpy.tracer import Tracer
@@ -49,7 +49,7 @@ def may_overlap_itself(array: Array) -> bool:
 class Layouts:
     """`strided` holds the real array behind each input that is not row-major."""
 
-    def __init__(self, strided: Mapping[Cell, Array]) -> None:
+    def __init__(self, strided: Mapping[Storage, Array]) -> None:
         self._strided = strided
         self._examples: dict[int, Any] = {}
 
@@ -86,15 +86,19 @@ class Layouts:
         while pending:
             call = None if _is_row_major(pending[-1]) else pending[-1].made_by
             operands = flatten((call.args, call.kwargs))[0] if call else []
-            missing = [it for it in operands if type(it) is Tracer and id(it) not in self._examples]
+            missing = [
+                operand
+                for operand in operands
+                if type(operand) is Tracer and id(operand) not in self._examples
+            ]
             pending += missing
             if not missing and id(last := pending.pop()) not in self._examples:
                 self._examples[id(last)] = self._array(last)
 
     def _array(self, array: Tracer) -> Any:
         memory, call = array.view_of_memory, array.made_by
-        if memory.parent is None and memory.cell in self._strided:
-            return self._strided[memory.cell]
+        if memory.parent is None and memory.storage in self._strided:
+            return self._strided[memory.storage]
         if _is_row_major(array):
             sizes = (substitute(dim, array.recording.sizes) for dim in array.type.shape)
             shape = [size if isinstance(size, int) else 2 for size in sizes]  # or data decides it

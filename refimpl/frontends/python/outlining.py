@@ -61,20 +61,28 @@ class Outliner:
         self.code, self.function = code, function
         nodes = list(scopes.own_nodes(*function.body))
         self._globals = scopes.declared(ast.Global, nodes)
-        self.parameters = [it.arg for it in ast.walk(function.args) if isinstance(it, ast.arg)]
+        self.parameters = [
+            node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)
+        ]
         own = {*self.parameters, *scopes.assigned(*function.body), *code.co_freevars}
         self.variables = own - self._globals
         #: For each temporary, the text of what it holds.
         self.temporaries: dict[str, str] = {}
         self._numbers = itertools.count()
-        texts = (it.value for it in nodes if isinstance(it, ast.Constant) and type(it.value) is str)
+        texts = (
+            node.value
+            for node in nodes
+            if isinstance(node, ast.Constant) and type(node.value) is str
+        )
         #: A library may look up the variables that a string names, as in `frame.query("a < @b")`.
         self.quoted = self.variables & {word for text in texts for word in re.findall(r"\w+", text)}
         #: Code elsewhere may read these at any time, so only Python assigns them.
         self._outer = scopes.captured(*function.body) & self.variables
         self._outer |= {*code.co_freevars, *scopes.declared(ast.Global, ast.walk(function))}
         self._outer |= {
-            it.id for it in nodes if isinstance(it, ast.Name) and isinstance(it.ctx, ast.Del)
+            node.id
+            for node in nodes
+            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Del)
         }
         first = [*function.args.posonlyargs, *function.args.args][:1]
         _Simplify(first[0].arg if first else "").generic_visit(function)
@@ -107,10 +115,12 @@ class Outliner:
         return compile_like(self.code, function_of(self.function, body, self.function.args), ())
 
     def plain(self, statements: Sequence[Statement]) -> CodeType:
-        return self._outline([it.with_exits for it in statements], statements)
+        return self._outline([statement.with_exits for statement in statements], statements)
 
     def traced(self, statements: Sequence[Statement]) -> CodeType:
-        return self._outline([node for it in statements for node in it.with_hooks], statements)
+        return self._outline(
+            [node for statement in statements for node in statement.with_hooks], statements
+        )
 
     def opened(self, whole: Statement) -> tuple[CodeType, list[list[ast.stmt]]]:
         """Code that does only the statement's own work, and the blocks that it leaves to `BLOCK`.
@@ -137,12 +147,14 @@ class Outliner:
     def _outline(
         self, body: list[ast.stmt], statements: Sequence[Statement], parameters: str = ""
     ) -> CodeType:
-        mentioned = self.quoted.union(*(it.mentioned for it in statements))
+        mentioned = self.quoted.union(*(statement.mentioned for statement in statements))
         free = sorted(filter(self.is_variable, mentioned))
         (function,) = parsed(body[0], f"def __truefold_function__({parameters}): pass")
         assert isinstance(function, ast.FunctionDef)
         declarations: list[Any] = [ast.Nonlocal(free), ast.Global(sorted(self._globals))]
-        function.body = [at(body[0], it) for it in declarations if it.names] + body
+        function.body = [
+            at(body[0], declaration) for declaration in declarations if declaration.names
+        ] + body
         return compile_like(self.code, function, free)
 
 

@@ -85,7 +85,9 @@ for _name in (*_OPERATORS, *(f"__{name}__" for name in _PROTOCOLS)):
 def find(kind: type, name: str, after: type | None = None) -> tuple[Any, type]:
     """The attribute of a class as it is stored, or `MISSING`, and the class that has it."""
     bases = kind.__mro__[kind.__mro__.index(after) + 1 :] if after else kind.__mro__
-    return next(((vars(it)[name], it) for it in bases if name in vars(it)), (MISSING, object))
+    return next(
+        ((vars(base)[name], base) for base in bases if name in vars(base)), (MISSING, object)
+    )
 
 
 def _runs_python(attribute: Any) -> bool:
@@ -246,7 +248,10 @@ class Handle:
 
     def _reader_of_items(self, name: str) -> Any:
         # The guards use these methods too, so they must not be the user's.
-        if not any(_is_python(self.kind, it) for it in _READERS) and self._items is not None:
+        if (
+            not any(_is_python(self.kind, reader) for reader in _READERS)
+            and self._items is not None
+        ):
             if name != "__getitem__" or find(self.kind, "__missing__")[0] is MISSING:
                 return getattr(self._items, name)
             return lambda key: (

@@ -44,7 +44,7 @@ class Results:
         self._layouts = Layouts(reader.strided)
         #: Whether Python code will go on with what is being built, and so may see its layout.
         self._is_variable = False
-        self._sharers = Counter(array.storage for array in _arrays_in(returned, reader, set()))
+        self._sharers = Counter(array.alias_root for array in _arrays_in(returned, reader, set()))
         self.variable = self._build(returned)
 
     def _build(self, value: Any) -> str:
@@ -99,11 +99,16 @@ class Results:
     def _as_view(self, array: Tracer) -> str | None:
         """If anyone could tell a copy from a view, NumPy makes the view, by the user's own call."""
         memory, call = array.view_of_memory, array.made_by
-        is_shared = array.storage.is_argument or self._sharers[array.storage] > 1
+        is_shared = array.alias_root.is_argument or self._sharers[array.alias_root] > 1
         is_seen = is_shared or self._is_variable or memory.is_read_only
-        if array.storage.is_captured and array.recording.has_python:
+        if array.alias_root.is_captured and array.recording.has_python:
             raise TraceError(_CONSTANT_VIEW)
-        if call and call.base is not None and not call.base.view_of_memory.cell.stale and is_seen:
+        if (
+            call
+            and call.base is not None
+            and not call.base.view_of_memory.storage.stale
+            and is_seen
+        ):
             args, kwargs = self._build(call.args), self._build(call.kwargs)
             made = f"{self._constant(call.function)}(*{args}, **{kwargs})"
             return made if call.position is None else f"{made}[{call.position}]"

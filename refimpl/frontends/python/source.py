@@ -98,7 +98,7 @@ def _as_function(node: Definition, owner: str) -> ast.FunctionDef:
 
 
 def _mangle(node: ast.AST, prefix: str) -> None:
-    """Spell out what a class does to private names, since the function is to leave its class."""
+    """Mangle private names as the class would, since the function is to leave its class."""
     for field in {ast.Name: ["id"], ast.Attribute: ["attr"], ast.arg: ["arg"]}.get(type(node), []):
         if (name := getattr(node, field)).startswith("__") and not name.endswith("__"):
             setattr(node, field, prefix + name)
@@ -153,7 +153,9 @@ def compile_like(original: CodeType, function: ast.FunctionDef, free: Iterable[s
 
 
 def _renamed(code: CodeType, old: str, new: str) -> CodeType:
-    inner = (_renamed(it, old, new) if type(it) is CodeType else it for it in code.co_consts)
+    inner = (
+        _renamed(const, old, new) if type(const) is CodeType else const for const in code.co_consts
+    )
     return code.replace(co_qualname=code.co_qualname.replace(old, new), co_consts=tuple(inner))
 
 

@@ -163,11 +163,11 @@ class Site:
                 raise recording.refusal
             results = Results(reader, returned)
         reader.require_unchanged()
-        reader.require_distinct(left_out={it.variable for it in reader.inputs})
+        reader.require_distinct(left_out={operand.variable for operand in reader.inputs})
         updates = {
-            value: cell.contents.value
-            for value, cell in reader.cells.items()
-            if cell.contents.value is not value
+            value: storage.contents.value
+            for value, storage in reader.storages.items()
+            if storage.contents.value is not value
         }
         reader.require_writable()
         graph = recording.builder.finish(tuple(results.outputs), updates)

@@ -32,7 +32,7 @@ _RETRIES = {0, *(16**power for power in range(1, 8))}
 
 
 def policy_for_part(session: Session, is_in_loop: bool) -> Policy:
-    """A part must earn its compiles, and in a loop a counter must not use them up."""
+    """A part is compiled only if that pays, and a loop counter must not exhaust the limit."""
     if is_in_loop:
         return Policy(patience=1, limit=8, least_work=session.target.least_work)
     return Policy(patience=4, limit=32, least_work=0)
@@ -108,7 +108,9 @@ class _Block:
 
     def temporaries_ended(self, start: int, stop: int) -> list[str]:
         """Those that these statements are the last to use, and whose arrays can then be freed."""
-        mentioned = {name for it in self.statements[start:stop] for name in it.mentioned}
+        mentioned = {
+            name for statement in self.statements[start:stop] for name in statement.mentioned
+        }
         return sorted((mentioned - self.live[stop]) & self.owner.outliner.temporaries.keys())
 
     def run(self, frame: Frame, stop: int | None = None, start: int = 0) -> Any:
@@ -154,14 +156,16 @@ class _Stretch:
         self._ended = block.temporaries_ended(start, stop)
         #: Compiled code skips a store that nothing reads, but the old value must still be released.
         self._overwritten = sorted(
-            {name for it in self._statements for name in it.killed} - block.live[stop]
+            {name for statement in self._statements for name in statement.killed} - block.live[stop]
         )
         sources = [
             Source(f"a{number}", name, outliner.temporaries.get(name, name), is_argument=True)
             for number, name in enumerate(self._inputs)
         ]
         lines = [
-            line or 0 for it in self._statements for line in (it.node.lineno, it.node.end_lineno)
+            line or 0
+            for statement in self._statements
+            for line in (statement.node.lineno, statement.node.end_lineno)
         ]
         where = line_name(outliner.code.co_filename, min(lines))
         where += f"-{max(lines)}" * (max(lines) > min(lines))
@@ -218,7 +222,7 @@ class _InPython:
             live |= {name for statements in later for name in scopes.exposed(statements)}
             live |= scopes.read(*_headers(statement))
         self._blocks = [_Block(block.owner, it, live, block.is_in_loop or is_loop) for it in blocks]
-        repeats = any(isinstance(it, ast.comprehension) for it in scopes.own_nodes(statement))
+        repeats = any(isinstance(node, ast.comprehension) for node in scopes.own_nodes(statement))
         self._callee = functools.partial(block.owner.callee, block.is_in_loop or repeats)
 
     def run(self, frame: Frame) -> Any:

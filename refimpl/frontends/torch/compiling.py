@@ -73,18 +73,22 @@ def _compile_function(
     require_supported(module)
     builder, symbols = Builder(), Symbols()
     placeholders = {it.name: it.meta["val"] for it in module.graph.find_nodes(op="placeholder")}
-    for example in (it for it in placeholders.values() if isinstance(it, torch.Tensor)):
+    for example in (
+        placeholder
+        for placeholder in placeholders.values()
+        if isinstance(placeholder, torch.Tensor)
+    ):
         symbols.declare(example)
     inputs = [_read_input(builder, symbols, *it) for it in placeholders.items()]
     parameters = list(builder.inputs.values())
     windows = take_out_windows(module, symbols)
     require_whole_when_written(module)
-    inputs += [_read_input(builder, symbols, it.name, it.meta["val"]) for it in windows]
+    inputs += [_read_input(builder, symbols, node.name, node.meta["val"]) for node in windows]
     results = read_module(builder, symbols, module, *inputs)
     returned: Any = module.graph.output_node().args[0]
     views = [input_view(symbols, node) for node in returned]
     results = [view or result for view, result in zip(views, results, strict=True)]
-    computed = tuple(it.value for it in results if isinstance(it, Tensor))
+    computed = tuple(x.value for x in results if isinstance(x, Tensor))
     graph = remove_dead_code(builder.finish(computed))
     program = find_backend(backend).compile(graph, threads)
     traced = [
@@ -113,7 +117,7 @@ def _compile_function(
 
         outputs = list(map(output, results, traced))
         for layouts in storages:
-            known = {at: [substitute(it, sizes) for it in layouts[at]] for at in layouts}
+            known = {at: [substitute(size, sizes) for size in layouts[at]] for at in layouts}
             lay_out(outputs, known)
         return outputs
 

@@ -16,14 +16,14 @@ Subgraph = Callable[..., list[Any]]
 
 
 def _values(tensors: Sequence[Any]) -> list[Value]:
-    if not all(isinstance(it, Tensor) for it in tensors):
+    if not all(isinstance(tensor, Tensor) for tensor in tensors):
         raise UnsupportedError("a branch or a loop can carry and return only tensors")
-    return [it.value for it in tensors]
+    return [tensor.value for tensor in tensors]
 
 
 def _region(call: Call, body: Subgraph, types: Sequence[TensorType], fixed: Any) -> OpenRegion:
     def on_values(*parameters: Value) -> list[Value]:
-        return _values(body(*(Tensor(call.builder, it) for it in parameters), *fixed))
+        return _values(body(*(Tensor(call.builder, value) for value in parameters), *fixed))
 
     line = call.builder.source
     region = record_region(call.builder, types, on_values)
@@ -32,7 +32,7 @@ def _region(call: Call, body: Subgraph, types: Sequence[TensorType], fixed: Any)
 
 
 def _emit(call: Call, op: Op, operands: Sequence[Value]) -> list[Tensor]:
-    return [Tensor(call.builder, it) for it in call.builder.emit_many(op, operands)]
+    return [Tensor(call.builder, value) for value in call.builder.emit_many(op, operands)]
 
 
 @converts("cond", "higher_order")
@@ -48,14 +48,14 @@ def while_loop(call: Call, condition: Subgraph, body: Subgraph, carried: Any, fi
     def truth(*operands: Any) -> list[Tensor]:
         return [call.tensor(condition(*operands)[0], BOOL).reshape(())]
 
-    types = [it.type for it in _values(carried)]
+    types = [value.type for value in _values(carried)]
     regions, captured = close_regions(*(_region(call, it, types, fixed) for it in (truth, body)))
     return _emit(call, While(*regions), [*_values(carried), *captured])
 
 
 @converts("scan", "higher_order")
 def scan(call: Call, body: Subgraph, carried: Any, scanned: Any, fixed: Any) -> Any:
-    types = [it.type for it in _values(carried)]
+    types = [value.type for value in _values(carried)]
     types += [TensorType(it.dtype, it.shape[1:]) for it in scanned]
     (region,), captured = close_regions(_region(call, body, types, fixed))
     op = Scan(region, len(carried), len(scanned))

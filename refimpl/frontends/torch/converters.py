@@ -38,9 +38,9 @@ def converts(names: str, namespace: str = "aten") -> Callable[[Converter], Conve
 
 
 def overloads(names: str) -> list[Any]:
-    """The ATen ops that `names` lists, spelt as for `converts`."""
-    spelt = (name if "." in name else f"{name}.default" for name in names.split())
-    return [operator.attrgetter(name)(torch.ops.aten) for name in spelt]
+    """The ATen ops that `names` lists, written as for `converts`."""
+    qualified = (name if "." in name else f"{name}.default" for name in names.split())
+    return [operator.attrgetter(name)(torch.ops.aten) for name in qualified]
 
 
 def by_name(schema: Any, positional: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:

@@ -25,7 +25,9 @@ _VIEW: tuple[str, ...] = ("base_index", "alias", "slice_dim", "slice_start", "sl
 _VIEW += ("size", "stride", "storage_offset")
 _READERS: dict[str, Any] = {
     "Tensor": lambda tensor: tensor.value,
-    "ScalarType": lambda it: dtype_from_torch(it) if isinstance(it, torch.dtype) else it,
+    "ScalarType": lambda dtype: (
+        dtype_from_torch(dtype) if isinstance(dtype, torch.dtype) else dtype
+    ),
     "Device": str,
     **dict.fromkeys(["MemoryFormat", "Layout"], lambda it: str(it).removeprefix("torch.")),
 }
@@ -60,7 +62,7 @@ def convert_custom(
     def rewritten(given: Any) -> Any:
         return list(map(rewritten, given)) if isinstance(given, list) else given and next(remaining)
 
-    written = [rewritten(named.get(it.name)) for it in schema.written]
+    written = [rewritten(named.get(parameter.name)) for parameter in schema.written]
     return [*_declared(schema, fresh, written), *written]
 
 
@@ -75,7 +77,7 @@ def _on_views(call: Call, schema: Schema, named: dict[str, Any]) -> list[Any]:
         writers.append((base, write))
         return part
 
-    for name in (it.name for it in schema.written):
+    for name in (parameter.name for parameter in schema.written):
         if f"_{name}_length" in named:
             length = named.pop(f"_{name}_length")
             named[name] = None if length is None else [view(f"_{name}_{n}") for n in range(length)]
@@ -114,10 +116,10 @@ def _declared(schema: Schema, fresh: Sequence[Tensor], written: Sequence[Any]) -
     """The op's own results. If it has none, the wrapper gives None for them."""
     remaining = iter(fresh)
     return [
-        written[schema.written.index(schema.argument_behind(it))]
-        if it.is_written
+        written[schema.written.index(schema.argument_behind(parameter))]
+        if parameter.is_written
         else next(remaining)
-        for it in schema.returns
+        for parameter in schema.returns
     ] or [None]
 
 
@@ -126,10 +128,12 @@ def _emit(
 ) -> tuple[list[Tensor], list[Tensor]]:
     """The new tensors, and the contents of the written ones."""
     defaults = called_op(call.node)._schema.arguments[len(args) :]
-    kwargs = {it.name: it.default_value for it in defaults if it.has_default_value()} | dict(kwargs)
+    kwargs = {
+        default.name: default.default_value for default in defaults if default.has_default_value()
+    } | dict(kwargs)
     node = emit_call(call.builder, schema, bind(schema, args, kwargs, _READERS))
     results, count = (
-        [Tensor(call.builder, it) for it in node.outputs],
+        [Tensor(call.builder, value) for value in node.outputs],
         len(node.op.attributes["dtypes"]),
     )
     return results[:count], results[count:]
@@ -137,6 +141,12 @@ def _emit(
 
 def _require_same_effects(op: Any, schema: Schema) -> None:
     theirs = op._schema
-    written = [it.name for it in theirs.arguments if it.alias_info and it.alias_info.is_write]
-    if written != [it.name for it in schema.written] or len(theirs.returns) != len(schema.returns):
+    written = [
+        argument.name
+        for argument in theirs.arguments
+        if argument.alias_info and argument.alias_info.is_write
+    ]
+    if written != [parameter.name for parameter in schema.written] or len(theirs.returns) != len(
+        schema.returns
+    ):
         raise UnsupportedError(f"PyTorch has it as {theirs}, but it is registered as {schema}")

@@ -140,8 +140,12 @@ class SizeFlow:
                         self._add(scope, f"return {name}", self._axes(scope, part))
             case ast.Call(called, arguments, keywords):
                 for callee in self._named[name_of(called)]:
-                    names = [it.arg for it in callee.args.args if it.arg not in ("self", "cls")]
-                    named = [(it.arg or "", it.value) for it in keywords]
+                    names = [
+                        argument.arg
+                        for argument in callee.args.args
+                        if argument.arg not in ("self", "cls")
+                    ]
+                    named = [(keyword.arg or "", keyword.value) for keyword in keywords]
                     for name, value in [*zip(names, arguments, strict=False), *named]:
                         self._add(callee, name, self._axes(scope, value))
 

@@ -1,4 +1,4 @@
-"""The rules with which PyTorch spells a program in the ops that we read.
+"""The rules with which PyTorch decomposes a program into the ops that we read.
 
 PyTorch's rules give the right values for good data, but some lose what else the eager kernel does.
 Wrappers put that back. A wrapper is `function(op, *arguments)`, and runs while PyTorch traces.
@@ -17,7 +17,7 @@ from refimpl.frontends.torch.converters import CONVERTERS, Wrapper, op_name, ove
 
 Rule = Callable[..., Any]
 
-#: Ops that Core ATen keeps, though PyTorch has a rule that spells each in simpler ones.
+#: Ops that Core ATen keeps, though PyTorch has a rule that decomposes each into simpler ones.
 _ALSO_DECOMPOSED = """
     reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
     replication_pad3d upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d

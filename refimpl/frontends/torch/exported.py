@@ -44,7 +44,7 @@ def read_program(original: ExportedProgram, trust_small_sizes: bool) -> Graph:
     require_supported(program.graph_module)
     signature, builder, symbols = program.graph_signature, Builder(), Symbols()
     examples = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
-    for example in (it for it in examples if isinstance(it, torch.Tensor)):
+    for example in (x for x in examples if isinstance(x, torch.Tensor)):
         symbols.declare(example)
     written = {_target(it) for it in signature.output_specs if it.kind != OutputKind.USER_OUTPUT}
     names = [_target(spec) for spec in signature.input_specs]

@@ -42,7 +42,7 @@ _EXCESS: Mapping[type, Callable[[Dim], Dim]] = {
 
 def check_guards(builder: Builder, program: ExportedProgram, arguments: Sequence[Any]) -> None:
     """`arguments` stand for the program's flattened user inputs."""
-    sizes = _sizes_by_spelling(program, arguments) if program._guards_code else {}
+    sizes = _sizes_by_expression(program, arguments) if program._guards_code else {}
     for guard in program._guards_code:
         try:
             violation = _violation(ast.parse(guard, mode="eval").body, sizes)
@@ -51,8 +51,8 @@ def check_guards(builder: Builder, program: ExportedProgram, arguments: Sequence
         builder.emit_many(Check(violation, "<=", 0, f"the program was exported for {guard}"))
 
 
-def _sizes_by_spelling(program: ExportedProgram, arguments: Sequence[Any]) -> dict[str, Dim]:
-    """The inputs' sizes and strides, under each spelling that PyTorch's tracers have for them."""
+def _sizes_by_expression(program: ExportedProgram, arguments: Sequence[Any]) -> dict[str, Dim]:
+    """The inputs' sizes and strides, under each expression that PyTorch's tracers have for them."""
     signature: Any = program.module_call_graph[0].signature
     positional, named = signature.in_spec.unflatten(arguments)
     tree = dict(zip(signature.forward_arg_names or (), positional, strict=False)) | named
@@ -79,7 +79,7 @@ def _violation(node: ast.expr, sizes: Mapping[str, Dim]) -> Dim:
             violation = dims.maximum(_EXCESS[type(relation)](gap), 0)
         case ast.BoolOp(connective, operands):
             join = dims.maximum if isinstance(connective, ast.And) else dims.minimum
-            violation = reduce(join, (_violation(it, sizes) for it in operands))
+            violation = reduce(join, (_violation(operand, sizes) for operand in operands))
         case ast.UnaryOp(ast.Not(), operand):
             violation = dims.maximum(1 - _violation(operand, sizes), 0)
         case _:
@@ -96,7 +96,7 @@ def _size(node: ast.expr, sizes: Mapping[str, Dim]) -> Dim:
         case ast.BinOp(left, op, right) if type(op) in _ARITHMETIC:
             return require_small(_ARITHMETIC[type(op)](_size(left, sizes), _size(right, sizes)))
         case ast.Call(ast.Name("min" | "max" as name), [_, *_] as operands, []):
-            return reduce(dims.FUNCTIONS[name], (_size(it, sizes) for it in operands))
+            return reduce(dims.FUNCTIONS[name], (_size(operand, sizes) for operand in operands))
     if ast.unparse(node) not in sizes:
         raise UnsupportedError(f"{ast.unparse(node)} is not integer arithmetic on sizes")
     return sizes[ast.unparse(node)]

@@ -81,7 +81,7 @@ def scatter_add(call: Call, x: Tensor, dim: int, index: Tensor, new: Tensor) -> 
 
 @converts("nonzero")
 def nonzero(call: Call, x: Tensor) -> Tensor:
-    columns = [it.reshape((*it.shape, 1)) for it in data_sizes.nonzero(along(x, 0)[0])]
+    columns = [tensor.reshape((*tensor.shape, 1)) for tensor in data_sizes.nonzero(along(x, 0)[0])]
     positions = take_slice(concatenate(columns, 1), 1, 0, x.rank)
     call.symbols.learn(call.node.meta["val"], positions.shape)
     return positions
@@ -90,19 +90,21 @@ def nonzero(call: Call, x: Tensor) -> Tensor:
 def _without_masks(x: Tensor, indices: list[Tensor | None]) -> list[Tensor | None]:
     """A mask stands for the positions of its true elements, along as many axes as it has."""
     plain: list[Tensor | None] = []
-    for it in indices:
-        if it is None or it.dtype.kind == "i":
-            plain.append(it)
+    for tensor in indices:
+        if tensor is None or tensor.dtype.kind == "i":
+            plain.append(tensor)
         else:
-            require(it.rank, "a scalar mask is not supported")
-            plain += data_sizes.nonzero(it.broadcast_to(x.shape[len(plain) :][: it.rank]))
+            require(tensor.rank, "a scalar mask is not supported")
+            plain += data_sizes.nonzero(tensor.broadcast_to(x.shape[len(plain) :][: tensor.rank]))
     return plain
 
 
 def _advanced(x: Tensor, indices: list[Tensor | None]) -> tuple[list[int], int, list[Tensor]]:
     """An order of axes in which the indexed ones are together, the first of those, and indices."""
-    given = {axis: it for axis, it in enumerate(_without_masks(x, indices)) if it is not None}
-    chosen = broadcast(*(it.astype(INT64) for it in given.values()))
+    given = {
+        axis: tensor for axis, tensor in enumerate(_without_masks(x, indices)) if tensor is not None
+    }
+    chosen = broadcast(*(tensor.astype(INT64) for tensor in given.values()))
     if max(given) - min(given) < len(given):
         return list(range(x.rank)), min(given), chosen
     return [*given, *(axis for axis in range(x.rank) if axis not in given)], 0, chosen
@@ -118,7 +120,7 @@ def index(call: Call, x: Tensor, indices: list[Tensor | None]) -> Tensor:
 
 @converts("masked_select")
 def masked_select(call: Call, x: Tensor, mask: Tensor) -> Tensor:
-    x, mask = (it.reshape([it.type.size]) for it in broadcast(x, mask))
+    x, mask = (tensor.reshape([tensor.type.size]) for tensor in broadcast(x, mask))
     return index(call, x, [mask])
 
 
@@ -133,7 +135,7 @@ def index_put(call: Call, x: Tensor, indices: list[Any], new: Tensor, accumulate
     order, first, chosen = _advanced(x, indices)
     op = Scatter(first, combiner("add", x.dtype) if accumulate else "set")
     x = x.transpose(order)
-    shape = op.selection_type(x.type, [it.type for it in chosen]).shape
+    shape = op.selection_type(x.type, [tensor.type for tensor in chosen]).shape
     new = new.reshape(new.shape[max(new.rank - len(shape), 0) :]).broadcast_to(shape)
     return x.then(op, new, *chosen).transpose(map(order.index, range(x.rank)))
 

@@ -104,7 +104,9 @@ def batch_norm(call: Call, x: Tensor, scale: Any, bias: Any, *options: Any) -> l
 def batch_norm_by_own_statistics(call: Call, x: Tensor, scale: Any, bias: Any, *rest: Any) -> Any:
     if not isinstance(count := product(x.shape[:1] + x.shape[2:]), int):  # else tracing checked
         require_nonzero(call, count - 1, "a norm needs more than one value for each channel")
-    statistics = (it.reshape(x.shape[1:2]) for it in mean_and_variance(x, (0, *range(2, x.rank))))
+    statistics = (
+        tensor.reshape(x.shape[1:2]) for tensor in mean_and_variance(x, (0, *range(2, x.rank)))
+    )
     return batch_norm(call, x, scale, bias, *statistics, *rest[1:])
 
 
@@ -117,7 +119,7 @@ def attention(call: Call, q: Tensor, k: Tensor, v: Tensor, mask: Any, *options: 
     scale = scale or 1 / call.tensor(q.shape[-1], FLOAT64).then(Sqrt())
     # Batches broadcast, and so does a single head of q. Other heads of k and v are shared.
     q = q.broadcast_to(call.shape[:-2] + q.shape[-2:])
-    k, v = (it.broadcast_to(q.shape[:-3] + (1, *it.shape)[-min(q.rank, 3) :]) for it in (k, v))
+    k, v = (x.broadcast_to(q.shape[:-3] + (1, *x.shape)[-min(q.rank, 3) :]) for x in (k, v))
     return q.then(Attention(is_causal), k, v, scale, *filter(None, [mask]))
 
 

@@ -163,8 +163,11 @@ def _stand_in(example: Any) -> Any:
 def _on_numbers(function: Function) -> Function:
     def convert(call: Call, *operands: Any) -> Tensor:
         examples = [call.node.meta["val"], *map(call.example, range(len(operands)))]
-        dtype = max((_NUMBER_DTYPES[type(it)] for it in examples), key=[BOOL, INT64, FLOAT64].index)
-        return function(*(call.tensor(it, dtype) for it in operands))
+        dtype = max(
+            (_NUMBER_DTYPES[type(example)] for example in examples),
+            key=[BOOL, INT64, FLOAT64].index,
+        )
+        return function(*(call.tensor(operand, dtype) for operand in operands))
 
     return convert
 

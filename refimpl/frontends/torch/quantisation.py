@@ -98,5 +98,5 @@ def dequantize_affine(
     call: Call, q: Tensor, block: list[Dim], scale: Tensor, zero: Tensor | None, *limits: Any
 ) -> Tensor:
     scale, axis, length = _blocks(q, block, scale)
-    scale = scale.astype(max(scale.dtype, call.dtype, key=lambda it: it.itemsize))
+    scale = scale.astype(max(scale.dtype, call.dtype, key=lambda dtype: dtype.itemsize))
     return _dequantize(call, Dequantize(axis, length), q, scale, zero)

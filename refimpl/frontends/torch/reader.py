@@ -123,7 +123,7 @@ def _by_schema(schema: Any, positional: Sequence[Any], named: dict[str, Any]) ->
     for parameter in (it for it in schema.arguments if it.name not in _DESCRIPTIVE):
         argument = given.get(parameter.name, parameter.default_value)
         parts = argument if isinstance(argument, list) else [argument]
-        if "int" in str(parameter.type) and any(isinstance(it, Tensor) for it in parts):
+        if "int" in str(parameter.type) and any(isinstance(part, Tensor) for part in parts):
             raise UnsupportedError(f"its {parameter.name} must follow from shapes, not from data")
         arguments.append(argument)
     return arguments
@@ -134,7 +134,7 @@ def _conformed(x: Tensor, wanted: TensorType) -> Tensor:
     x = x.astype(wanted.dtype)
     if x.rank != wanted.rank or x.shape == wanted.shape:
         return x.reshape(wanted.shape)
-    # PyTorch spells a size more simply when it knows a symbol's range. Hold it to its word.
+    # PyTorch simplifies a size when it knows a symbol's range, so check that the two agree.
     for ours, theirs in zip(x.shape, wanted.shape, strict=True):
         x.builder.emit_many(Check(ours, "==", theirs, "a size is not as PyTorch traced it"))
     return x.then(Slice((0,) * x.rank, (1,) * x.rank, wanted.shape))

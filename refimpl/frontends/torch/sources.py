@@ -48,14 +48,20 @@ class SourceFile:
                     self._defined[name].append(node)
                 case ast.Assign([target], ast.Lambda() as function):
                     self._defined[name_of(target)].append(function)
-        loaded = (vars(it) for it in list(sys.modules.values()) if isinstance(it, ModuleType))
+        loaded = (
+            vars(module) for module in list(sys.modules.values()) if isinstance(module, ModuleType)
+        )
         self._globals = next((it for it in loaded if it.get("__file__") == path), {})
 
     def around(self, line: int, text: str = "") -> list[Function]:
         """The functions that hold a line, from the outermost, if it still reads as `text`."""
         if text and [it.strip() for it in self._lines[line - 1 : line]] != [text]:
             return []
-        return [it for it in self._functions if it.lineno <= line <= (it.end_lineno or line)]
+        return [
+            function
+            for function in self._functions
+            if function.lineno <= line <= (function.end_lineno or line)
+        ]
 
     def helpers(self, function: Function) -> Iterator[Function]:
         """The functions of this file whose names `function` mentions."""
@@ -83,14 +89,17 @@ class SourceFile:
         given = set().union(*map(_parameters, self.around(function.lineno))) - _parameters(function)
         for method in self.named("__init__"):
             for node in (it for it in ast.walk(method) if isinstance(it, ast.Assign)):
-                sides = (getattr(it, "elts", [it]) for it in (node.targets[0], node.value))
+                sides = (
+                    getattr(expression, "elts", [expression])
+                    for expression in (node.targets[0], node.value)
+                )
                 for target, value in zip(*sides, strict=False):
                     if ast.unparse(value) in _parameters(method):
                         given.add(ast.unparse(target))
         for call in (it for it in body_of(function) if isinstance(it, ast.Call)):
             # What a decorator passes its arguments on to is found by its name, like any helper.
             is_decorating = isinstance(call.func, ast.Name) and any(
-                not it.arg for it in call.keywords
+                not keyword.arg for keyword in call.keywords
             )
             if (
                 ast.unparse(call.func) in given

@@ -36,7 +36,7 @@ class InputView:
     def of(self, arguments: Sequence[Any], sizes: Sizes) -> torch.Tensor:
         base = arguments[self.position]
         shape, strides = (
-            [substitute(it, sizes) for it in dims] for dims in (self.shape, self.strides)
+            [substitute(dim, sizes) for dim in dims] for dims in (self.shape, self.strides)
         )
         start = _first_byte(base) + substitute(self.shift, sizes)
         if base.dtype != self.dtype:
@@ -62,7 +62,10 @@ def input_view(symbols: Symbols, node: Any) -> InputView | None:
 
 def _holds(node: Node, storage: torch.UntypedStorage) -> bool:
     examples = tree_leaves(node.meta.get("val"))
-    return any(isinstance(it, torch.Tensor) and it.untyped_storage() is storage for it in examples)
+    return any(
+        isinstance(example, torch.Tensor) and example.untyped_storage() is storage
+        for example in examples
+    )
 
 
 def _first_byte(tensor: torch.Tensor) -> Any:

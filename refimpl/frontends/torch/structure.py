@@ -159,9 +159,9 @@ def pad(call: Call, x: Tensor, widths: list[Dim], value: Any) -> Tensor:
     """The widths are pairs, from the last axis backwards. A negative one crops."""
     widths = [*widths, *[0] * (2 * x.rank - len(widths))]
     before, after = widths[-2::-2], widths[::-2]
-    grown = (tuple(dims.maximum(it, 0) for it in side) for side in (before, after))
+    grown = (tuple(dims.maximum(size, 0) for size in side) for side in (before, after))
     x = x.then(Pad(*grown), call.tensor(value, x.dtype))
-    starts = tuple(dims.maximum(-it, 0) for it in before)
+    starts = tuple(dims.maximum(-width, 0) for width in before)
     return x.then(Slice(starts, (1,) * x.rank, call.shape))
 
 

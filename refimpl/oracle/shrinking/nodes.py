@@ -25,7 +25,7 @@ def piece(graph: Graph, run: Run, nodes: Sequence[Node], results: Collection[Val
     read = [*(value for node in nodes for value in node.inputs), *results, *updates]
     builder, values, arrays = Builder(), dict[Value, Value](), list[Array]()
     builder.metadata.update(graph.metadata)
-    for value in dict.fromkeys(it for it in read if it not in made):
+    for value in dict.fromkeys(operand for operand in read if operand not in made):
         name, array = f"x{len(builder.inputs)}", np.array(run.values[value], order="C")
         if value in graph.state:
             values[value] = builder.state_input(name, array)
@@ -33,7 +33,11 @@ def piece(graph: Graph, run: Run, nodes: Sequence[Node], results: Collection[Val
             values[value] = builder.input(name, value.type)
             arrays.append(array)
     builder.copy_nodes(nodes, values)
-    outputs = [values[it] for it in results if it in graph.outputs or it not in updates.values()]
+    outputs = [
+        values[result]
+        for result in results
+        if result in graph.outputs or result not in updates.values()
+    ]
     written = {values[target]: values[value] for target, value in updates.items()}
     for size in _unbound_sizes(builder.finish(())):
         builder.input(f"x{len(builder.inputs)}", TensorType(BOOL, [size.expr]))
@@ -43,10 +47,10 @@ def piece(graph: Graph, run: Run, nodes: Sequence[Node], results: Collection[Val
 
 def _unbound_sizes(graph: Graph) -> list[Symbol]:
     """The sizes that `graph` mentions, and that only an input or a node now gone would bind."""
-    used = {it for value in graph.inputs for dim in value.type.shape for it in atoms(dim)}
-    used |= {it for node in graph.walk() for it in node.op.symbols()}
+    used = {atom for value in graph.inputs for dim in value.type.shape for atom in atoms(dim)}
+    used |= {symbol for node in graph.walk() for symbol in node.op.symbols()}
     unbound = used - {*graph.symbols, *graph.bound_symbols}
-    return sorted(it for it in unbound if isinstance(it, Symbol))
+    return sorted(symbol for symbol in unbound if isinstance(symbol, Symbol))
 
 
 def without_nodes(graph: Graph, run: Run, dropped: Collection[Node]) -> Case:
@@ -97,7 +101,7 @@ class _Replacer(Rewriter):
     def node(self, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
         if node in self.chosen:
             return self.replacement(node, inputs)
-        op = map_regions(node, lambda it: type(self)(self.chosen, self.run).rewrite(it))
+        op = map_regions(node, lambda graph: type(self)(self.chosen, self.run).rewrite(graph))
         return self.builder.emit_many(op, inputs)
 
     def replacement(self, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:

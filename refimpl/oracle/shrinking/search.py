@@ -37,7 +37,7 @@ def shrink(
 
     The given case is taken to fail, and is returned if nothing smaller does.
     """
-    search = _Search(Case(graph, [np.asarray(it) for it in arrays]), still_fails, attempts)
+    search = _Search(Case(graph, [np.asarray(array) for array in arrays]), still_fails, attempts)
     with suppress(_OutOfAttempts):
         before = None
         while search.case is not before:
@@ -74,7 +74,9 @@ class _Search:
         if (key := _fingerprint(case)) not in self.answers:
             if len(self.answers) >= self.attempts:
                 raise _OutOfAttempts
-            self.answers[key] = self.still_fails(case.graph, [np.array(it) for it in case.arrays])
+            self.answers[key] = self.still_fails(
+                case.graph, [np.array(array) for array in case.arrays]
+            )
         if self.answers[key]:
             self.case, self.run = case, run
             self.best = case if _is_smaller(case, self.best) else self.best
@@ -101,7 +103,7 @@ class _Search:
 
     def remove_nodes(self) -> None:
         def without_results(dropped: Collection[Value]) -> Case:
-            kept = (it for it in self.case.graph.results if it not in dropped)
+            kept = (value for value in self.case.graph.results if value not in dropped)
             return nodes.with_results(self.case.graph, self.run, kept)
 
         def with_operands(among: Callable[[Graph], Any]) -> Callable[[], list[Node]]:
@@ -124,11 +126,11 @@ class _Search:
         """Look inside regions and composites. What is opened must end up smaller."""
         run = self.run
         for region, visits in run.visits.items():
-            if any(self.attempt(nodes.region_alone, region, it, run) for it in visits):
+            if any(self.attempt(nodes.region_alone, region, visit, run) for visit in visits):
                 self.remove_nodes()
                 break
         closed = self.case, self.run
-        composites = {it for it in self.case.graph.walk() if isinstance(it.op, Composite)}
+        composites = {node for node in self.case.graph.walk() if isinstance(node.op, Composite)}
         if composites and self.attempt(nodes.Decomposing.edit, *closed, composites, may_grow=True):
             self.remove_nodes()
             if not _is_smaller(self.case, closed[0]):
@@ -145,7 +147,7 @@ class _Search:
 
     def round_numbers(self) -> None:
         def rounded(level: int, leaves: Collection[Value]) -> Case:
-            changed = {it: values.plainer(self.case.leaves[it], level) for it in leaves}
+            changed = {value: values.plainer(self.case.leaves[value], level) for value in leaves}
             return values.with_leaves(self.case, changed)
 
         def rounded_at(level: int, leaf: Value, places: Collection[int]) -> Case:
@@ -174,8 +176,9 @@ def _size(case: Case) -> tuple[int, ...]:
         sum(isinstance(node.op, Composite) for node in all_nodes),
         len(graph.symbols) + len(graph.updates) + len(graph.state),
         len(graph.results) + len(graph.inputs),
-        sum(it.size for it in case.leaves.values()) + sum(it for it in made if isinstance(it, int)),
-        sum(sum(it.shape) for it in case.leaves.values()),  # an empty array has long axes too
+        sum(leaf.size for leaf in case.leaves.values())
+        + sum(size for size in made if isinstance(size, int)),
+        sum(sum(leaf.shape) for leaf in case.leaves.values()),  # an empty array has long axes too
     )
 
 

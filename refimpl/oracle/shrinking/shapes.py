@@ -34,7 +34,9 @@ def sites_by_size(case: Case) -> dict[int, list[Site]]:
     """The axes longer than 1 whose size no type rule decides, the longest first."""
     nodes = list(case.graph.walk())
     stated = [node.outputs[0] for node in nodes if isinstance(node.op, _STATES_ITS_SHAPE)]
-    stated += [value for node in nodes for it in node.regions.values() for value in it.inputs]
+    stated += [
+        value for node in nodes for region in node.regions.values() for value in region.inputs
+    ]
     shapes: dict[Value, Shape] = {value: value.type.shape for value in stated}
     shapes |= {value: array.shape for value, array in case.leaves.items()}
     found: dict[int, list[Site]] = {}
@@ -149,7 +151,7 @@ class _Resizer(Rewriter):
             case UpdateSlice():
                 return dataclasses.replace(op, starts=_starts_within(op, x, inputs[1].type.shape))
         return map_regions(
-            node, lambda it: _Resizer(self.leaves, self.cuts, self.followers).rewrite(it)
+            node, lambda graph: _Resizer(self.leaves, self.cuts, self.followers).rewrite(graph)
         )
 
 

@@ -51,7 +51,9 @@ def plainer(array: Array, level: int, where: Array | bool = True) -> Array:
 
 def with_leaves(case: Case, changed: Mapping[Value, Array]) -> Case:
     def in_graph(graph: Graph) -> Graph:
-        state = {it: read_only_copy(changed.get(it, array)) for it, array in graph.state.items()}
+        state = {
+            value: read_only_copy(changed.get(value, array)) for value, array in graph.state.items()
+        }
         return dataclasses.replace(graph, nodes=tuple(map(in_node, graph.nodes)), state=state)
 
     def in_node(node: Node) -> Node:

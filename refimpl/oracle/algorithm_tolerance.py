@@ -30,7 +30,7 @@ from refimpl.ops.movement import Movement
 from refimpl.ops.pointwise import Cast, Pointwise
 from refimpl.ops.sources import Constant
 from refimpl.ops.transcendental import Transcendental
-from refimpl.oracle.estimates import Estimate, slacks
+from refimpl.oracle.estimates import Estimate, radii
 from refimpl.oracle.models import APPROXIMATION, ErrorModel
 
 Decomposition = Callable[[ErrorModel, Sequence[Estimate]], list[Estimate]]
@@ -38,21 +38,21 @@ Decomposition = Callable[[ErrorModel, Sequence[Estimate]], list[Estimate]]
 _MEAN_AND_BIAS = (2, 5)
 
 
-def with_latitude(
+def with_algorithm_tolerance(
     model: ErrorModel, op: Composite, operands: Sequence[Estimate], decomposed: Decomposition
 ) -> list[Estimate]:
     x, contract = operands[0], model.contract
     if model.is_worst_case:
-        model = dataclasses.replace(model, leeway=2.0)
+        model = dataclasses.replace(model, safety_factor=2.0)
     match op:
         case Mean() if contract.fma:
             # A running mean rounds even whole numbers, so no sum may count as exact.
-            inexact = Estimate(x.dtype, x.wide, x.samples, slacks([x])[0])
+            inexact = Estimate(x.dtype, x.wide, x.samples, radii([x])[0])
             return [_as_term(model, *decomposed(model, [inexact]))]
         case BatchNorm() if contract.fma:
             operands = [
-                _as_term(model, it) if at in _MEAN_AND_BIAS else it
-                for at, it in enumerate(operands)
+                _as_term(model, operand) if at in _MEAN_AND_BIAS else operand
+                for at, operand in enumerate(operands)
             ]
         case Conv() if contract.open_corners and model.is_lenient and not operands[1].is_finite:
             # Padding may be skipped, and then no infinite weight meets its zeros.
@@ -71,7 +71,7 @@ def with_latitude(
 
 
 def narrowed_functions(graph: Graph) -> set[Node]:
-    """The casts that end a function which is spelt out in float64, as `log2` and `cbrt` are.
+    """The casts that end a function which is decomposed in float64, as `log2` and `cbrt` are.
 
     Such a function is pointwise, has a transcendental step, and reads only narrower floats.
     """
@@ -94,7 +94,7 @@ def narrowed_functions(graph: Graph) -> set[Node]:
 
 def as_function(model: ErrorModel, x: Estimate) -> Estimate:
     """A library computes that function in its result's dtype, with the error of any other."""
-    wide = Estimate(x.dtype, x.wide, x.samples, x.slack)
+    wide = Estimate(x.dtype, x.wide, x.samples, x.radius)
     return model.rounded(wide, model.budget("", x.dtype)[0], APPROXIMATION)
 
 
@@ -107,7 +107,7 @@ def _has_no_conversion(x: Array, dtype: DType) -> Any:
 
 def _as_term(model: ErrorModel, x: Estimate) -> Estimate:
     """A norm may be computed as x * a + b, which rounds its mean and its bias apart from x."""
-    wide = Estimate(x.dtype, x.wide, x.samples, x.slack)
+    wide = Estimate(x.dtype, x.wide, x.samples, x.radius)
     return (
         model.rounded(wide, 3 * model.unit(accumulator_dtype(x.dtype))) if np.any(x.center) else x
     )
