@@ -9,9 +9,9 @@ from fastpath.cpu.target import host
 from fastpath.listing import listing
 from fastpath.plan.planning import PASSES, AfterPass, Plan
 from fastpath.plan.printing import format_plan
+from fastpath.program_cache import Compile, compile_file
 from fastpath.programs import checked_threads
 from fastpath.progress import shown_if_slow
-from fastpath.recalling import Compile, compile_file
 from fastpath.runtime.program import Program
 from refimpl.errors import InputError
 from refimpl.interpreter.backend import Progress
@@ -29,7 +29,7 @@ class FastBackend:
         with shown_if_slow(progress) as shown:
             return build(Plan(graph), host(), checked_threads("cpu", threads), shown)
 
-    def recall(self, path: str, threads: int | None, compile: Compile) -> Program:
+    def compile_cached(self, path: str, threads: int | None, compile: Compile) -> Program:
         """The program that the cache has for a file, or else `compile(load(path))`."""
         return compile_file(path, checked_threads("cpu", threads), compile)
 
@@ -73,7 +73,7 @@ class CudaBackend:
     """It cannot be made without a GPU or the simulator."""
 
     def __init__(self) -> None:
-        from fastpath.cuda.device import find_device
+        from fastpath.cuda.discovery import find_device
 
         self._device = find_device()
 

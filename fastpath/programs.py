@@ -8,8 +8,8 @@ from typing import cast
 from fastpath.compile_scope import compile_scope
 from fastpath.cpu.target import host
 from fastpath.pickling import reduce_program
+from fastpath.program_cache import compile_file
 from fastpath.progress import shown_if_slow
-from fastpath.recalling import compile_file
 from fastpath.runtime.program import Program
 from refimpl.cpus import available_cpus
 from refimpl.errors import InputError, UnsupportedError
@@ -65,7 +65,7 @@ def _compile_graph(graph: Graph, threads: int, progress: Progress) -> Program:
 
 def _compile_for_gpu(graph: Graph | str | os.PathLike[str], progress: Progress) -> Program:
     """It is called as a `Program` is."""
-    from fastpath.cuda.device import find_device
+    from fastpath.cuda.discovery import find_device
     from fastpath.cuda.program import compile_for
 
     device = find_device()

@@ -8,8 +8,8 @@ from typing import Any, overload
 import numpy as np
 
 from fastpath.programs import checked_threads, compile
-from fastpath.runtime.program import Program, shortcut_for
-from fastpath.runtime.shortcuts import Shortcuts
+from fastpath.runtime.dispatch_cache import NativeDispatchCache
+from fastpath.runtime.program import Program, unchecked_call
 from refimpl.errors import InputError
 from refimpl.frontends.numpy.arguments import positional_names
 from refimpl.frontends.python.explaining import Explanation
@@ -79,15 +79,15 @@ class _Numba(Target):
         if self.device != "cuda":
             return None
         from fastpath.cuda.arrays import borrow, is_on_device
-        from fastpath.cuda.device import find_device
+        from fastpath.cuda.discovery import find_device
 
         return borrow(find_device(), name, value).outline() if is_on_device(value) else None
 
 
-class _NativeCache(Shortcuts, DispatchCache):
+class _NativeCache(NativeDispatchCache, DispatchCache):
     def remember(self, inputs: Sequence[Any], program: Run, taken: Sequence[Any]) -> None:
         if isinstance(program, Program) and all(map(_is_described, inputs)):
-            self.add(inputs, shortcut_for(program, taken) or program)
+            self.add(inputs, unchecked_call(program, taken) or program)
 
 
 def _is_described(value: Any) -> bool:

@@ -74,7 +74,7 @@ def _start(order: Any) -> subprocess.Popen[bytes]:
 def _work(target: Target, number: int, sources: Sequence[KernelSource]) -> None:
     if number == 0:  # the caller needs these last of all
         runtime_code("runner", "run", target)
-        runtime_code("runner", "follow", target)
+        runtime_code("runner", "work", target)
         runtime_code("entry", "start", target)
     for source in sources:
         kernel_code(source, target)

@@ -4,7 +4,7 @@ import pytest
 
 import fastpath
 import refimpl
-from fastpath.cuda import device
+from fastpath.cuda import discovery
 from fastpath.cuda.simulator import Simulator
 from tests.cuda.devices import TINY, needs_the_extra
 
@@ -14,7 +14,7 @@ _SIMULATOR = Simulator(TINY)
 @pytest.fixture(autouse=True)
 def tiny_gpu(monkeypatch):
     """`device="cuda"` is the quickest simulator."""
-    monkeypatch.setattr(device, "_device", lambda is_simulated: _SIMULATOR)
+    monkeypatch.setattr(discovery, "_device", lambda is_simulated: _SIMULATOR)
 
 
 def on_cuda(graph):

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from fastpath.cuda import dlpack
-from fastpath.cuda.device import DEFAULT_STREAM, Device, Memory, find_device
+from fastpath.cuda.device import DEFAULT_STREAM, Device, Memory
+from fastpath.cuda.discovery import find_device
 from fastpath.cuda.strided import Layout, copy_strided
 from refimpl.errors import InputError
 from refimpl.ir.types import Array, DType

@@ -1,14 +1,10 @@
 """What a program needs of a GPU. The simulator offers the same, so that all else is shared."""
 
-import os
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache
-from importlib import import_module
 from typing import NamedTuple, Protocol
 
 from fastpath.cuda.source import KernelSource
 from fastpath.cuda.target import Target
-from refimpl.errors import needs_extra
 
 #: Its number in the driver, in DLPack and in `__cuda_array_interface__`.
 DEFAULT_STREAM = 1
@@ -41,20 +37,3 @@ class Device(Hashable, Protocol):
         """Wait until a stream has done its work, or all streams have."""
 
     def load(self, source: KernelSource) -> Launcher: ...
-
-
-def find_device() -> Device:
-    return _device(os.environ.get("NUMBA_ENABLE_CUDASIM", "0") not in ("", "0"))
-
-
-@cache
-def _device(is_simulated: bool) -> Device:
-    with needs_extra("cuda", "device='cuda'"):
-        import_module("numba_cuda")
-    if is_simulated:
-        from fastpath.cuda.simulator import Simulator
-
-        return Simulator()
-    from fastpath.cuda.gpu import Gpu
-
-    return Gpu()

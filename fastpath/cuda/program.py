@@ -9,7 +9,8 @@ import numpy as np
 
 from fastpath.compile_scope import compile_scope
 from fastpath.cuda.arrays import DeviceArray, borrow, is_on_device, like
-from fastpath.cuda.device import DEFAULT_STREAM, Device, find_device
+from fastpath.cuda.device import DEFAULT_STREAM, Device
+from fastpath.cuda.discovery import find_device
 from fastpath.cuda.generation import plan_for_gpu
 from fastpath.cuda.running import LoadedPlan
 from fastpath.listing import listing

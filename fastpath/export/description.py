@@ -55,14 +55,14 @@ class Description:
         self._linkage, self._target = linkage, target
         self._image, self._plan = linkage.image, linkage.plan
         self._run = runtime_code("runner", "run", target)
-        self._follow = runtime_code("runner", "follow", target)
+        self._work = runtime_code("runner", "work", target)
         self._stepper = Stepper(self._plan.typed, Watcher())
         #: Buffers take turns at an address. These numbers tell the debug printer which is there.
         self._buffer_numbers: dict[Value, int] = {}
 
     @property
     def objects(self) -> list[ObjectCode]:
-        return [*self._image.code.values(), self._run, self._follow]
+        return [*self._image.code.values(), self._run, self._work]
 
     @property
     def imports(self) -> list[tuple[Path, str]]:
@@ -100,7 +100,7 @@ class Description:
             "launches": _list("launch", launches),
             "extensions": c_string(f",{','.join(self._target.extensions)},"),
             "run": f"(word (*)(word *, word, word, word *)){self._run.symbol}",
-            "follow": f"(void *(*)(void *)){self._follow.symbol}",
+            "work": f"(void *(*)(void *)){self._work.symbol}",
         }
         size, checksum = weights.write(weights_path)
         fields |= {"weights_bytes": f"{size}u", "weights_checksum": f"{checksum}u"}

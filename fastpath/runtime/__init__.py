@@ -1,1 +1,1 @@
-"""Running a compiled program: a table of rows, a frame of words, and a team of threads."""
+"""Running a compiled program: bytecode, a frame of slots, and a thread pool."""

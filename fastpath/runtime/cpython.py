@@ -1,6 +1,7 @@
 """Where CPython and NumPy keep the fields that `entry.py` reads, and the functions that it calls.
 
-The fields are part of both projects' binary interfaces, since their macros read them too.
+The fields are part of both projects' binary interfaces, since their macros read them too. Where
+they are not found, Python does the work of `entry.py`.
 """
 
 import ctypes
@@ -8,8 +9,6 @@ import sys
 from typing import Any
 
 import numpy as np
-
-from refimpl.errors import UnsupportedError
 
 # Words of an object. Those from DATA on are an array's, but a float's value is at DATA too.
 TYPE = object.__basicsize__ // 8 - 1
@@ -40,7 +39,6 @@ def forever(kept: Any) -> Any:
 
 def builtin(name: str, address: int, runner: int) -> Any:
     """A function of `entry.py`, as Python sees a function of a C extension."""
-    _require_known_layout()
     functions = ctypes.pythonapi.PyLong_FromLongLong, ctypes.pythonapi.PyBytes_FromStringAndSize
     addresses = map(address_of, (*functions, _LIBC.getenv))
     words = [id(np.ndarray), id(float), *addresses, _text("TRUEFOLD_DEBUG"), runner]
@@ -54,9 +52,15 @@ def _text(text: str) -> int:
     return ctypes.addressof(forever(ctypes.create_string_buffer(text.encode())))
 
 
-def _require_known_layout() -> None:
-    probe = np.zeros((2, 3))
-    words = (ctypes.c_int64 * (FLAGS + 1)).from_address(id(probe))
-    found = words[TYPE], words[DATA], words[DTYPE], words[FLAGS] & 0xFFFFFFFF
-    if found != (id(np.ndarray), probe.ctypes.data, id(probe.dtype), probe.flags.num):
-        raise UnsupportedError("the fast path needs NumPy 2 on a 64-bit, little-endian CPython")
+def has_known_layout() -> bool:
+    """Whether an array and a float have their fields where this file says. `id` is an address."""
+    if sys.implementation.name != "cpython" or np.ndarray.__basicsize__ < 8 * (FLAGS + 1):
+        return False
+    array, number = np.zeros((2, 3)), 0.5
+    words = (ctypes.c_int64 * (FLAGS + 1)).from_address(id(array))
+    found = words[TYPE], words[DATA], words[DTYPE], words[RANK] % 2**32, words[FLAGS] % 2**32
+    return (
+        found == (id(np.ndarray), array.ctypes.data, id(array.dtype), array.ndim, array.flags.num)
+        and tuple((ctypes.c_int64 * array.ndim).from_address(words[SHAPE])) == array.shape
+        and ctypes.c_double.from_address(id(number) + 8 * DATA).value == number
+    )

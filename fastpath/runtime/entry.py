@@ -1,7 +1,8 @@
 """Two builtin functions, which read the fields of their arguments far sooner than Python can.
 
 Each takes its `self`, the address of its arguments and their count, as CPython passes them, and
-gives a new object. Numba compiles them; Python never runs this source.
+gives a new object. Numba compiles them; Python never runs this source. They only save time:
+`native.py` has what stands in for them on an interpreter whose objects are laid out otherwise.
 """
 
 from fastpath.runtime import cpython, layout
@@ -52,7 +53,7 @@ def start(self: int, arguments: int, count: int) -> int:
         is_float = get(argument, cpython.TYPE) == get(known, cpython.FLOAT_TYPE)
         data = argument + 8 * cpython.DATA if is_float else get(argument, cpython.DATA)
         put(frame, layout.ARGUMENTS + position - 1, data)
-    row = get(frame, layout.FIRST_STEP)
+    at = get(frame, layout.FIRST_STEP)
     if get(frame, layout.TOTAL_WORK) < layout.SMALL_WORK:
-        row = call(get(known, cpython.RUNNER), (frame, row, layout.SMALL_WORK, 0))
-    return call(get(known, cpython.NEW_INT), (row,))
+        at = call(get(known, cpython.RUNNER), (frame, at, layout.SMALL_WORK, 0))
+    return call(get(known, cpython.NEW_INT), (at,))

@@ -35,10 +35,10 @@ WORK_PER_SHARE = 6000
 #: A call with less work than this keeps the GIL, since passing that on would take longer.
 SMALL_WORK = 2 * WORK_PER_SHARE
 
-# A team's board. Words that different threads write are a pair of cache lines apart.
+# A thread pool's state. Words that different threads write are a pair of cache lines apart.
 LINE = 16
-MEMBERS, YIELD, WAIT, WAKE, CLOSING, LAUNCH, FRAME, CHUNKS = range(8)
+POOL_SIZE, YIELD, WAIT, WAKE, CLOSING, LAUNCH, FRAME, CHUNKS = range(8)
 DONE, BUSY = LINE, LINE + 1
-#: Each member has a seat of LINE words, from here on.
-SEATS = 2 * LINE
-CURSOR, BOARD, NUMBER, ASLEEP, ALARM = range(5)
+#: Each thread has a worker slot of LINE words, from here on. The first is the caller's.
+WORKER_SLOTS = 2 * LINE
+CURSOR, POOL, NUMBER, ASLEEP, SEMAPHORE = range(5)

@@ -12,7 +12,7 @@ from fastpath.plan.memory import aligned_bytes
 from fastpath.runtime import layout
 from fastpath.runtime.image import Image
 from fastpath.runtime.native import entry, runner
-from fastpath.runtime.team import board_for
+from fastpath.runtime.thread_pool import pool_for
 from refimpl.errors import BadIndexError, KernelError, TruefoldError, locate
 from refimpl.interpreter.evaluation import evaluate_node
 from refimpl.interpreter.executor import Commit
@@ -103,8 +103,8 @@ class Machine:
             at = run_atomically([start, *steps])
             while at:
                 at = at if at > 0 else self._resume(workspace, results, ~at)
-                board = board_for(self.threads)
-                go_on = partial(self._run, workspace.address, at, _WORK_BETWEEN_SIGNALS, board)
+                pool = pool_for(self.threads)
+                go_on = partial(self._run, workspace.address, at, _WORK_BETWEEN_SIGNALS, pool)
                 at = run_atomically([go_on, *steps])
             self._idle.append(workspace)
             return results
@@ -135,7 +135,7 @@ class Machine:
     def advance(self, workspace: Workspace, results: list[Array], at: int, budget: int) -> int:
         """`runner.run`, from what it last gave. It may replace a result. A failure is raised."""
         if at > 0:
-            at = self._run(workspace.address, at, budget, board_for(self.threads))
+            at = self._run(workspace.address, at, budget, pool_for(self.threads))
         return at if at >= 0 else self._resume(workspace, results, ~at)
 
     def sizes_in(self, frame: Array) -> dict[Symbol, int]:

@@ -1,6 +1,7 @@
 """The runtime's own native functions. Numba is imported only if the cache lacks one."""
 
 import ctypes
+import sys
 from collections.abc import Callable
 from functools import cache
 from importlib import import_module
@@ -9,7 +10,10 @@ from typing import Any
 from fastpath.cpu.code import ObjectCode, has_object_code, object_code
 from fastpath.cpu.loader import LoadedCode
 from fastpath.cpu.target import Target, host
-from fastpath.runtime.cpython import builtin, forever
+from fastpath.runtime import layout
+from fastpath.runtime.cpython import builtin, forever, has_known_layout
+from refimpl.errors import UnsupportedError
+from refimpl.ir.types import Array
 
 
 def runtime_code(module: str, name: str, target: Target) -> ObjectCode:
@@ -28,6 +32,8 @@ def is_runtime_compiled(target: Target) -> bool:
 
 @cache
 def runtime_address(module: str, name: str) -> int:
+    if sys.maxsize < 2**32 or sys.byteorder != "little":
+        raise UnsupportedError("the fast path needs a 64-bit, little-endian machine")
     code = forever(runtime_code(module, name, host()))
     return forever(LoadedCode([code])).addresses[0]
 
@@ -40,5 +46,24 @@ def runner() -> Callable[[int, int, int, int], int]:
 
 @cache
 def entry(name: str) -> Callable[..., Any]:
-    """A function of `entry.py`."""
+    """A function of `entry.py`, or a slower one in Python where that cannot read objects."""
+    if not has_known_layout():
+        return _STAND_INS[name]
     return builtin(name, runtime_address("entry", name), runtime_address("runner", "run"))
+
+
+def _describe_nothing(*arguments: Any) -> bytes:
+    """So no call is remembered, and each checks its arguments in Python."""
+    return b""
+
+
+def _start_in_python(frame: Array, *arrays: Array) -> int:
+    for slot, array in enumerate(arrays, layout.ARGUMENTS):
+        frame[slot] = array.ctypes.data
+    return int(frame[layout.FIRST_STEP])
+
+
+_STAND_INS: dict[str, Callable[..., Any]] = {
+    "describe": _describe_nothing,
+    "start": _start_in_python,
+}

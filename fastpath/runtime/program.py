@@ -12,9 +12,9 @@ import numpy as np
 from fastpath.compile_scope import compile_scope
 from fastpath.listing import listing
 from fastpath.runtime import layout
+from fastpath.runtime.dispatch_cache import NativeDispatchCache
 from fastpath.runtime.image import Image
 from fastpath.runtime.machine import Machine
-from fastpath.runtime.shortcuts import Shortcuts
 from refimpl.debugging.stepping import Stepper
 from refimpl.errors import InputError
 from refimpl.interpreter.arguments import by_position
@@ -47,7 +47,7 @@ class Program(Executor):
         self._function = lru_cache(_REMEMBERED_SIZES)(self._machine.function)
         self._function_in_place = lru_cache(_REMEMBERED_SIZES)(self._machine.function_in_place)
         self._sizes_for: dict[tuple[Any, ...], Sizes] = {}
-        self._shortcuts = Shortcuts()
+        self._dispatch_cache = NativeDispatchCache()
         self._shaped = _shaper(image.interface)
 
     def __repr__(self) -> str:
@@ -59,10 +59,10 @@ class Program(Executor):
         """Run the graph. `inputs` is a dict for names that cannot be keywords."""
         if named or inputs is not None:
             arrays = tuple(by_position(self._interface, arrays, merge_named(inputs, named)))
-        if shortcut := self._shortcuts.find(arrays):
-            return shortcut(*arrays)
+        if function := self._dispatch_cache.find(arrays):
+            return function(*arrays)
         result = super().__call__(*arrays)
-        self._shortcuts.add(arrays, shortcut_for(self, arrays))
+        self._dispatch_cache.add(arrays, unchecked_call(self, arrays))
         return result
 
     @cached_property
@@ -160,7 +160,7 @@ def linker_of(program: Program) -> Callable[[], Linkage]:
     return program._link
 
 
-def shortcut_for(program: Program, arguments: Sequence[Any]) -> Callable[..., Any] | None:
+def unchecked_call(program: Program, arguments: Sequence[Any]) -> Callable[..., Any] | None:
     """After a call with these arguments: a function that takes their like without a check."""
     graph = program._interface
     if graph.updates or graph.state or not all(map(_is_plain, graph.inputs, arguments)):

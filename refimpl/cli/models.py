@@ -18,12 +18,12 @@ def load_model(arguments: argparse.Namespace) -> Graph:
         return load(arguments.model)
 
 
-def recall_model(arguments: argparse.Namespace, compile: Callable[[Graph], Any]) -> Any:
+def cached_program(arguments: argparse.Namespace, compile: Callable[[Graph], Any]) -> Any:
     """The fast path's program for the model: from its cache, or else by `compile`."""
     import_ops(arguments.ops)
     backend: Any = find_backend("fastpath")
     with status("reading the model"):
-        return backend.recall(arguments.model, arguments.threads, compile)
+        return backend.compile_cached(arguments.model, arguments.threads, compile)
 
 
 def compile_graph(graph: Graph, backend: str, threads: int | None) -> Any:

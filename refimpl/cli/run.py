@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from refimpl.cli.arrays import files_read, inputs_for, write_arrays
-from refimpl.cli.models import compile_graph, load_model, recall_model
+from refimpl.cli.models import cached_program, compile_graph, load_model
 from refimpl.cli.options import add_force_option, add_input_options, add_model_options, positive
 from refimpl.cli.terminal import print_table, status
 from refimpl.debugging.printer import DEFAULT_FOLDER, debug
@@ -61,7 +61,7 @@ def _prepare(arguments: argparse.Namespace) -> tuple[Graph, dict[str, Array], An
     if arguments.backend != "fastpath":
         graph = load_model(arguments)
         return graph, inputs, compile(graph)
-    program = recall_model(arguments, compile)
+    program = cached_program(arguments, compile)
     graph = signature_of(program)
     inputs.update(inputs or inputs_for(graph, arguments))
     return graph, inputs, program

@@ -13,7 +13,7 @@ import numpy as np
 import fastpath
 import refimpl
 from fastpath.cuda.arrays import DeviceArray
-from fastpath.cuda.device import find_device
+from fastpath.cuda.discovery import find_device
 from fastpath.cuda.simulator import Simulator
 from refimpl.cli.terminal import print_table
 from refimpl.cli.timing import relative_difference

@@ -14,7 +14,8 @@ import torch
 import fastpath
 import refimpl
 from fastpath.cuda.arrays import DeviceArray
-from fastpath.cuda.device import Memory, find_device
+from fastpath.cuda.device import Memory
+from fastpath.cuda.discovery import find_device
 from fastpath.cuda.program import compile_for
 from fastpath.cuda.simulator import Simulator
 from refimpl import TensorType

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fastpath
-from fastpath.cuda.device import find_device
+from fastpath.cuda.discovery import find_device
 from tests.contract import assert_same_bits
 from tests.cuda.devices import needs_the_extra, whole
 from tests.cuda.test_calls import view_on

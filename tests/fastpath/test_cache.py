@@ -10,7 +10,7 @@ import pytest
 
 import fastpath
 import refimpl
-from fastpath import recalling, workers
+from fastpath import program_cache, workers
 from fastpath.compiler import generate_all
 from fastpath.cpu import code
 from fastpath.cpu.cache import entries, key_of, read_entry, write_entry
@@ -35,7 +35,9 @@ def folder(tmp_path, monkeypatch):
 def loads(monkeypatch):
     """The paths that have been parsed."""
     paths = []
-    monkeypatch.setattr(recalling, "load", lambda path: paths.append(path) or refimpl.load(path))
+    monkeypatch.setattr(
+        program_cache, "load", lambda path: paths.append(path) or refimpl.load(path)
+    )
     return paths
 
 
@@ -76,9 +78,9 @@ def test_the_run_command_starts_warm_too(tmp_path, folder, loads, capsys):
 def test_a_file_that_changes_as_it_is_read_leaves_nothing_stale(tmp_path, folder, monkeypatch):
     options = {"save_as_external_data": True, "location": "weights"}
     path = product(tmp_path / "m.onnx", **options)
-    first, locations = path.read_bytes(), recalling.data_locations
+    first, locations = path.read_bytes(), program_cache.data_locations
     with monkeypatch.context() as patch:
-        patch.setattr(recalling, "data_locations", lambda _: locations(product(path)))
+        patch.setattr(program_cache, "data_locations", lambda _: locations(product(path)))
         fastpath.compile(path)
     path.write_bytes(first)
     for weight in WEIGHT, -WEIGHT:
@@ -161,7 +163,9 @@ def counting(total, x, at):
 
 
 @pytest.mark.parametrize("keys", [["picked", "again"], ["picked", "positive"]])
-def test_state_structure_sizes_from_data_and_errors_are_recalled(tmp_path, folder, loads, keys):
+def test_state_structure_sizes_from_data_and_errors_come_from_the_cache(
+    tmp_path, folder, loads, keys
+):
     def function(total, x, at):
         results = counting(total, x, at)
         return {key: results[key] for key in keys}

@@ -1,4 +1,4 @@
-"""The short path of a call, the native arithmetic on sizes, and the manners of the thread team."""
+"""The dispatch cache, the native arithmetic on sizes, and the manners of the thread pool."""
 
 import os
 import signal
@@ -14,7 +14,7 @@ import pytest
 
 import fastpath
 import refimpl
-from fastpath.runtime import team
+from fastpath.runtime import cpython, native, thread_pool
 from refimpl.cli.timing import on_cpus
 from refimpl.cpus import available_cpus
 from tests.contract import assert_same_bits
@@ -39,6 +39,23 @@ def test_a_repeated_call_skips_python_and_any_other_is_told_apart(monkeypatch):
         assert_same_bits(function(X, -X, scale=3), scaled(X, -X, 3))
     monkeypatch.setattr(fastpath.Program, "__call__", None)
     assert_same_bits(function(X + 1, X * 2, -7.0), scaled(X + 1, X * 2, -7.0))
+
+
+def test_an_unknown_layout_of_objects_costs_only_speed(monkeypatch, request):
+    def accumulate(total, x):
+        total += x[x > 3].sum()
+        return x[x > 3]
+
+    assert cpython.has_known_layout()
+    monkeypatch.setattr(cpython, "DTYPE", cpython.DTYPE - 1)
+    monkeypatch.setattr(native, "builtin", None)  # nothing may read an object's fields
+    native.entry.cache_clear()
+    request.addfinalizer(native.entry.cache_clear)
+    function, in_place = fastpath.jit(scaled, strict=True), fastpath.jit(accumulate, strict=True)
+    found, expected = np.zeros((2, 5))
+    for x in X, X, X[::-1], LARGE:
+        assert_same_bits(function(x, -x, 0.5), scaled(x, -x, 0.5))
+        assert_same_bits((in_place(found, x), found), (accumulate(expected, x), expected))
 
 
 def test_scopes_are_seen_after_a_call_has_become_short(capsys, monkeypatch):
@@ -105,8 +122,8 @@ def test_an_endless_loop_can_be_interrupted(size):
     assert_same_bits(function(stopped - 1), stopped - 1)
 
 
-def test_eight_callers_share_a_large_team(monkeypatch):
-    monkeypatch.setattr(team, "allowed_cpus", lambda: frozenset(range(5)))
+def test_eight_callers_share_a_large_pool(monkeypatch):
+    monkeypatch.setattr(thread_pool, "allowed_cpus", lambda: frozenset(range(5)))
     function = fastpath.jit(lambda x, shift: (x + shift).sum(1), threads=5)
     with ThreadPoolExecutor(8) as pool:
         found = list(pool.map(lambda shift: function(LARGE, float(shift)), range(200)))
@@ -118,11 +135,11 @@ def tasks():
 
 
 @on_linux
-def test_the_team_follows_affinity_skips_small_work_and_sleeps():
+def test_the_pool_follows_affinity_skips_small_work_and_sleeps():
     if len(os.sched_getaffinity(0)) < 2:
-        pytest.skip("one CPU has no team")
+        pytest.skip("one CPU has no pool")
     function = fastpath.jit(lambda x: x * 3, threads=64)
-    team._team.cache_clear()
+    thread_pool._pool.cache_clear()
     before = tasks()
     function(X)
     with on_cpus(1):
@@ -131,9 +148,9 @@ def test_the_team_follows_affinity_skips_small_work_and_sleeps():
     assert not tasks() - before
     with on_cpus(2):
         assert_same_bits(function(LARGE), LARGE * 3)
-        (follower,) = tasks() - before
-        assert os.sched_getaffinity(int(follower.name)) == os.sched_getaffinity(0)
+        (worker,) = tasks() - before
+        assert os.sched_getaffinity(int(worker.name)) == os.sched_getaffinity(0)
     deadline = time.monotonic() + 60
-    while (follower / "stat").read_text().rpartition(")")[2].split()[0] != "S":
+    while (worker / "stat").read_text().rpartition(")")[2].split()[0] != "S":
         assert time.monotonic() < deadline
         time.sleep(0.01)

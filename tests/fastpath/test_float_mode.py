@@ -11,7 +11,7 @@ import pytest
 
 import fastpath
 import refimpl
-from fastpath.runtime import team
+from fastpath.runtime import thread_pool
 from refimpl.interpreter.executor import Interpreter
 from tests.contract import assert_same_bits, evaluate_fused
 from tests.embedding import c_program, imported, needs
@@ -67,8 +67,8 @@ def test_a_compile_and_a_call(make, mode):
 
 
 def test_threads_that_a_flushing_caller_starts(monkeypatch):
-    monkeypatch.setattr(team, "allowed_cpus", lambda: frozenset(range(3)))
-    team._team.cache_clear()
+    monkeypatch.setattr(thread_pool, "allowed_cpus", lambda: frozenset(range(3)))
+    thread_pool._pool.cache_clear()
     x, program = np.tile(TINY, 1 << 17), fastpath.compile(GRAPH, threads=3)
     with flushing():
         found = [program(x, 1e-41) for _ in range(3)]

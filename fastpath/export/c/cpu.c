@@ -60,15 +60,16 @@ static const struct extension {
 };
 
 static bool cpuid_bit(unsigned leaf, unsigned subleaf, unsigned holder, unsigned bit) {
-    unsigned it[4];
-    return __get_cpuid_count(leaf, subleaf, it, it + 1, it + 2, it + 3) && it[holder] >> bit & 1;
+    unsigned found[4];
+    return __get_cpuid_count(leaf, subleaf, found, found + 1, found + 2, found + 3) &&
+           found[holder] >> bit & 1;
 }
 
-static bool is_present(const struct extension *it) {
+static bool is_present(const struct extension *extension) {
     unsigned saved = 0, high;
     if (cpuid_bit(1, 0, ECX, 27)) __asm__ volatile("xgetbv" : "=a"(saved), "=d"(high) : "c"(0));
-    return cpuid_bit(it->leaf, it->subleaf, it->holder, it->bit) &&
-           (saved & it->saved) == it->saved;
+    return cpuid_bit(extension->leaf, extension->subleaf, extension->holder, extension->bit) &&
+           (saved & extension->saved) == extension->saved;
 }
 
 #else
@@ -84,7 +85,9 @@ static const struct extension {
     {"sve2", AT_HWCAP2, 1},     {"i8mm", AT_HWCAP2, 13},   {"bf16", AT_HWCAP2, 14},
 };
 
-static bool is_present(const struct extension *it) { return getauxval(it->holder) >> it->bit & 1; }
+static bool is_present(const struct extension *extension) {
+    return getauxval(extension->holder) >> extension->bit & 1;
+}
 #endif
 
 truefold_status check_cpu(void) {

@@ -14,7 +14,7 @@
 enum { OFF, SAVE, PRINT, NAMES, STOP_AT_NAN, LEVELS };
 
 typedef struct {
-    word *frame, *tenants, launches_run, launches_saved;
+    word *frame, *contents, launches_run, launches_saved;
     bool wants[LEVELS];
     char call[PATH_MAX];
     FILE *manifest;
@@ -44,11 +44,11 @@ static bool matches(const char *pattern, const char *end, const char *name) {
     return pattern == end;
 }
 
-static bool is_selected(const launch *it) {
+static bool is_selected(const launch *launch) {
     const char *rest = getenv("TRUEFOLD_DEBUG_KERNELS"), *item, *end;
     bool has_filter = false;
     for (; rest && next_item(&rest, &item, &end); has_filter = true)
-        if (matches(item, end, it->name)) return true;
+        if (matches(item, end, launch->name)) return true;
     return !has_filter;
 }
 
@@ -97,24 +97,24 @@ static void write_string(FILE *file, const char *before, const char *text) {
 
 /* Print and save the array at this position of a list. */
 static void show(watcher *self, const char *heading, const char *kernel_name, const char *prefix,
-                 word position, const value *it) {
+                 word position, const value *tensor) {
     if (self->wants[PRINT]) {
         flockfile(stdout);
         printf("truefold: %s - %s%s%s\n", heading, kernel_name, *kernel_name ? " - " : "",
-               it->label);
-        print_array(it, self->frame);
+               tensor->label);
+        print_array(tensor, self->frame);
         fflush(stdout);
         funlockfile(stdout);
     }
     if (!self->manifest) return;
     char path[PATH_MAX + 64];
     snprintf(path, sizeof path, "%s/%s%" PRId64 ".npy", self->call, prefix, position);
-    if (!save_array(it, self->frame, path)) fail_to_save(self);
-    write_string(self->manifest, position ? ", {\"name\": " : "{\"name\": ", it->label);
+    if (!save_array(tensor, self->frame, path)) fail_to_save(self);
+    write_string(self->manifest, position ? ", {\"name\": " : "{\"name\": ", tensor->label);
     write_string(self->manifest, ", \"file\": ", strrchr(path, '/') + 1);
-    fprintf(self->manifest, ", \"dtype\": \"%s\", \"shape\": [", it->port.dtype);
-    for (word axis = 0; axis < it->port.rank; axis++)
-        fprintf(self->manifest, "%s%" PRId64, axis ? ", " : "", size_of(it, self->frame, axis));
+    fprintf(self->manifest, ", \"dtype\": \"%s\", \"shape\": [", tensor->port.dtype);
+    for (word axis = 0; axis < tensor->port.rank; axis++)
+        fprintf(self->manifest, "%s%" PRId64, axis ? ", " : "", size_of(tensor, self->frame, axis));
     fputs("]}", self->manifest);
 }
 
@@ -124,73 +124,73 @@ static void record(watcher *self, const char *json) {
 
 static void show_call(watcher *self) {
     record(self, "{\"version\": 1, \"inputs\": [");
-    EACH(it, program.inputs) {
-        value shown = it->value;
+    EACH(input, program.inputs) {
+        value shown = input->value;
         if (shown.port.element_bytes == 1 && !strstr("bool uint8", shown.port.dtype))
             shown.port.dtype = "uint8"; /* kernels know the narrow dtypes only as bytes */
-        show(self, "model_inputs", "", "input", it - program.inputs.items, &shown);
+        show(self, "model_inputs", "", "input", input - program.inputs.items, &shown);
     }
     record(self, "],\n\"sizes\": {");
-    EACH(it, program.sizes) {
-        if (self->frame[it->at] < 0) continue; /* it depends on data */
+    EACH(size, program.sizes) {
+        if (self->frame[size->at] < 0) continue; /* it depends on data */
         if (self->wants[PRINT])
-            printf("truefold: model_inputs - %s\nValue:  %" PRId64 "\n", it->name,
-                   self->frame[it->at]);
+            printf("truefold: model_inputs - %s\nValue:  %" PRId64 "\n", size->name,
+                   self->frame[size->at]);
         if (!self->manifest) continue;
-        write_string(self->manifest, it == program.sizes.items ? "" : ", ", it->name);
-        fprintf(self->manifest, ": %" PRId64, self->frame[it->at]);
+        write_string(self->manifest, size == program.sizes.items ? "" : ", ", size->name);
+        fprintf(self->manifest, ": %" PRId64, self->frame[size->at]);
     }
     record(self, "},\n\"launches\": [");
 }
 
-static void show_arguments(watcher *self, const launch *it, bool are_outputs) {
+static void show_arguments(watcher *self, const launch *launch, bool are_outputs) {
     const char *phase = are_outputs ? "after_launch" : "before_launch";
-    const value *arguments = it->arguments + (are_outputs ? it->input_count : 0);
+    const value *arguments = launch->arguments + (are_outputs ? launch->input_count : 0);
     char prefix[32];
     snprintf(prefix, sizeof prefix, "%06" PRId64 "-%s", self->launches_run,
              are_outputs ? "out" : "in");
     if (self->wants[NAMES]) {
-        printf("[ %s: %s ]\n", phase, it->name);
+        printf("[ %s: %s ]\n", phase, launch->name);
         fflush(stdout); /* even if it then crashes */
     }
-    for (word at = 0; at < (are_outputs ? it->output_count : it->input_count); at++) {
-        show(self, phase, it->name, prefix, at, &arguments[at]);
+    for (word at = 0; at < (are_outputs ? launch->output_count : launch->input_count); at++) {
+        show(self, phase, launch->name, prefix, at, &arguments[at]);
         if (are_outputs && self->wants[STOP_AT_NAN] && has_nan(&arguments[at], self->frame))
             self->status = fail(TRUEFOLD_NAN, "launch %" PRId64 ", %s, gave NaN in %s",
-                                self->launches_run, it->name, arguments[at].label);
+                                self->launches_run, launch->name, arguments[at].label);
     }
 }
 
 /* A result that is filled over several launches would show what its memory held for another. */
-static void clear_new_outputs(watcher *self, const launch *it) {
-    for (word at = 0; at < it->output_count; at++) {
-        const value *output = &it->arguments[it->input_count + at];
-        if (output->tenant && self->tenants[output->address] != output->tenant) {
-            self->tenants[output->address] = output->tenant;
+static void clear_new_outputs(watcher *self, const launch *launch) {
+    for (word at = 0; at < launch->output_count; at++) {
+        const value *output = &launch->arguments[launch->input_count + at];
+        if (output->buffer && self->contents[output->address] != output->buffer) {
+            self->contents[output->address] = output->buffer;
             memset((void *)self->frame[output->address], 0, bytes_of(output, self->frame));
         }
     }
 }
 
-static word step_launch(watcher *self, const launch *it, word *board) {
-    clear_new_outputs(self, it);
-    if (!is_selected(it)) return program.run(self->frame, it->row, 0, board);
+static word step_launch(watcher *self, const launch *launch, word *pool) {
+    clear_new_outputs(self, launch);
+    if (!is_selected(launch)) return program.run(self->frame, launch->at, 0, pool);
     if (self->manifest) {
         write_string(self->manifest,
-                     self->launches_saved++ ? ",\n{\"kernel\": " : "{\"kernel\": ", it->name);
+                     self->launches_saved++ ? ",\n{\"kernel\": " : "{\"kernel\": ", launch->name);
         fprintf(self->manifest, ", \"number\": %" PRId64 ", \"sources\": %s, \"inputs\": [",
-                self->launches_run, it->sources_json);
+                self->launches_run, launch->sources_json);
     }
-    show_arguments(self, it, false);
-    word row = program.run(self->frame, it->row, 0, board);
+    show_arguments(self, launch, false);
+    word next = program.run(self->frame, launch->at, 0, pool);
     record(self, "], \"outputs\": [");
-    if (row >= 0) show_arguments(self, it, true);
+    if (next >= 0) show_arguments(self, launch, true);
     record(self, "]}");
-    return row;
+    return next;
 }
 
-static int by_row(const void *row, const void *it) {
-    return *(const word *)row - ((const launch *)it)->row;
+static int by_instruction(const void *at, const void *item) {
+    return *(const word *)at - ((const launch *)item)->at;
 }
 
 bool is_watched(void) {
@@ -202,25 +202,25 @@ bool is_watched(void) {
     return self.status; /* which `run_watched` will report */
 }
 
-truefold_status run_watched(memory *lent, word *board) {
+truefold_status run_watched(memory *lent, word *pool) {
     word *frame = lent->frame;
-    watcher self = {.frame = frame, .tenants = calloc(program.frame.count, sizeof(word))};
-    if (!self.tenants) return fail(TRUEFOLD_SYSTEM, "out of memory");
+    watcher self = {.frame = frame, .contents = calloc(program.frame.count, sizeof(word))};
+    if (!self.contents) return fail(TRUEFOLD_SYSTEM, "out of memory");
     read_levels(&self);
     if (!self.status && self.wants[SAVE]) open_manifest(&self);
     if (!self.status) show_call(&self);
-    for (word row = frame[FIRST_STEP]; row > 0 && !self.status;) {
-        const launch *it =
-            bsearch(&row, program.launches.items, program.launches.count, sizeof *it, by_row);
-        row = it ? step_launch(&self, it, board) : program.run(frame, row, 0, board);
-        self.launches_run += it != NULL;
-        if (row >= 0) continue;
-        row = ~row;
-        self.status = resume(lent, &row);
+    for (word at = frame[FIRST_STEP]; at > 0 && !self.status;) {
+        const launch *found = bsearch(&at, program.launches.items, program.launches.count,
+                                      sizeof *found, by_instruction);
+        at = found ? step_launch(&self, found, pool) : program.run(frame, at, 0, pool);
+        self.launches_run += found != NULL;
+        if (at >= 0) continue;
+        at = ~at;
+        self.status = resume(lent, &at);
     }
     record(&self, "]}\n");
     if (self.manifest && fclose(self.manifest)) fail_to_save(&self);
     fflush(stdout);
-    free(self.tenants);
+    free(self.contents);
     return self.status;
 }

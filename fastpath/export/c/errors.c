@@ -23,25 +23,25 @@ truefold_status fail(truefold_status status, const char *format, ...) {
 }
 
 static void append_sizes(const word *frame, const char *lead) {
-    EACH(it, program.sizes) {
-        if (frame[it->at] < 0) continue;
-        APPEND("%s%s = %" PRId64, lead, it->name, frame[it->at]);
+    EACH(size, program.sizes) {
+        if (frame[size->at] < 0) continue;
+        APPEND("%s%s = %" PRId64, lead, size->name, frame[size->at]);
         lead = ", ";
     }
 }
 
-truefold_status fail_at(const word *frame, word row) {
-    EACH(it, program.faults) {
-        if (it->row != row || it->check != frame[FAILED_CHECK]) continue;
-        fail(it->status, "%s", it->before);
-        if (it->status == TRUEFOLD_BAD_INDEX)
+truefold_status fail_at(const word *frame, word at) {
+    EACH(fault, program.faults) {
+        if (fault->at != at || fault->check != frame[FAILED_CHECK]) continue;
+        fail(fault->status, "%s", fault->before);
+        if (fault->status == TRUEFOLD_BAD_INDEX)
             APPEND("index %" PRId64 " is out of range for an axis of size %" PRId64,
                    frame[BAD_INDEX], frame[AXIS_SIZE]);
-        else if (it->status == TRUEFOLD_KERNEL_FAILED)
+        else if (fault->status == TRUEFOLD_KERNEL_FAILED)
             APPEND("its kernel failed with status %" PRId64, frame[BAD_INDEX]);
         else append_sizes(frame, " with ");
-        APPEND("%s", it->after);
-        return it->status;
+        APPEND("%s", fault->after);
+        return fault->status;
     }
     fail(TRUEFOLD_BAD_SIZE, "a run needs more memory than there can be");
     append_sizes(frame, " with ");

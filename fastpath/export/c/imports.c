@@ -19,16 +19,17 @@ __attribute__((constructor)) static void find_folder(void) {
 }
 
 truefold_status load_imports(void) {
-    EACH(it, program.imports) {
-        if (!folder) return fail(TRUEFOLD_SYSTEM, "the folder that holds %s is gone", it->library);
+    EACH(import, program.imports) {
+        if (!folder)
+            return fail(TRUEFOLD_SYSTEM, "the folder that holds %s is gone", import->library);
         char path[2 * PATH_MAX];
-        snprintf(path, sizeof path, "%s/%s", folder, it->library);
+        snprintf(path, sizeof path, "%s/%s", folder, import->library);
         void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
-        void *function = library ? dlsym(library, it->symbol) : NULL;
+        void *function = library ? dlsym(library, import->symbol) : NULL;
         if (!function)
-            return fail(TRUEFOLD_SYSTEM, "the C kernel %s cannot be loaded: %s", it->symbol,
+            return fail(TRUEFOLD_SYSTEM, "the C kernel %s cannot be loaded: %s", import->symbol,
                         dlerror());
-        *it->pointer = function;
+        *import->pointer = function;
     }
     return TRUEFOLD_OK;
 }

@@ -6,11 +6,11 @@
 static lock list = {PTHREAD_MUTEX_INITIALIZER}; /* the first guards the links */
 
 static void take_all(void) {
-    for (lock *it = &list; it; it = it->next) pthread_mutex_lock(&it->mutex);
+    for (lock *entry = &list; entry; entry = entry->next) pthread_mutex_lock(&entry->mutex);
 }
 
 static void release_all(void) {
-    for (lock *it = list.next; it; it = it->next) pthread_mutex_unlock(&it->mutex);
+    for (lock *entry = list.next; entry; entry = entry->next) pthread_mutex_unlock(&entry->mutex);
     pthread_mutex_unlock(&list.mutex);
 }
 
@@ -18,18 +18,18 @@ __attribute__((constructor)) static void watch_forks(void) {
     pthread_atfork(take_all, release_all, release_all);
 }
 
-void add_lock(lock *it) {
-    pthread_mutex_init(&it->mutex, NULL);
+void add_lock(lock *entry) {
+    pthread_mutex_init(&entry->mutex, NULL);
     pthread_mutex_lock(&list.mutex);
-    it->next = list.next;
-    list.next = it;
+    entry->next = list.next;
+    list.next = entry;
     pthread_mutex_unlock(&list.mutex);
 }
 
-void remove_lock(lock *it) {
+void remove_lock(lock *entry) {
     pthread_mutex_lock(&list.mutex);
     lock *before = &list;
-    while (before->next != it) before = before->next;
-    before->next = it->next;
+    while (before->next != entry) before = before->next;
+    before->next = entry->next;
     pthread_mutex_unlock(&list.mutex);
 }

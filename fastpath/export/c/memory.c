@@ -2,30 +2,31 @@
 
 #include "program.h"
 
-static truefold_status attach(word *frame, const value *it, const truefold_tensor *given) {
-    word bytes = bytes_of(it, frame);
+static truefold_status attach(word *frame, const value *tensor, const truefold_tensor *given) {
+    word bytes = bytes_of(tensor, frame);
     if (given->bytes < (size_t)bytes)
-        return fail(TRUEFOLD_BAD_SIZE, "'%s' needs %lld bytes, not %zu", it->label,
+        return fail(TRUEFOLD_BAD_SIZE, "'%s' needs %lld bytes, not %zu", tensor->label,
                     (long long)bytes, given->bytes);
-    if (bytes && (!given->data || (word)given->data % it->port.element_bytes))
-        return fail(TRUEFOLD_BAD_ARGUMENT, "the data of '%s' is null or misaligned", it->label);
-    frame[it->address] = (word)given->data;
+    if (bytes && (!given->data || (word)given->data % tensor->port.element_bytes))
+        return fail(TRUEFOLD_BAD_ARGUMENT, "the data of '%s' is null or misaligned", tensor->label);
+    frame[tensor->address] = (word)given->data;
     return TRUEFOLD_OK;
 }
 
-static bool overlaps(const word *frame, const value *it, word start, word bytes) {
-    word own = bytes_of(it, frame);
-    return own && bytes && frame[it->address] < start + bytes && start < frame[it->address] + own;
+static bool overlaps(const word *frame, const value *tensor, word start, word bytes) {
+    word first = frame[tensor->address], own = bytes_of(tensor, frame);
+    return own && bytes && first < start + bytes && start < first + own;
 }
 
 /* Memory that a run writes, for `writer` or else as its workspace, must have no other use. */
 static truefold_status require_apart(const word *frame, const value *writer, word start,
                                      word bytes) {
     const value *other = NULL;
-    EACH(it, program.inputs)
-        if (&it->value != writer && overlaps(frame, &it->value, start, bytes)) other = &it->value;
-    EACH(it, program.outputs)
-        if (it != writer && overlaps(frame, it, start, bytes)) other = it;
+    EACH(input, program.inputs)
+        if (&input->value != writer && overlaps(frame, &input->value, start, bytes))
+            other = &input->value;
+    EACH(output, program.outputs)
+        if (output != writer && overlaps(frame, output, start, bytes)) other = output;
     if (!other) return TRUEFOLD_OK;
     return fail(TRUEFOLD_BAD_ARGUMENT, "'%s' overlaps '%s', which is written to", other->label,
                 writer ? writer->label : "workspace");
@@ -33,22 +34,22 @@ static truefold_status require_apart(const word *frame, const value *writer, wor
 
 static truefold_status require_all_apart(const word *frame, word end) {
     CHECK(require_apart(frame, NULL, (word)frame, end - (word)frame));
-    EACH(it, program.outputs)
-        CHECK(require_apart(frame, it, frame[it->address], bytes_of(it, frame)));
+    EACH(output, program.outputs)
+        CHECK(require_apart(frame, output, frame[output->address], bytes_of(output, frame)));
     return TRUEFOLD_OK;
 }
 
 truefold_status attach_all(const memory *self, const truefold_tensor *inputs) {
     word *frame = self->frame;
     const truefold_tensor *outputs = self->outputs;
-    EACH(it, program.inputs)
-        if (!is_state(it)) CHECK(attach(frame, &it->value, &inputs[it->passed_at]));
-    EACH(it, program.outputs) CHECK(attach(frame, it, outputs++));
+    EACH(input, program.inputs)
+        if (!is_state(input)) CHECK(attach(frame, &input->value, &inputs[input->passed_at]));
+    EACH(output, program.outputs) CHECK(attach(frame, output, outputs++));
     CHECK(require_all_apart(frame, self->fixed_end));
-    EACH(it, program.updates) {
-        const value *target = &program.inputs.items[it->input].value;
+    EACH(update, program.updates) {
+        const value *target = &program.inputs.items[update->input].value;
         CHECK(require_apart(frame, target, frame[target->address], bytes_of(target, frame)));
-        if (it->is_in_place) frame[it->value.address] = frame[target->address];
+        if (update->is_in_place) frame[update->value.address] = frame[target->address];
     }
     return TRUEFOLD_OK;
 }
@@ -66,14 +67,14 @@ static truefold_status reserve_output(memory *self, word position, word bytes) {
 static truefold_status reserve_arena(memory *self, word address, word bytes, word *end) {
     word *frame = self->frame;
     bool is_later = false;
-    EACH(it, program.arenas) {
-        if (is_later) frame[it->capacity] = -1;
-        if (it->address == address) {
+    EACH(arena, program.arenas) {
+        if (is_later) frame[arena->capacity] = -1;
+        if (arena->address == address) {
             frame[address] = *end;
-            frame[it->capacity] = aligned(bytes);
+            frame[arena->capacity] = aligned(bytes);
             is_later = true;
         }
-        if (frame[it->capacity] >= 0) *end = frame[it->address] + frame[it->capacity];
+        if (frame[arena->capacity] >= 0) *end = frame[arena->address] + frame[arena->capacity];
     }
     if (*end <= self->limit) return TRUEFOLD_OK;
     self->wanted_limit = *end + (*end - self->fixed_end); /* twice, or a loop might ask each step */
@@ -85,7 +86,7 @@ static const word *instruction_at(word at) {
 }
 
 /* The run stopped at `*at`. If that was for memory, find it, and move `*at` to where it goes on.
- * Requests that follow each other are all heard, so that the caller learns of them together. */
+ * Requests that work each other are all heard, so that the caller learns of them together. */
 truefold_status resume(memory *self, word *at) {
     word *frame = self->frame, end = self->fixed_end;
     truefold_status outcome = TRUEFOLD_OK;

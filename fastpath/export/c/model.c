@@ -9,7 +9,7 @@
 
 struct truefold_model {
     char *weights;
-    team *team;
+    thread_pool *pool;
     /* The frame that each call starts from, and one for measuring. */
     word *frame, *spare_frame;
     lock measuring, turn;
@@ -18,8 +18,8 @@ struct truefold_model {
 static size_t frame_bytes(void) { return program.frame.count * sizeof(word); }
 
 const truefold_port *model_input(int position) {
-    EACH(it, program.inputs)
-        if (!is_state(it) && it->passed_at == position) return &it->value.port;
+    EACH(input, program.inputs)
+        if (!is_state(input) && input->passed_at == position) return &input->value.port;
     return NULL;
 }
 
@@ -35,17 +35,17 @@ static truefold_status load(truefold_model *self, const char *weights_path, int 
     word *frame = self->frame = malloc(frame_bytes());
     if (frame) memcpy(frame, program.frame.items, frame_bytes());
     if (!frame || !(self->spare_frame = malloc(frame_bytes())) ||
-        !(self->team = start_team(threads)))
+        !(self->pool = start_pool(threads)))
         return fail(TRUEFOLD_SYSTEM, "out of memory");
     frame[BYTECODE] = (word)program.bytecode.items;
     frame[ARGUMENT_LISTS] = (word)program.argument_lists.items;
-    frame[THREADS] = board_of(self->team)[MEMBERS];
-    EACH(it, program.kernels) frame[it->at] = (word)it->function;
-    EACH(it, program.weights) frame[it->at] = (word)(self->weights + it->offset);
-    EACH(it, program.sizes) frame[it->at] = -1; /* until a shape gives it a value */
-    EACH(it, program.inputs)
-        if (is_state(it) &&
-            !(frame[it->value.address] = (word)malloc(bytes_of(&it->value, frame) + 1)))
+    frame[THREADS] = state_of(self->pool)[POOL_SIZE];
+    EACH(kernel, program.kernels) frame[kernel->at] = (word)kernel->function;
+    EACH(weight, program.weights) frame[weight->at] = (word)(self->weights + weight->offset);
+    EACH(size, program.sizes) frame[size->at] = -1; /* until a shape gives it a value */
+    EACH(input, program.inputs)
+        if (is_state(input) &&
+            !(frame[input->value.address] = (word)malloc(bytes_of(&input->value, frame) + 1)))
             return fail(TRUEFOLD_SYSTEM, "out of memory");
     model_reset(self);
     return TRUEFOLD_OK;
@@ -69,10 +69,10 @@ void model_close(truefold_model *self) {
     if (!self) return;
     remove_lock(&self->measuring);
     remove_lock(&self->turn);
-    if (self->team) stop_team(self->team);
+    if (self->pool) stop_pool(self->pool);
     if (self->weights) munmap(self->weights, program.weights_bytes);
-    EACH(it, program.inputs)
-        if (self->frame && is_state(it)) free((void *)self->frame[it->value.address]);
+    EACH(input, program.inputs)
+        if (self->frame && is_state(input)) free((void *)self->frame[input->value.address]);
     free(self->frame);
     free(self->spare_frame);
     free(self);
@@ -81,18 +81,18 @@ void model_close(truefold_model *self) {
 void model_reset(truefold_model *self) {
     if (!self) return;
     pthread_mutex_lock(&self->turn.mutex);
-    EACH(it, program.inputs)
-        if (is_state(it))
-            memcpy((void *)self->frame[it->value.address], self->weights + it->initial_offset,
-                   bytes_of(&it->value, self->frame));
+    EACH(input, program.inputs)
+        if (is_state(input))
+            memcpy((void *)self->frame[input->value.address], self->weights + input->initial_offset,
+                   bytes_of(&input->value, self->frame));
     pthread_mutex_unlock(&self->turn.mutex);
 }
 
 static truefold_status bind_sizes(word *frame, const truefold_tensor *inputs) {
-    EACH(it, program.inputs) {
-        if (is_state(it)) continue;
-        const value *wanted = &it->value;
-        const truefold_tensor *given = &inputs[it->passed_at];
+    EACH(input, program.inputs) {
+        if (is_state(input)) continue;
+        const value *wanted = &input->value;
+        const truefold_tensor *given = &inputs[input->passed_at];
         if (given->rank != wanted->port.rank) return fail_at_shape(frame, wanted, given);
         for (word axis = 0; axis < given->rank; axis++) {
             if (given->shape[axis] < 0) return fail_at_shape(frame, wanted, given);
@@ -103,10 +103,10 @@ static truefold_status bind_sizes(word *frame, const truefold_tensor *inputs) {
 }
 
 static truefold_status check_shapes(const word *frame, const truefold_tensor *inputs) {
-    EACH(it, program.inputs)
-        for (word axis = 0; !is_state(it) && axis < it->value.port.rank; axis++)
-            if (size_of(&it->value, frame, axis) != inputs[it->passed_at].shape[axis])
-                return fail_at_shape(frame, &it->value, &inputs[it->passed_at]);
+    EACH(input, program.inputs)
+        for (word axis = 0; !is_state(input) && axis < input->value.port.rank; axis++)
+            if (size_of(&input->value, frame, axis) != inputs[input->passed_at].shape[axis])
+                return fail_at_shape(frame, &input->value, &inputs[input->passed_at]);
     return TRUEFOLD_OK;
 }
 
@@ -120,14 +120,14 @@ static truefold_status lay_out(const truefold_model *self, word *frame,
     if (stopped) return fail_at(frame, ~stopped);
     CHECK(check_shapes(frame, inputs));
     *end = frame[ARENA_END];
-    EACH(it, program.updates) {
-        word bytes = it->is_in_place ? 0 : bytes_of(&it->value, frame);
+    EACH(update, program.updates) {
+        word bytes = update->is_in_place ? 0 : bytes_of(&update->value, frame);
         if (bytes > TOO_MANY_BYTES || *end > TOO_MANY_BYTES) return fail_at(frame, -1);
-        frame[it->value.address] = *end;
+        frame[update->value.address] = *end;
         *end += aligned(bytes);
     }
-    EACH(it, program.outputs)
-        if (bytes_of(it, frame) > TOO_MANY_BYTES) return fail_at(frame, -1);
+    EACH(output, program.outputs)
+        if (bytes_of(output, frame) > TOO_MANY_BYTES) return fail_at(frame, -1);
     return TRUEFOLD_OK;
 }
 
@@ -138,10 +138,10 @@ static truefold_status require_pointers(const void *self, const void *inputs, co
 }
 
 static void set_shapes(const word *frame, truefold_tensor *outputs) {
-    EACH(it, program.outputs) {
-        outputs->rank = it->port.rank;
-        for (word axis = 0; axis < it->port.rank; axis++)
-            outputs->shape[axis] = size_of(it, frame, axis);
+    EACH(output, program.outputs) {
+        outputs->rank = output->port.rank;
+        for (word axis = 0; axis < output->port.rank; axis++)
+            outputs->shape[axis] = size_of(output, frame, axis);
         outputs++;
     }
 }
@@ -155,28 +155,28 @@ truefold_status model_measure(truefold_model *self, const truefold_tensor *input
     if (!status) {
         *workspace_bytes = (size_t)end + ALIGNMENT - 1; /* so that it may start anywhere */
         set_shapes(frame, outputs);
-        EACH(it, program.outputs) outputs++->bytes = bytes_of(it, frame);
+        EACH(output, program.outputs) outputs++->bytes = bytes_of(output, frame);
     }
     pthread_mutex_unlock(&self->measuring.mutex);
     return status;
 }
 
-static truefold_status run_and_commit(memory *lent, word *board) {
+static truefold_status run_and_commit(memory *lent, word *pool) {
     word *frame = lent->frame;
     if (is_watched()) {
-        CHECK(run_watched(lent, board));
+        CHECK(run_watched(lent, pool));
     } else {
         for (word at = frame[FIRST_STEP]; at;) {
-            at = program.run(frame, at, INT64_MAX, board);
+            at = program.run(frame, at, INT64_MAX, pool);
             if (at >= 0) continue;
             at = ~at;
             CHECK(resume(lent, &at));
         }
     }
-    EACH(it, program.updates) {
-        word target = frame[program.inputs.items[it->input].value.address];
-        word bytes = it->is_in_place ? 0 : bytes_of(&it->value, frame);
-        if (bytes) memcpy((void *)target, (void *)frame[it->value.address], bytes);
+    EACH(update, program.updates) {
+        word target = frame[program.inputs.items[update->input].value.address];
+        word bytes = update->is_in_place ? 0 : bytes_of(&update->value, frame);
+        if (bytes) memcpy((void *)target, (void *)frame[update->value.address], bytes);
     }
     return TRUEFOLD_OK;
 }
@@ -193,7 +193,7 @@ static truefold_status run(truefold_model *self, const truefold_tensor *inputs, 
     lent->limit = (word)workspace + workspace_bytes;
     CHECK(attach_all(lent, inputs));
     if (program.updates.count) pthread_mutex_lock(&self->turn.mutex);
-    truefold_status status = run_and_commit(lent, frame[THREADS] > 1 ? board_of(self->team) : NULL);
+    truefold_status status = run_and_commit(lent, frame[THREADS] > 1 ? state_of(self->pool) : NULL);
     if (program.updates.count) pthread_mutex_unlock(&self->turn.mutex);
     return status;
 }

@@ -9,14 +9,14 @@
 
 typedef int64_t word;
 
-/* A tensor as a frame sees it. A size is a word of the frame or, if negative, the number ~size. */
+/* A tensor as a frame sees it. A size is a slot of the frame or, if negative, the number ~size. */
 typedef struct {
     truefold_port port;
     const char *label; /* its name, safe to print */
     word address;
     const word *shape;
-    /* For the debug printer: values that take turns at one address differ in this. */
-    word tenant;
+    /* For the debug printer: buffers that take turns at one address differ in this. */
+    word buffer;
 } value;
 
 /* An input of the graph: one that the caller passes, or else state with its initial bytes. */
@@ -31,15 +31,15 @@ typedef struct {
     word input, is_in_place;
 } update;
 
-/* What to say when a row fails. A launch has one for each of its checks, counted from 1. */
+/* What to say when an instruction fails. A launch has one for each of its checks, from 1. */
 typedef struct {
-    word row, check;
+    word at, check;
     truefold_status status;
     const char *before, *after;
 } fault;
 
 typedef struct {
-    word row;
+    word at;
     const char *name, *sources_json;
     word input_count, output_count;
     const value *arguments;
@@ -74,25 +74,25 @@ extern const struct program {
     uint64_t weights_bytes, weights_checksum;
     const char *extensions; /* that the CPU must have, as ",avx2,fma," */
     /* The functions of runtime/runner.py. */
-    word (*run)(word *frame, word row, word budget, word *board);
-    void *(*follow)(void *seat);
+    word (*run)(word *frame, word at, word budget, word *pool);
+    void *(*work)(void *worker);
 } program;
 
 /* errors.c: each sets the message of this thread, and gives the status. */
 truefold_status fail(truefold_status status, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
-truefold_status fail_at(const word *frame, word row);
+truefold_status fail_at(const word *frame, word at);
 truefold_status fail_at_shape(const word *frame, const value *wanted, const truefold_tensor *given);
 
-/* cpu.c, imports.c, quota.c, weights.c and team.c */
+/* cpu.c, imports.c, quota.c, weights.c and thread_pool.c */
 truefold_status check_cpu(void);
 truefold_status load_imports(void);
 int limit_by_quota(int cpus);
 truefold_status map_weights(const char *path, char **mapped);
-typedef struct team team;
-team *start_team(int threads);
-word *board_of(team *self);
-void stop_team(team *self);
+typedef struct thread_pool thread_pool;
+thread_pool *start_pool(int threads);
+word *state_of(thread_pool *self);
+void stop_pool(thread_pool *self);
 
 /* memory.c: what the caller lends to one run. */
 #define TOO_MANY_BYTES ((word)1 << 60)
@@ -113,30 +113,32 @@ typedef struct lock {
     pthread_mutex_t mutex;
     struct lock *next;
 } lock;
-void add_lock(lock *it);
-void remove_lock(lock *it);
+void add_lock(lock *held);
+void remove_lock(lock *held);
 
-/* debug.c: run the second part of the table one row at a time, as TRUEFOLD_DEBUG asks. */
+/* debug.c: run the steps one instruction at a time, as TRUEFOLD_DEBUG asks. */
 bool is_watched(void);
-truefold_status run_watched(memory *lent, word *board);
+truefold_status run_watched(memory *lent, word *pool);
 /* arrays.c */
-void print_array(const value *it, const word *frame);
-bool has_nan(const value *it, const word *frame);
-bool save_array(const value *it, const word *frame, const char *path);
+void print_array(const value *tensor, const word *frame);
+bool has_nan(const value *tensor, const word *frame);
+bool save_array(const value *tensor, const word *frame, const char *path);
 
-static inline word size_of(const value *it, const word *frame, word axis) {
-    return it->shape[axis] < 0 ? ~it->shape[axis] : frame[it->shape[axis]];
+static inline word size_of(const value *tensor, const word *frame, word axis) {
+    return tensor->shape[axis] < 0 ? ~tensor->shape[axis] : frame[tensor->shape[axis]];
 }
 
 static inline word aligned(word bytes) { return (bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT; }
 
-static inline bool is_state(const input *it) { return it->passed_at < 0; }
+static inline bool is_state(const input *input) { return input->passed_at < 0; }
 
 /* INT64_MAX if that overflows, and 0 while a size is not known. */
-static inline word bytes_of(const value *it, const word *frame) {
-    word bytes = it->port.element_bytes;
-    for (word axis = 0; axis < it->port.rank; axis++)
-        if (size_of(it, frame, axis) < 0) return 0;
-        else if (__builtin_mul_overflow(bytes, size_of(it, frame, axis), &bytes)) bytes = INT64_MAX;
+static inline word bytes_of(const value *tensor, const word *frame) {
+    word bytes = tensor->port.element_bytes;
+    for (word axis = 0; axis < tensor->port.rank; axis++) {
+        word size = size_of(tensor, frame, axis);
+        if (size < 0) return 0;
+        if (__builtin_mul_overflow(bytes, size, &bytes)) bytes = INT64_MAX;
+    }
     return bytes;
 }

@@ -1,4 +1,4 @@
-"""The short path of a call: from arguments like an earlier call's, straight to native code."""
+"""The dispatch cache: from arguments like an earlier call's, straight to native code."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from refimpl.loops.handlers import installed_debug_handler
 _REMEMBERED_CALLS = 1024
 
 
-class Shortcuts:
+class NativeDispatchCache:
     def __init__(self) -> None:
         self._functions: dict[bytes, Callable[..., Any]] = {}
 

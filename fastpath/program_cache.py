@@ -1,4 +1,4 @@
-"""Programs that are found in the cache by the contents of a model's files, which are not parsed."""
+"""The program cache, which finds an image by the contents of a model's files, unparsed."""
 
 import contextvars
 import hashlib
@@ -27,10 +27,10 @@ Compile = Callable[[Graph], Program]
 def compile_file(path: str, threads: int, compile: Compile) -> Program:
     """`compile(load(path))`, or what the cache has of that, to run on this many threads."""
     with compiling_runtime_ahead(host(), threads):
-        return _recall_or_compile(path, threads, compile)
+        return _load_or_compile(path, threads, compile)
 
 
-def _recall_or_compile(path: str, threads: int, compile: Compile) -> Program:
+def _load_or_compile(path: str, threads: int, compile: Compile) -> Program:
     name = _entry_name(path)
     if name and (stored := read_entry(name)):
         absolute = path if path.startswith(HUB) else str(Path(path).absolute())
