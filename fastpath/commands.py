@@ -49,9 +49,17 @@ def export(parser: argparse.ArgumentParser) -> None:
 
 def _export(arguments: argparse.Namespace) -> None:
     import_ops(arguments.ops)
-    options = {key: getattr(arguments, key) for key in ("cpu", "threads", "name", "cc", "force")}
     shown = partial(progress, "compiling kernel")
     with status("exporting"):
-        folder = export_model(arguments.model, arguments.output, progress=shown, **options)
+        folder = export_model(
+            arguments.model,
+            arguments.output,
+            cpu=arguments.cpu,
+            threads=arguments.threads,
+            name=arguments.name,
+            cc=arguments.cc,
+            force=arguments.force,
+            progress=shown,
+        )
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     print_table([(path, f"{path.stat().st_size:,} bytes") for path in files])

@@ -9,7 +9,7 @@ from fastpath.cpu.generation import generate
 from fastpath.cpu.source import KernelSource
 from fastpath.cpu.target import Target
 from fastpath.linker.linking import Linkage
-from fastpath.plan.blocks import Chain, ChainLaunch
+from fastpath.plan.blocks import TileFusedLaunch, TileFusion
 from fastpath.plan.planning import Plan
 from fastpath.runtime.program import Program
 from fastpath.workers import compiling_ahead
@@ -27,7 +27,7 @@ def build(plan: Plan, target: Target, threads: int, progress: Progress = iter) -
 def link(plan: Plan, target: Target, threads: int, progress: Progress = iter) -> Linkage:
     sources = generate_all(plan, target)
     distinct = list({id(source): source for source in sources}.values())
-    distinct.sort(key=lambda it: -len(it.text))  # so that no long one is left for last
+    distinct.sort(key=lambda source: -len(source.text))  # so that no long one is left for last
     with compiling_ahead(distinct, target, threads):
         code = {id(source): kernel_code(source, target) for source in progress(distinct)}
     return Linkage(plan, sources, [code[id(source)] for source in sources])
@@ -40,9 +40,13 @@ def generate_all(plan: Plan, target: Target) -> list[KernelSource]:
     return [once(*kernel, target) for kernel in kernels_of(plan)]
 
 
-def kernels_of(plan: Plan) -> Iterator[tuple[Kernel, Chain | None, frozenset[Buffer]]]:
+def kernels_of(plan: Plan) -> Iterator[tuple[Kernel, TileFusion | None, frozenset[Buffer]]]:
     """What a schedule needs of each launch: its kernel, its chain, and its constant buffers."""
     for launch in plan.launches:
         pairs = zip(launch.kernel.buffers, launch.values, strict=True)
         constants = frozenset(buffer for buffer, value in pairs if value in plan.constants)
-        yield launch.kernel, launch.chain if isinstance(launch, ChainLaunch) else None, constants
+        yield (
+            launch.kernel,
+            launch.fusion if isinstance(launch, TileFusedLaunch) else None,
+            constants,
+        )

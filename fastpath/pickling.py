@@ -5,7 +5,7 @@ The code is used where the CPU and the compiler are the same. Elsewhere the grap
 
 import contextvars
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -49,11 +49,11 @@ def reduce_program(program: Program) -> Any:
 
 def _recipe_of(program: Program) -> _Recipe:
     linkage = linkage_of(program)
-    graph = linkage.plan.folded
-    ops = {id(node.op.value): node.op for node in graph.walk() if isinstance(node.op, Constant)}
+    graph, ops = linkage.plan.folded, linkage.plan.constant_ops
+    # These ops are the graph's own, so a pickle holds each of their arrays once.
     weights = {
-        slot: (ops.get(id(array)) or Constant(array), packing)
-        for slot, (array, packing) in linkage.constants.items()
+        slot: (cast(Constant, ops[value]), packing)
+        for slot, (value, packing) in linkage.constants.items()
     }
     return _Recipe(graph, program.threads, replace(linkage.image, weights={}), weights, key_of(""))
 

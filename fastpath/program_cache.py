@@ -56,7 +56,7 @@ def _entry_name(path: str) -> str | None:
         digest = _digest(file)
     locations = _data_locations(path, file, digest)
     with blaming(path):
-        digests = [digest, *(_digest(beside(path, it)) for it in locations)]
+        digests = [digest, *(_digest(beside(path, location)) for location in locations)]
     return f"{key_of(f'{digests} {sorted(settings.get().items())}')}.program"
 
 

@@ -28,7 +28,7 @@ def op_reference() -> str:
         if record.__module__.startswith("refimpl."):
             attributes = ", ".join(getattr(record, "__match_args__", ()))
             default = "composite" if hasattr(record, "decompose") else ""
-            accuracy = record.accuracy.value if hasattr(record, "accuracy") else default
+            accuracy = record.accuracy.value if record.accuracy else default
             meaning = " ".join(inspect.cleandoc(record.__doc__ or "").split()).replace("|", "\\|")
             rows.append(f"| `{name}({attributes})` | {accuracy} | {meaning} |")
     functions = {numpy_name(it) for it in FUNCTIONS if not isinstance(it, tuple)}

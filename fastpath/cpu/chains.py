@@ -13,7 +13,7 @@ from fastpath.loopir.builder import Builder
 from fastpath.loopir.lowering import buffer_of
 from fastpath.loopir.statements import Invoke, Kind
 from fastpath.loopir.values import Compare, ceil_divide
-from fastpath.plan.blocks import FIRST, HEIGHT, RUN, Chain
+from fastpath.plan.blocks import FIRST, HEIGHT, RUN, TileFusion
 from refimpl.ir.dims import maximum, minimum, substitute
 from refimpl.ir.types import UINT8
 from refimpl.loops.indices import unflatten_index
@@ -23,7 +23,9 @@ from refimpl.loops.kernel import Kernel
 _FEWEST_ROWS, _MOST_ROWS, _BLOCKS_WANTED = 48, 128, 8
 
 
-def schedule_chain(whole: Kernel, chain: Chain, schedule: Callable[[Kernel], Schedule]) -> Schedule:
+def schedule_chain(
+    whole: Kernel, chain: TileFusion, schedule: Callable[[Kernel], Schedule]
+) -> Schedule:
     out, length = Builder(), chain.length
     tallest = minimum(maximum(chain.runs * length // _BLOCKS_WANTED, _FEWEST_ROWS), _MOST_ROWS)
     blocks = ceil_divide(length, tallest)
@@ -35,7 +37,7 @@ def schedule_chain(whole: Kernel, chain: Chain, schedule: Callable[[Kernel], Sch
     needs = (substitute([*scratch_offsets(each)][-1], {HEIGHT: height}) for each in functions)
     scratch = out.allocate("of_parts", UINT8, reduce(maximum, needs))
     buffers = list(map(buffer_of, chain.buffers))
-    for number, link in enumerate(chain.links):
+    for number, link in enumerate(chain.intermediates):
         buffers.append(out.allocate(f"intermediate{number}", link.dtype, height * link.shape[-1]))
 
     with out.loop("unit", 0, chain.runs * blocks, kind=Kind.PARALLEL) as unit:

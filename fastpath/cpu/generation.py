@@ -13,7 +13,7 @@ from fastpath.cpu.transposing import schedule_transpose
 from fastpath.loopir.legalising import legalise_corners
 from fastpath.loopir.reductions import Precision, expand_reductions, kind_of
 from fastpath.loopir.statements import Function, Invoke, Kind, Statement, rewrite
-from fastpath.plan.blocks import Chain
+from fastpath.plan.blocks import TileFusion
 from refimpl.ir.dims import Dim
 from refimpl.ir.types import FLOAT64, DType, accumulator_dtype, is_float
 from refimpl.loops.external import ExternalKernel
@@ -23,7 +23,7 @@ from refimpl.loops.legalisation import LLVM
 
 
 def generate(
-    kernel: Kernel, chain: Chain | None, constants: Collection[Buffer], target: Target
+    kernel: Kernel, chain: TileFusion | None, constants: Collection[Buffer], target: Target
 ) -> KernelSource:
     if isinstance(kernel, ExternalKernel):
         return write_external(kernel)
@@ -44,7 +44,7 @@ def generate(
 
 def schedule(
     kernel: Kernel,
-    chain: Chain | None,
+    chain: TileFusion | None,
     constants: Collection[Buffer],
     target: Target,
     threads: Dim = THREADS.expr,

@@ -19,9 +19,9 @@ from fastpath.loopir.rewrites import parallelise, prefetch, split
 from fastpath.loopir.statements import Function, If, Prefetch
 from fastpath.loopir.values import Intrinsic, Value, load
 from fastpath.loopir.vectorising import vectorise
-from fastpath.plan.costs import typical
+from fastpath.plan.bufferisation import only_copies
+from fastpath.plan.costs import size_hint
 from fastpath.plan.memory import ALIGNMENT
-from fastpath.plan.overwriting import only_copies
 from refimpl.ir.types import BOOL
 from refimpl.loops.indices import Variable
 from refimpl.loops.instructions import Instruction, Load, Sort
@@ -38,7 +38,7 @@ def schedule_loop_nest(kernel: Kernel, target: Target) -> Schedule:
     function = _prefetch_far_rows(function, kernel, lanes)
     if shared := _shared_loops(kernel, lanes):
         *outer, last = shared
-        vectors = _UNIT_OF_WORK // typical(estimate_work(kernel, last)) // lanes.get(last, 1)
+        vectors = _UNIT_OF_WORK // size_hint(estimate_work(kernel, last)) // lanes.get(last, 1)
         function, part = split(function, last, max(vectors, 1) * lanes.get(last, 1), "part")
         function = parallelise(function, [*outer, part])
     for variable, count in lanes.items():

@@ -15,7 +15,7 @@ from fastpath.loopir.rewrites import pack, parallelise, reorder, split
 from fastpath.loopir.statements import For, Matrix, Prefetch, TransposeTile
 from fastpath.loopir.values import Access, Buffer, Space
 from fastpath.loopir.vectorising import SHORT_STEPS, vectorise
-from fastpath.plan.costs import typical
+from fastpath.plan.costs import size_hint
 from fastpath.plan.indices import is_affine, stride
 from fastpath.plan.memory import ALIGNMENT
 from refimpl.ir.dims import minimum, substitute
@@ -31,7 +31,7 @@ _HEIGHT_IN_BYTES, _WIDTH = 1024, 128
 def schedule_transpose(kernel: Kernel, target: Target) -> Schedule | None:
     if kernel.ordered or any(instruction.loops for instruction in kernel.instructions):
         return None
-    long = [loop for loop in kernel.variables if typical(loop.extent) >= _SHORTEST_SIDE]
+    long = [loop for loop in kernel.variables if size_hint(loop.extent) >= _SHORTEST_SIDE]
     stored = kernel.all(Store)[-1].index
     for columns, rows in ((a, b) for a in long if stride(stored, a) == 1 for b in long):
         if across := [load for load in kernel.all(Load) if _lies_across(load, rows, columns)]:
@@ -52,7 +52,7 @@ def _in_blocks(
         min(target.vector_bytes // itemsize, _LARGEST_SQUARE),
         _HEIGHT_IN_BYTES // itemsize,
     )
-    lanes = side * (2 if typical(columns.extent) > side else 1)
+    lanes = side * (2 if size_hint(columns.extent) > side else 1)
     width = min(_WIDTH, columns.extent) if isinstance(columns.extent, int) else _WIDTH
     # The padding keeps the rows of a square from competing for one set of the cache.
     pitch = width + -width % lanes + ALIGNMENT // itemsize

@@ -9,7 +9,7 @@ import math
 from fastpath.cpu.target import Target
 from fastpath.loopir.values import ceil_divide
 from fastpath.loopir.vectorising import SHORT_STEPS
-from fastpath.plan.costs import price, typical
+from fastpath.plan.costs import price, size_hint
 from fastpath.plan.indices import stride
 from refimpl.ir.dims import Dim, product
 from refimpl.ir.types import is_float, is_half
@@ -83,7 +83,7 @@ def _place(instruction: Instruction) -> Variable | None:
 
 def _steps(instruction: Instruction) -> int:
     place = _place(instruction)
-    return math.prod(typical(it.extent) for it in place.nest) if place else 1
+    return math.prod(size_hint(it.extent) for it in place.nest) if place else 1
 
 
 def _within(kernel: Kernel, variable: Variable) -> list[Instruction]:
@@ -104,7 +104,7 @@ def _per_register(kernel: Kernel, variable: Variable, target: Target) -> int:
 
 def _lanes(kernel: Kernel, variable: Variable, target: Target) -> int:
     """Several registers at once, so that no step waits for the one before."""
-    per_register, extent = _per_register(kernel, variable, target), typical(variable.extent)
+    per_register, extent = _per_register(kernel, variable, target), size_hint(variable.extent)
     within = _within(kernel, variable)
     if any(it.loops == (variable,) for it in kernel.all(Scan)):
         return per_register
@@ -125,7 +125,7 @@ def _lanes(kernel: Kernel, variable: Variable, target: Target) -> int:
 def far_pitch(access: Access, columns: Variable) -> Dim | None:
     """The distance between rows, if a load or a store walks down many that are far apart."""
     index, rows = access.index, access.result.loop_level
-    if not rows or rows == columns or stride(index, columns) != 1 or typical(rows.extent) < 32:
+    if not rows or rows == columns or stride(index, columns) != 1 or size_hint(rows.extent) < 32:
         return None
     pitch = stride(index, rows) or 0
     is_near = isinstance(pitch, int) and pitch * access.result.dtype.itemsize < _FAR
@@ -133,8 +133,8 @@ def far_pitch(access: Access, columns: Variable) -> Dim | None:
 
 
 def _vector_cost(kernel: Kernel, variable: Variable, target: Target) -> float:
-    lanes, extent = _per_register(kernel, variable, target), typical(variable.extent)
-    share = typical(ceil_divide(extent, lanes)) / extent
+    lanes, extent = _per_register(kernel, variable, target), size_hint(variable.extent)
+    share = size_hint(ceil_divide(extent, lanes)) / extent
     total = 0.0
     for instruction in _within(kernel, variable):
         cost: float = price(instruction.op)
@@ -149,7 +149,7 @@ def _vector_cost(kernel: Kernel, variable: Variable, target: Target) -> float:
         total += cost * _steps(instruction) * share
         if variable in instruction.loops:
             results = _steps(instruction) / math.prod(
-                typical(it.extent) for it in instruction.loops
+                size_hint(it.extent) for it in instruction.loops
             )
             total += _FOLD_ACROSS_LANES * results
     return total

@@ -184,9 +184,11 @@ def _from_interface(device: Device, item: Any) -> DeviceArray:
 def _spread(array: DeviceArray, strides: Sequence[int]) -> DeviceArray:
     """`array`, whose memory so far is only where its first element is, with all of the rest."""
     (address, _, owner), size = array.memory, array.dtype.itemsize
-    if any(it % size for it in (address, *strides)):
+    if any(offset % size for offset in (address, *strides)):
         raise ValueError("its elements are not aligned. Pass a copy")
-    layout = Layout(array.shape, tuple(it // size for it in strides)) if strides else array.layout
+    layout = (
+        Layout(array.shape, tuple(step // size for step in strides)) if strides else array.layout
+    )
     return replace(
         array,
         memory=Memory(address - layout.first * size, layout.span * size, owner),
@@ -200,8 +202,9 @@ def like(example: Any, array: DeviceArray) -> Any:
     if hasattr(example, "__array_namespace__"):
         library = example.__array_namespace__()
     else:
-        packages = (it.__module__.partition(".")[0] for it in type(example).__mro__)
+        packages = (base.__module__.partition(".")[0] for base in type(example).__mro__)
         library = next(
-            (it for it in map(sys.modules.get, packages) if hasattr(it, "from_dlpack")), None
+            (module for module in map(sys.modules.get, packages) if hasattr(module, "from_dlpack")),
+            None,
         )
     return library.from_dlpack(array) if library and array.dtype.name in dlpack.FORMATS else array

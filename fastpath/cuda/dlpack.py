@@ -13,7 +13,7 @@ _KINDS = {"i": 0, "u": 1, "f": 2, "b": 6}
 _FLOAT8S = "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"
 #: The code and the bits of each dtype, by name. Those of under a byte are packed, unlike ours.
 FORMATS = {
-    **{it.name: (_KINDS[it.kind], 8 * it.itemsize) for it in DTYPES.values()},
+    **{dtype.name: (_KINDS[dtype.kind], 8 * dtype.itemsize) for dtype in DTYPES.values()},
     "bfloat16": (4, 16),
     **{f"float8_{name}": (code, 8) for code, name in enumerate(_FLOAT8S, 10)},
 }

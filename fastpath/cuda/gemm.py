@@ -17,7 +17,7 @@ from fastpath.cuda.tiles import Side, each_place, each_tile, if_inside
 from fastpath.loopir.lowering import variable_of
 from fastpath.loopir.statements import RUN, Barrier, Function
 from fastpath.loopir.values import Buffer, Space, Var, apply, ceil_divide, constant, load
-from fastpath.plan.costs import typical
+from fastpath.plan.costs import size_hint
 from refimpl.ir.dims import Dim, minimum, product
 from refimpl.loops.instructions import Constant, Dot, Instruction, Load
 from refimpl.loops.kernel import Kernel
@@ -46,7 +46,7 @@ class _Gemm(GpuLowering):
 
         # A thread's tile is as large as shared memory allows, unless that leaves the device idle.
         counts = [
-            typical(product(it.extent for it in loops)) for loops in (rows, columns, self.batch)
+            size_hint(product(it.extent for it in loops)) for loops in (rows, columns, self.batch)
         ]
         is_large = self.dtype.itemsize == 4 and math.prod(counts) >= 8 * target.threads
         self.height, self.width = (
@@ -64,7 +64,7 @@ class _Gemm(GpuLowering):
         is_plain = not self.kernel.ordered and all(it in self.effects() for it in self.checks)
         return (
             is_plain
-            and min(typical(self.rows.extent), typical(self.columns.extent)) >= _SHORTEST_SIDE
+            and min(size_hint(self.rows.extent), size_hint(self.columns.extent)) >= _SHORTEST_SIDE
         )
 
     def schedule(self) -> Function:

@@ -51,7 +51,9 @@ class Gpu:
         self._process = os.getpid()
         self._stream = core.LEGACY_DEFAULT_STREAM
         self._versions = [
-            it.version for name in ("numba-cuda", "cuda-toolkit") for it in distributions(name=name)
+            package.version
+            for name in ("numba-cuda", "cuda-toolkit")
+            for package in distributions(name=name)
         ]
 
     @contextmanager
@@ -92,7 +94,7 @@ class Gpu:
             kernel = core.ObjectCode.from_cubin(image).get_kernel(name)
 
         def launch(blocks: int, arrays: Sequence[Memory], numbers: Sequence[int]) -> None:
-            arguments = map(ctypes.c_int64, [*(it.address for it in arrays), *numbers])
+            arguments = map(ctypes.c_int64, [*(array.address for array in arrays), *numbers])
             with self._calling():
                 shape = core.LaunchConfig(
                     grid=blocks, block=source.block, shmem_size=source.shared_bytes

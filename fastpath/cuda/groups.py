@@ -13,7 +13,7 @@ from fastpath.loopir.builder import Builder
 from fastpath.loopir.reductions import Peers
 from fastpath.loopir.statements import Barrier
 from fastpath.loopir.values import Intrinsic, Ramp, Space, Value, apply, ceil_divide, load
-from fastpath.plan.costs import typical
+from fastpath.plan.costs import size_hint
 from fastpath.plan.indices import stride
 from refimpl.ir.dims import Dim, product
 from refimpl.ir.types import name_of
@@ -118,17 +118,17 @@ def choose_group(kernel: Kernel, rows: Sequence[Variable], count: Dim, target: T
     """For a kernel with `count` rows, which these loops run over."""
     passes = [it.loops for it in kernel.instructions if it.loops and it.loops[0].level == len(rows)]
     lengths = [product(it.extent for it in loops) for loops in passes]
-    length = max(map(typical, lengths), default=1)
+    length = max(map(size_hint, lengths), default=1)
     is_few = isinstance(count, int) and count * target.warp < target.threads
     if is_few and not all(isinstance(it, int) for it in lengths):
-        length = max(length, target.threads // max(typical(count), 1))
+        length = max(length, target.threads // max(size_hint(count), 1))
 
     size, is_interleaved = power_of_two_from(length // _STEPS), False
     if length <= _SHORT_ROW or kernel.ordered or _has_inner_sort(kernel, rows):
         size = 1
     elif rows and _lie_side_by_side(kernel, rows[-1], [loops[-1] for loops in passes]):
-        abreast = min(power_of_two_from(typical(count)), target.warp)
-        spare = power_of_two_from(target.threads // typical(count))
+        abreast = min(power_of_two_from(size_hint(count)), target.warp)
+        spare = power_of_two_from(target.threads // size_hint(count))
         size, is_interleaved = min(size, spare, target.block // abreast), True
     else:
         size = min(max(size, min(power_of_two_from(length), target.warp)), target.block)

@@ -16,7 +16,7 @@ from fastpath.loopir.lowering import Loops, variable_of
 from fastpath.loopir.reductions import Peers
 from fastpath.loopir.statements import Function, Kind
 from fastpath.loopir.values import Compare, Local, Space, Value, ceil_divide, load
-from fastpath.plan.costs import typical
+from fastpath.plan.costs import size_hint
 from refimpl.ir.dims import Dim, bounds, minimum, product
 from refimpl.loops.instructions import Instruction, Load, Scan, Sort
 from refimpl.loops.kernel import Kernel
@@ -56,7 +56,7 @@ class _LoopNest(GpuLowering):
         if not self.kernel.ordered or any(each.loops for each in self.kernel.instructions):
             return 1
         parts = self.rows, self.inner
-        rows, steps = (typical(product(loop.extent for loop in part)) for part in parts)
+        rows, steps = (size_hint(product(loop.extent for loop in part)) for part in parts)
         return max(min(4 * target.block // rows, steps // _STEPS_OF_AN_OWNER), 1)
 
     def schedule(self) -> Function:

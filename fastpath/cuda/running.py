@@ -17,8 +17,8 @@ from fastpath.cuda.arrays import DeviceArray
 from fastpath.cuda.device import Device, Memory
 from fastpath.cuda.generation import generate_all
 from fastpath.cuda.source import AXIS_SIZE, BAD_INDEX, FAILED_CHECK, KernelSource
+from fastpath.plan.bufferisation import only_copies
 from fastpath.plan.memory import Slot, aligned
-from fastpath.plan.overwriting import only_copies
 from fastpath.plan.planning import Plan
 from refimpl.debugging.stepping import Stepper
 from refimpl.errors import BadIndexError, locate

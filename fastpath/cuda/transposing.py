@@ -10,7 +10,7 @@ from fastpath.cuda.tiles import Side, each_place, each_tile, if_inside
 from fastpath.loopir.lowering import variable_of
 from fastpath.loopir.statements import Barrier, Function
 from fastpath.loopir.values import Space, load
-from fastpath.plan.costs import typical
+from fastpath.plan.costs import size_hint
 from fastpath.plan.indices import is_affine
 from refimpl.loops.instructions import Load, Store
 from refimpl.loops.kernel import Kernel
@@ -20,7 +20,7 @@ def schedule_transpose(kernel: Kernel, target: Target) -> Function | None:
     if kernel.ordered or any(it.loops for it in kernel.instructions):
         return None
     length = max(target.warp, target.block // target.warp)
-    wide = [it for it in kernel.variables if typical(it.extent) >= length // 2]
+    wide = [it for it in kernel.variables if size_hint(it.extent) >= length // 2]
     sides = {it: Side("x", (it,), length) for it in wide}
     along = next((it for it in sides.values() if it.is_contiguous_in(kernel.all(Store))), None)
     if along is None:

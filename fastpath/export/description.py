@@ -25,12 +25,12 @@ from refimpl.loops.lowering import Launch
 def c_string(text: str) -> str:
     """Any text as a literal, in which nothing can end a string or a comment, or be a trigraph."""
     data = text.encode(errors="surrogatepass").replace(b"\0", b"\xc0\x80")
-    escaped = re.sub(rb"[^\w .,:@+=<>()\[\]-]", lambda it: rb"\%03o" % ord(it[0]), data)
+    escaped = re.sub(rb"[^\w .,:@+=<>()\[\]-]", lambda match: rb"\%03o" % ord(match[0]), data)
     return f'"{escaped.decode()}"'
 
 
 def layout_header() -> str:
-    constants = {name: it for name, it in vars(layout).items() if name.isupper()}
+    constants = {name: number for name, number in vars(layout).items() if name.isupper()}
     pairs = {**constants, "ALIGNMENT": ALIGNMENT}.items()
     return "enum {\n" + "".join(f"    {name} = {number},\n" for name, number in pairs) + "};\n"
 
@@ -107,7 +107,7 @@ class Description:
         lines = [
             '#include "program.h"',
             *(f"void {code.symbol}(void);" for code in self.objects),
-            *(f"void *{pointer_name(*it)};" for it in self.imports),
+            *(f"void *{pointer_name(*imported)};" for imported in self.imports),
             "const struct program program = {",
             *(f".{name} = {text}," for name, text in fields.items()),
             "};\n",
@@ -173,17 +173,21 @@ class Description:
         slots = self._image.argument_lists[self._image.bytecode[at, layout.ARGUMENT_LIST] :]
         slot_of = dict(zip(launch.values, map(int, slots), strict=False))
         loaded, stored = launch.reads, launch.writes
+        pairs = enumerate(zip(loaded, launch.in_graph[0] or loaded, strict=True))
+        names = [self._stepper.name_of(*pair) or f"in{number}" for number, pair in pairs]
         arguments = [
-            *(self._loaded(value, slot_of[value], f"in{n}") for n, value in enumerate(loaded)),
+            *(
+                self._loaded(value, slot_of[value], name)
+                for value, name in zip(loaded, names, strict=True)
+            ),
             *(self._stored(value, slot_of[value], f"out{n}") for n, value in enumerate(stored)),
         ]
         texts = printable(launch_name(launch)), json.dumps(sources_of(launch.nodes))
         counts = len(loaded), len(stored)
         return _braces(at, *map(c_string, texts), *counts, _array("value", arguments))
 
-    def _loaded(self, value: Value, slot: int, unnamed: str) -> str:
+    def _loaded(self, value: Value, slot: int, name: str) -> str:
         constant = self._plan.constants.get(value)
-        name = self._stepper.name_of(value, constant) or unnamed
         if (weight := self._image.weights.get(slot)) is not None and weight is not constant:
             return self._value(f"{name} (packed)", type_of(weight), slot)
         return self._value(name, value.type, slot)

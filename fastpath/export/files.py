@@ -27,7 +27,9 @@ def write_files(
     progress: Progress,
 ) -> None:
     description = Description(link(Plan(graph), target, threads, progress), target)
-    copies = {path: copy_kernel(compiler, path, it, folder) for path, it in description.imports}
+    copies = {
+        path: copy_kernel(compiler, path, symbol, folder) for path, symbol in description.imports
+    }
     with tempfile.TemporaryDirectory() as scratch:
         build = Path(scratch)
         for path in _HERE.glob("c/*.[ch]"):
@@ -53,5 +55,5 @@ def _filled_in(source: str, graph: Graph, name: str) -> str:
             lines.append(f"/* {role} {at}: {c_string(text)}, {c_string(str(value.type))} */")
         lines.append(f"#define {name.upper()}_{role.upper()}S {len(values)}")
     prefixes = {"model": name, "MODEL": name.upper()}
-    renamed = re.sub(r"\b(model|MODEL)(?=_(?!inputs))", lambda it: prefixes[it[0]], source)
+    renamed = re.sub(r"\b(model|MODEL)(?=_(?!inputs))", lambda match: prefixes[match[0]], source)
     return renamed.replace("/* @PORTS@ */", "\n".join(lines))

@@ -102,11 +102,14 @@ def _dtype(port: _Port) -> np.dtype[Any]:
 
 
 _inputs = {_text(port.name): (_dtype(port), port.is_written) for port in _ports("input")}
-_given_as_bits = {_text(it.name) for it in _ports("input") if _dtype(it).name != _text(it.dtype)}
+_given_as_bits = {
+    _text(port.name) for port in _ports("input") if _dtype(port).name != _text(port.dtype)
+}
 _output_dtypes = list(map(_dtype, _ports("output")))
 #: The name and the type of each, in order.
 INPUTS, OUTPUTS = (
-    tuple((_text(port.name), _text(port.type)) for port in _ports(it)) for it in ("input", "output")
+    tuple((_text(port.name), _text(port.type)) for port in _ports(role))
+    for role in ("input", "output")
 )
 
 

@@ -16,7 +16,6 @@ from fastpath.runtime import layout
 from fastpath.runtime.image import Image, interface_of
 from refimpl.ir.dims import Expr
 from refimpl.ir.graph import Value
-from refimpl.ir.types import Array
 from refimpl.loops.external import ExternalLaunch
 from refimpl.loops.lowering import Launch
 from refimpl.loops.steps import Bind, Guard, Jump, Step
@@ -38,7 +37,7 @@ class Linkage:
     ) -> None:
         self.plan, self.sources, self._out = plan, sources, Assembly()
         #: By slot, each weight that is read, and how it is packed if it is.
-        self.constants: dict[int, tuple[Array, Packing | None]] = {}
+        self.constants: dict[int, tuple[Value, Packing | None]] = {}
         #: The slots of the address and the capacity of each arena for sizes from data, in order.
         self.reserved_arenas: list[tuple[int, int]] = []
         self._argument_lists: list[int] = []
@@ -81,8 +80,8 @@ class Linkage:
             frame=np.array(out.frame, np.int64),
             code={out.slots[kernel]: kernel for kernel in code},
             weights={
-                slot: pack(array, packing) if packing else array
-                for slot, (array, packing) in self.constants.items()
+                slot: pack(plan.constants[value], packing) if packing else plan.constants[value]
+                for slot, (value, packing) in self.constants.items()
             },
             size_slots=size_slots,
             shape_slots=shape_slots,
@@ -101,7 +100,7 @@ class Linkage:
         key = (value, packing) if packing else self.plan.arenas.slot_of.get(value, value)
         slot = self._out.slot(key)
         if value in self.plan.constants:
-            self.constants[slot] = self.plan.constants[value], packing
+            self.constants[slot] = value, packing
         return slot
 
     def _place_arguments(self) -> list[tuple[int, Value]]:

@@ -1,6 +1,6 @@
-"""Kernels that pass whole rows to each other, and what each does for one block of those rows.
+"""What each kernel of a tile-level fusion does for one block of rows.
 
-The values that they pass are *links*. A row is a link's last axis. The rows come in runs of
+The kernels pass *intermediates* to each other, whose last axis is a row. The rows come in runs of
 `length`, such as the queries of one head, and a block is a part of one run.
 """
 
@@ -32,71 +32,79 @@ RUN, FIRST, HEIGHT = map(_BlockSize, ("run", "first", "height"))
 
 @dataclass(frozen=True)
 class Part:
-    """One kernel of a chain, on whole links."""
+    """One of the fused kernels, on whole intermediates."""
 
     kernel: Kernel
     #: The loops that count the rows, from the slowest to the fastest.
     rows: tuple[Variable, ...]
-    #: For each buffer, its number in the chain, where the links follow the chain's own buffers.
+    #: For each buffer, its number among the fusion's buffers and then its intermediates.
     arguments: tuple[int, ...]
-    #: For each check of an index, its number in the chain.
+    #: For each check of an index, its number in the whole fusion.
     checks: tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Chain:
+class TileFusion:
     """How to run a kernel with these `buffers`: as `parts`, on one block of rows at a time."""
 
     buffers: tuple[Buffer, ...]
     parts: tuple[Part, ...]
-    links: tuple[TensorType, ...]
+    intermediates: tuple[TensorType, ...]
     length: Dim
 
     @property
     def runs(self) -> Dim:
         *outer, inner = self.parts[0].rows
-        return product(it.extent for it in outer) * (inner.extent // self.length)
+        return product(variable.extent for variable in outer) * (inner.extent // self.length)
 
     def block_of(self, part: Part, height: Dim) -> Kernel:
-        """`part` for `height` rows from FIRST of RUN, with links that hold only those rows."""
+        """`part` for `height` rows from FIRST of RUN, with intermediates of only those rows."""
         *outer, inner = part.rows
-        extents = (*(it.extent for it in outer), inner.extent // self.length)
+        extents = (*(variable.extent for variable in outer), inner.extent // self.length)
         *steps, run = unflatten_index(RUN.expr, extents)
         numbered = zip(part.kernel.buffers, part.arguments, strict=True)
-        links = {buffer for buffer, number in numbered if number >= len(self.buffers)}
+        intermediates = {buffer for buffer, number in numbered if number >= len(self.buffers)}
         starts = dict(zip(part.rows, [*steps, run * self.length + FIRST.expr], strict=True))
-        narrower = _Narrower(part.kernel, starts, height, links)
+        narrower = _Narrower(part.kernel, starts, height, intermediates)
         part.kernel.replay(narrower)
         return narrower.inner.finish(narrower.rename(part.kernel.variables), part.kernel.buffers)
 
 
 @dataclass(frozen=True, kw_only=True)
-class ChainLaunch(Launch):
-    """Its kernel says what it means, and its chain how to compute that."""
+class TileFusedLaunch(Launch):
+    """Its kernel says what it means, and its fusion how to compute that."""
 
-    chain: Chain
+    fusion: TileFusion
 
 
-def row_loops(kernel: Kernel, links: Mapping[Buffer, TensorType]) -> tuple[Variable, ...] | None:
-    """The loops that count the rows of `links`, if each of their steps touches just its own row."""
-    accesses = [(it.index, links[it.buffer]) for it in kernel.all(Access) if it.buffer in links]
-    if not accesses or kernel.ordered or any(link.rank < 2 for _, link in accesses):
+def row_loops(
+    kernel: Kernel, intermediates: Mapping[Buffer, TensorType]
+) -> tuple[Variable, ...] | None:
+    """The loops that count the rows of `intermediates`, if each step touches only its own row."""
+    accesses = [
+        (access.index, intermediates[access.buffer])
+        for access in kernel.all(Access)
+        if access.buffer in intermediates
+    ]
+    if not accesses or kernel.ordered or any(tensor.rank < 2 for _, tensor in accesses):
         return None
-    if any(load.buffer in links and load.mask for load in kernel.all(Load)):
+    if any(load.buffer in intermediates and load.mask for load in kernel.all(Load)):
         return None  # under a mask, every step could read a neighbour's row
     whole = {variable for instruction in kernel.instructions for variable in instruction.loops}
-    index, link = accesses[0]
-    by_stride = {stride(index, it): it for it in kernel.variables if it not in whole}
-    rows, span = list[Variable](), link.shape[-1]
+    index, tensor = accesses[0]
+    by_stride = {
+        stride(index, variable): variable for variable in kernel.variables if variable not in whole
+    }
+    rows, span = list[Variable](), tensor.shape[-1]
     while span in by_stride:
         rows.insert(0, by_stride.pop(span))
         span = span * rows[0].extent
-    extents = tuple(it.extent for it in rows)
-    row = flatten_index(tuple(it.expr for it in rows), extents)
+    extents = tuple(variable.extent for variable in rows)
+    row = flatten_index(tuple(variable.expr for variable in rows), extents)
     is_own = all(
-        product(extents) == product(link.shape[:-1])
-        and variables_in(index - row * link.shape[-1]).isdisjoint(rows)
-        for index, link in accesses
+        product(extents) == product(tensor.shape[:-1])
+        and variables_in(index - row * tensor.shape[-1]).isdisjoint(rows)
+        for index, tensor in accesses
     )
     return tuple(rows) if rows and is_own else None
 
@@ -109,7 +117,7 @@ class _Narrower(WrapperHandler):
         kernel: Kernel,
         starts: dict[Variable, Dim],
         height: Dim,
-        links: set[Buffer],
+        intermediates: set[Buffer],
     ) -> None:
         super().__init__(Recorder())
         *outer, inner = starts
@@ -122,12 +130,12 @@ class _Narrower(WrapperHandler):
             nearest[old] = self.loops.get(old, nearest[old.parent])
         in_block = {old: self.loops[old].expr if old in self.loops else 0 for old in nearest if old}
         self.steps = {old: starts.get(old, 0) + step for old, step in in_block.items()}
-        self.steps_in_links, self.links = in_block, links
+        self.steps_in_block, self.intermediates = in_block, intermediates
 
-    def rename(self, argument: Any, in_link: bool = False) -> Any:
+    def rename(self, argument: Any, is_intermediate: bool = False) -> Any:
         match argument:
             case Expr():
-                steps = self.steps_in_links if in_link else self.steps
+                steps = self.steps_in_block if is_intermediate else self.steps
                 return simplify(substitute(argument, steps))
             case Variable():
                 return self.loops[argument]
@@ -136,5 +144,7 @@ class _Narrower(WrapperHandler):
         return argument
 
     def default(self, name: str, *arguments: Any) -> Any:
-        in_link = name in ("load", "store") and arguments[0] in self.links
-        return super().default(name, *(self.rename(it, in_link) for it in arguments))
+        is_intermediate = name in ("load", "store") and arguments[0] in self.intermediates
+        return super().default(
+            name, *(self.rename(argument, is_intermediate) for argument in arguments)
+        )

@@ -19,7 +19,7 @@ from refimpl.loops.steps import Step
 def without_needless_checks(
     steps: Sequence[Step], constants: Mapping[Value, Array]
 ) -> Iterator[Step]:
-    """The same steps. Every `indirect_indexing` stays in place, and so `indexers` holds good."""
+    """The same steps. No `indirect_indexing` is removed, so each launch's `indexers` stay valid."""
     launches = [step for step in steps if isinstance(step, Launch)]
     wanted = _sources_of_indices(launches)
     known = {value: ValueRange.of(constants[value]) for value in wanted & constants.keys()}
@@ -34,13 +34,19 @@ def without_needless_checks(
             continue
         # In a loop, a later launch may have stored already. So a range counts only when complete.
         pairs = zip(step.kernel.buffers, step.values, strict=True)
-        buffers = {buffer: known[it] for buffer, it in pairs if it in known and not stores_left[it]}
+        buffers = {
+            buffer: known[value]
+            for buffer, value in pairs
+            if value in known and not stores_left[value]
+        }
         ranges = step.kernel.replay(ValueRangeAnalysis(buffers))
         for store in step.kernel.all(Store):
             value, stored = step.values[store.buffer.number], ranges[store.result.number]
             known[value] = known.get(value, stored) | stored
         stores_left.subtract(step.writes)
-        instructions = tuple(_relaxed(it, ranges) for it in step.kernel.instructions)
+        instructions = tuple(
+            _relaxed(instruction, ranges) for instruction in step.kernel.instructions
+        )
         kernel = dataclasses.replace(step.kernel, instructions=instructions)
         yield dataclasses.replace(step, kernel=kernel)
 

@@ -92,7 +92,7 @@ class _Bytewise(Rewriter):
 
 
 def _is_view(node: Node) -> bool:
-    return getattr(node.op, "pattern", None) is Pattern.VIEW and len(node.inputs) == 1
+    return node.op.pattern is Pattern.VIEW and len(node.inputs) == 1
 
 
 def _source_index(view: Node, index: Index) -> Index:
@@ -140,6 +140,6 @@ def _stored(x: Tensor) -> Tensor:
 
     def evaluate(value: Value) -> Array:
         node = x.builder.producers[value]
-        return evaluate_node(node, [evaluate(it) for it in node.inputs], {})[0]
+        return evaluate_node(node, [evaluate(value) for value in node.inputs], {})[0]
 
     return constant(x.builder, evaluate(x.value))

@@ -15,7 +15,7 @@ _DIVISIONS = ("div", "sqrt", "quot", "rem")
 
 
 def price(op_name: str) -> int:
-    if getattr(OPS.get(op_name), "accuracy", None) is Accuracy.BOUNDED:
+    if op_name in OPS and OPS[op_name].accuracy is Accuracy.BOUNDED:
         return 20
     return 6 if op_name in _DIVISIONS else 1
 
@@ -29,12 +29,15 @@ def element_price(op: Primitive, result: TensorType, *operands: TensorType) -> i
         return ops.load(Buffer(number, operand.dtype), flatten_index(index, operand.shape))
 
     counter, (index, _) = OpCounterCSE(), loops_over(result.shape)
-    loaded = [Operand(it.dtype, it.shape, partial(load, at)) for at, it in enumerate(operands)]
+    loaded = [
+        Operand(operand.dtype, operand.shape, partial(load, at))
+        for at, operand in enumerate(operands)
+    ]
     with V.set_ops_handler(counter):
         op.lower(index, *loaded)
     return sum(price(name) * count for name, count in counter.getvalue().arithmetic.items())
 
 
-def typical(dim: Dim) -> int:
+def size_hint(dim: Dim) -> int:
     """A guess at a size that is not known until the graph runs."""
     return max(guess_size(dim), 1)

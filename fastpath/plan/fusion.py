@@ -4,6 +4,9 @@ The graph is walked backwards. Each value collects *demands*: a kernel wants it 
 node is then either computed inside the kernels that want it, which passes demands on to its
 operands, or it is stored by a kernel of its own. Ops are known only by their `Pattern`, so a
 softmax or a norm becomes one kernel however it was spelt.
+
+Nodes that do not depend on each other, but read the same memory in the same order, may share a
+kernel too. That is *horizontal fusion*.
 """
 
 from __future__ import annotations
@@ -12,11 +15,10 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 
-from fastpath.plan.costs import element_price
+from fastpath.plan.costs import element_price, size_hint
 from fastpath.plan.indices import simplify, splits_to_affine
-from fastpath.plan.siblings import families
-from fastpath.plan.widening import widened_values
 from refimpl.ir.dims import Dim, never_negative, product
 from refimpl.ir.graph import Graph, Node, Value
 from refimpl.ir.op import BindSize, Control, Pattern, Primitive
@@ -34,16 +36,21 @@ from refimpl.loops.instructions import Buffer
 from refimpl.loops.lowering import Group, operands_of, primitive_of, stages_of
 from refimpl.loops.operands import Scalar
 from refimpl.loops.recorder import Recorder
+from refimpl.ops.movement import Broadcast, Reshape
 from refimpl.ops.sources import Constant
 
 #: Lowering recurses through fused nodes, and Numba's time grows faster than a kernel's length.
 _MAX_DEPTH, _MAX_NODES = 48, 160
-#: Each sibling takes registers, and a stream of memory for the CPU to follow.
-_MAX_SIBLINGS = 7
+#: Each further result takes registers, and a stream of memory for the CPU to follow.
+_MAX_HORIZONTAL = 7
+#: Horizontal fusion looks at no more than this many of the values that a node reads.
+_MOST_SOURCES = 8
 #: The price up to which a value is computed again by each kernel that reads it.
 _CHEAP = 5
 #: The same for a large table that is made from vectors, such as a causal mask.
 _CHEAP_TABLE, _LARGE_TABLE = 16, 1 << 16
+#: The price up to which a matrix product computes its own operand, to keep it small in memory.
+_CHEAP_OPERAND = 32
 
 
 @dataclass(eq=False)
@@ -73,7 +80,7 @@ class _Demand:
 
     @property
     def steps(self) -> Dim:
-        return product(it.extent for it in self.loops)
+        return product(variable.extent for variable in self.loops)
 
     def repeats_work(self, value: Value) -> bool:
         return not never_negative(value.type.size - self.steps)
@@ -93,13 +100,14 @@ class _Fuser:
         self.graph, self.stored = graph, stored
         self.prices = _prices_if_fused(graph)
         self.tables = _large_tables(graph)
-        self.widened = widened_values(graph)
+        self.widened = _widened_values(graph)
         #: The demands on each value, with the depth of the deepest way in which each was made.
         self.demands: dict[Value, dict[_Demand, int]] = defaultdict(dict)
         self.kernels: list[_Kernel] = []
-        self.families = families(graph)
-        #: For each family, the earliest kernel so far whose root is of it.
-        self.hosts: dict[Hashable, _Kernel] = {}
+        self.buffers: dict[Value, Buffer] = {}
+        self.horizontal_keys = _horizontal_keys(graph)
+        #: For each of those keys, the earliest kernel so far whose root has it.
+        self.kernel_with_key: dict[Hashable, _Kernel] = {}
         #: The position of the next node that reads memory with no kernel, such as a loop.
         #: A value that it may read must be stored before it.
         self.barrier = len(graph.nodes)
@@ -119,23 +127,31 @@ class _Fuser:
         if isinstance(op, Constant):
             return self.inline(node, demands if value.type.size == 1 else {})
 
-        willing = {it: depth for it, depth in demands.items() if self.can_inline(node, it, depth)}
+        willing = {
+            demand: depth
+            for demand, depth in demands.items()
+            if self.can_inline(node, demand, depth)
+        }
         may_vanish = value not in self.stored and len(willing) == len(demands)
         if may_vanish and self.is_worth_inlining(node, list(demands)):
             return self.inline(node, demands)
         # The first kernel to want the value may store it for the others, if it visits all of it.
-        first = min((it.kernel for it in demands), key=lambda kernel: kernel.order, default=None)
+        first = min(
+            (demand.kernel for demand in demands), key=lambda kernel: kernel.order, default=None
+        )
         match [demand for demand in demands if demand.kernel is first]:
             case [only] if only in willing and only.loops == only.kernel.variables:
                 is_in_time = only.kernel.order[0] < self.barrier and op.pattern is not Pattern.VIEW
                 if is_in_time and only.visits_each_once(value):
                     only.kernel.group.also_stored.add(value)
                     return self.inline(node, {only: demands[only]})
-        for host in filter(None, map(self.hosts.get, self.families.get(node, ()))):
-            is_in_time = host.order[0] < self.barrier and (not first or host.order < first.order)
-            has_room = host.size <= _MAX_NODES and len(host.group.siblings) < _MAX_SIBLINGS
+        for other in filter(
+            None, map(self.kernel_with_key.get, self.horizontal_keys.get(node, ()))
+        ):
+            is_in_time = other.order[0] < self.barrier and (not first or other.order < first.order)
+            has_room = other.size <= _MAX_NODES and len(other.group.horizontal) < _MAX_HORIZONTAL
             if is_in_time and has_room and value.type.size != 0:
-                return self.add_sibling(node, host)
+                return self.fuse_horizontally(node, other)
         return self.add_kernels(node, position)
 
     def can_inline(self, node: Node, demand: _Demand, depth: int) -> bool:
@@ -165,7 +181,7 @@ class _Fuser:
         repeats = any(demand.repeats_work(value) for demand in demands)
         if pattern is Pattern.VIEW or (len(demands) == 1 and not repeats):
             return True
-        in_product = any(Pattern.CONTRACTION in it.kernel.patterns for it in demands)
+        in_product = any(Pattern.CONTRACTION in demand.kernel.patterns for demand in demands)
         if in_product and value in self.widened:
             return True
         # Demands that each want a piece may together cost little more than the whole.
@@ -189,11 +205,11 @@ class _Fuser:
             with ops.set_handler(kernel.probe):
                 op.lower(demand.index, *operands_of(node, read))
 
-    def add_sibling(self, node: Node, host: _Kernel) -> None:
+    def fuse_horizontally(self, node: Node, other: _Kernel) -> None:
         (value,) = node.outputs
-        host.group.siblings.insert(0, value)
-        host.group.also_stored.add(value)
-        self.inline(node, {_Demand(host, loops_over(value.type.shape)[0], False, False): 0})
+        other.group.horizontal.insert(0, value)
+        other.group.also_stored.add(value)
+        self.inline(node, {_Demand(other, loops_over(value.type.shape)[0], False, False): 0})
 
     def add_kernels(self, node: Node, position: int) -> None:
         pattern = primitive_of(node).pattern
@@ -201,7 +217,7 @@ class _Fuser:
             index, variables = loops_over(stage.shape)
             kernel = _Kernel(Group(node, number), (position, number), variables, {pattern})
             self.kernels.append(kernel)
-            self.hosts |= dict.fromkeys(self.families.get(node, ()), kernel)
+            self.kernel_with_key |= dict.fromkeys(self.horizontal_keys.get(node, ()), kernel)
             read = partial(self.read, kernel, 0, False, pattern is Pattern.CONTRACTION)
             with ops.set_handler(kernel.probe):
                 stages_of(node, read, lambda *_: None)[number].body(index)
@@ -214,7 +230,8 @@ class _Fuser:
         if value.type.size != 0:
             demand = _Demand(kernel, index, masked or kernel.probe.mask is not None, strided)
             self.demands[value][demand] = max(depth, self.demands[value].get(demand, 0))
-        return ops.load(Buffer(id(value), value.type.dtype), flatten_index(index, value.type.shape))
+        buffer = self.buffers.setdefault(value, Buffer(len(self.buffers), value.type.dtype))
+        return ops.load(buffer, flatten_index(index, value.type.shape))
 
 
 def _position(value: Value, index: Index) -> Dim:
@@ -235,7 +252,7 @@ def _large_tables(graph: Graph) -> set[Value]:
     """The values that may be large, and that come from far smaller ones by repeating them."""
     tables: set[Value] = set()
     for node in graph.nodes:
-        pattern = getattr(node.op, "pattern", None)
+        pattern = node.op.pattern
         if node.inputs and pattern in (Pattern.VIEW, Pattern.POINTWISE):
             (value,) = node.outputs
             repeats = not never_negative(node.inputs[0].type.size - value.type.size)
@@ -250,10 +267,10 @@ def _prices_if_fused(graph: Graph) -> dict[Value, int]:
     prices = dict.fromkeys(graph.inputs, 1)
     for node in graph.nodes:
         for value in node.outputs:
-            pattern = getattr(node.op, "pattern", None)
+            pattern = node.op.pattern
             operands = sum(prices[operand] for operand in set(node.inputs))
             if pattern is Pattern.POINTWISE:
-                own = element_price(node.op, value.type, *(it.type for it in node.inputs))
+                own = element_price(node.op, value.type, *(operand.type for operand in node.inputs))
                 prices[value] = min(operands + own, 1000)
             elif pattern is Pattern.VIEW and node.inputs:
                 # What a view repeats will be stored, unless it costs no more than a load.
@@ -262,3 +279,54 @@ def _prices_if_fused(graph: Graph) -> dict[Value, int]:
             else:
                 prices[value] = int(value.type.size != 1)
     return prices
+
+
+def _widened_values(graph: Graph) -> set[Value]:
+    """The pointwise results that follow cheaply from fewer bytes, as a dequantised weight does."""
+    read: dict[Value, float] = {value: value.type.dtype.itemsize for value in graph.inputs}
+    prices: dict[Value, int] = {}
+    widened = set()
+    for node in graph.nodes:
+        read.update((value, value.type.dtype.itemsize) for value in node.outputs)
+        pattern, operands = node.op.pattern, set(node.inputs)
+        if not operands or pattern not in (Pattern.VIEW, Pattern.POINTWISE):
+            continue
+        (value,) = node.outputs
+        needed = sum(read[operand] for operand in operands if operand.type.size != 1)
+        price = sum(prices.get(operand, 0) for operand in operands)
+        if pattern is Pattern.VIEW:  # what it repeats, such as a scale, is read once for many
+            needed *= min(size_hint(node.inputs[0].type.size) / size_hint(value.type.size), 1)
+        if needed >= read[value]:
+            continue
+        if pattern is Pattern.POINTWISE:
+            price += element_price(node.op, value.type, *(operand.type for operand in node.inputs))
+        if price <= _CHEAP_OPERAND:
+            read[value], prices[value] = needed, price
+            if needed and pattern is Pattern.POINTWISE:
+                widened.add(value)
+    return widened
+
+
+def _horizontal_keys(graph: Graph) -> dict[Node, list[Hashable]]:
+    """Keys for pointwise nodes and reductions. Two with a key in common read the same memory."""
+    sources: dict[Value, list[Value]] = {}
+    products: set[Value] = set()
+    keys: dict[Node, list[Hashable]] = {}
+    for node in graph.nodes:
+        pattern = node.op.pattern
+        if pattern is Pattern.CONTRACTION:
+            products.update(node.outputs)
+        if isinstance(node.op, Broadcast):  # there is little to read
+            sources[node.outputs[0]] = []
+        keeps_places = pattern is Pattern.POINTWISE or isinstance(node.op, Reshape)
+        if not node.inputs or not (keeps_places or pattern is Pattern.REDUCTION):
+            continue
+        found = dict.fromkeys(value for x in node.inputs for value in sources.get(x, [x]))
+        if keeps_places:
+            sources[node.outputs[0]] = list(islice(found, _MOST_SOURCES))
+        is_epilogue = keeps_places and not products.isdisjoint(found)
+        is_staged = primitive_of(node).is_written_in_stages
+        if pattern is not Pattern.VIEW and not is_epilogue and not is_staged:
+            shapes = node.inputs[0].type.shape, node.outputs[0].type.shape
+            keys[node] = [(value, pattern, *shapes) for value in found]
+    return keys

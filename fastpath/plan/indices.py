@@ -107,7 +107,9 @@ def _largest(index: Dim) -> Dim:
         moving = [atom for atom in monomial if _varies(atom.expr)]
         term = polynomial([(monomial, coefficient)])
         if moving and all(dims.never_negative(atom.expr) for atom in monomial):
-            term = substitute(term, {it: _last(it) if coefficient > 0 else 0 for it in moving})
+            term = substitute(
+                term, {variable: _last(variable) if coefficient > 0 else 0 for variable in moving}
+            )
         total = total + term
     return total
 

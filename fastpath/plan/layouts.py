@@ -1,25 +1,26 @@
-"""Choosing the order of each value's axes in memory.
+"""Lowering convolutions to products, and choosing the order of each value's axes in memory.
 
-A convolution gives its result with the channels last. An op on such a value is done in that order
-too: its operands are transposed, and its result is transposed back. Simplifying then cancels all
-the transposes but those at the edges, so a network stays channels-last between its convolutions.
+A convolution gives its result with the channels last (NHWC). An op on such a value is done in that
+order too: its operands are transposed, and its result is transposed back. Simplifying then cancels
+all the transposes but those at the edges, so a network stays NHWC between its convolutions.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from fastpath.plan.convolution import convolve
-from fastpath.plan.costs import typical
+from fastpath.plan.costs import size_hint
 from refimpl.composites.convolution import Conv
 from refimpl.ir.dims import Dim, product
 from refimpl.ir.graph import Graph, Node, Value
 from refimpl.ir.op import Op
 from refimpl.ir.types import Shape
-from refimpl.ops.along_axes import ArgReduce, Cumulate, Reduce
+from refimpl.ops.along_axes import ArgReduce, Cumulate, Matmul, Reduce
 from refimpl.ops.indexed import Gather, UpdateSlice
 from refimpl.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose, Window
 from refimpl.ops.pointwise import Pointwise
+from refimpl.ops.precision import narrows
+from refimpl.ops.rounding import RoundTo
 from refimpl.passes.rewriting import Rewriter, map_regions
 from refimpl.tensor import Tensor
 
@@ -44,11 +45,11 @@ class _Arranger(Rewriter):
         self.orders: dict[Value, Order] = {}
 
     def node(self, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
-        op, operands = node.op, [Tensor(self.builder, it) for it in inputs]
+        op, operands = node.op, [Tensor(self.builder, value) for value in inputs]
         if isinstance(op, Conv):
             self.builder.origin = node.origin or op.name
             return [self.convolution(op, *operands)]
-        order = next((self.orders[it] for it in inputs if it in self.orders), None)
+        order = next((self.orders[value] for value in inputs if value in self.orders), None)
         if order and (found := _in_order(op, order, *operands)):
             return [self.restored(*found)]
         return self.builder.emit_many(map_regions(node, choose_layouts), inputs)
@@ -56,14 +57,14 @@ class _Arranger(Rewriter):
     def convolution(self, op: Conv, x: Tensor, w: Tensor) -> Value:
         as_given, channels_last = tuple(range(x.rank)), (0, *range(2, x.rank), 1)
         order = self.orders.get(x.value, as_given)
-        if any(it != 0 for it in op.before + op.after):  # padded as it lies
+        if any(width != 0 for width in op.before + op.after):  # padded as it lies
             pad = _permuted(Pad((0, 0, *op.before), (0, 0, *op.after)), order)
             x = x.transpose(order).then(pad, x.scalar(0)).transpose(_inverse(order))
             op = replace(op, before=(0,) * len(op.before), after=(0,) * len(op.after))
-        result = convolve(op, x, w, order)
+        result = _convolve(op, x, w, order)
         # Small groups fill a vector only together, so their input must have its channels last too.
         filters = w.shape[0] if order[-1] == 1 else w.shape[0] // op.groups
-        if typical(filters) < _MANY_FILTERS:
+        if size_hint(filters) < _MANY_FILTERS:
             return result.transpose(_inverse(channels_last)).value
         return self.restored(result, channels_last)
 
@@ -73,6 +74,40 @@ class _Arranger(Rewriter):
         if list(order) != sorted(order):
             self.orders[value] = order
         return value
+
+
+def _convolve(op: Conv, x: Tensor, w: Tensor, order: tuple[int, ...]) -> Tensor:
+    """The result as [batch, *places, filters]. The sum takes the axes of x in `order`.
+
+    This is an implicit GEMM. The composite's definition gathers the windows into a matrix, but here
+    the places stay axes of their own, so the windows are only a view that the kernel sums over.
+    """
+    batch, filters, *places = op.infer(x.type, w.type).shape
+    groups, depth, multiply = op.groups, product(w.shape[1:]), Matmul(op.precision)
+    if narrows(op.precision):  # once for each element, and not for each window that it is in
+        x, w, multiply = (
+            x.then(RoundTo(op.precision)),
+            w.then(RoundTo(op.precision)),
+            Matmul("ieee"),
+        )
+    summed = [axis for axis in order if axis != 0]
+    weights = w.transpose([*summed, 0])
+
+    windows = op.windows(x, w.shape[2:], 0)
+    windows = windows.reshape((batch, groups, w.shape[1], *windows.shape[2:]))
+    inside = (2 if axis == 1 else x.rank + axis - 1 for axis in summed)
+    windows = windows.transpose([0, *range(3, x.rank + 1), 1, *inside])
+    if groups == 1:
+        weights = weights.reshape((depth, filters)).broadcast_to(
+            (batch, *places[:-1], depth, filters)
+        )
+        return windows.reshape((batch, *places, depth)).then(multiply, weights)
+    # Repeated before it is transposed, a constant stays [depth, filters], which suits vectors.
+    each = (depth, groups, filters // groups)
+    weights = weights.reshape(each).broadcast_to((batch, *places, *each))
+    weights = weights.transpose([*range(x.rank - 1), x.rank, x.rank - 1, x.rank + 1])
+    result = windows.reshape((batch, *places, groups, 1, depth)).then(multiply, weights)
+    return result.reshape((batch, *places, filters))
 
 
 def _in_order(op: Op, order: Order, x: Tensor, *others: Tensor) -> tuple[Tensor, Order] | None:
@@ -90,10 +125,12 @@ def _in_order(op: Op, order: Order, x: Tensor, *others: Tensor) -> tuple[Tensor,
             new = [[axis + (axis > op.axis) * (others[0].rank - 1)] for axis in range(x.rank)]
             new[op.axis] = list(range(op.axis, op.axis + others[0].rank))
             result = x.transpose(order).then(_permuted(op, order), *others)
-            return result, tuple(it for axis in order for it in new[axis])
+            return result, tuple(moved for axis in order for moved in new[axis])
     if not isinstance(op, _AXIS_BY_AXIS):
         return None
-    first, *rest = (it.transpose(order) if it.rank else it for it in (x, *others))
+    first, *rest = (
+        operand.transpose(order) if operand.rank else operand for operand in (x, *others)
+    )
     return first.then(_permuted(op, order), *rest), order
 
 
@@ -103,9 +140,11 @@ def _permuted(op: Op, order: Order) -> Op:
             return order.index(attribute)
         if name == "axes":
             return tuple(sorted(map(order.index, attribute)))
-        return tuple(attribute[it] for it in order) if isinstance(attribute, tuple) else attribute
+        return (
+            tuple(attribute[axis] for axis in order) if isinstance(attribute, tuple) else attribute
+        )
 
-    return type(op)(**{name: moved(name, it) for name, it in op.attributes.items()})
+    return type(op)(**{name: moved(name, attribute) for name, attribute in op.attributes.items()})
 
 
 def _orders_of_reshape(old: Shape, new: Shape, order: Order) -> tuple[Order, Order]:

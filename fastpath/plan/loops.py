@@ -25,7 +25,7 @@ def indices_of(kernel: Kernel) -> list[Dim]:
 
 
 def _splits(kernel: Kernel) -> Iterator[dict[Variable, tuple[Dim, ...]]]:
-    in_one_piece = {it.loops[0] for it in kernel.all(Scan, Sort)}
+    in_one_piece = {instruction.loops[0] for instruction in kernel.all(Scan, Sort)}
     for atom in (atom for index in indices_of(kernel) for atom in divisions(index)):
         variable = as_atom(atom.left)
         if isinstance(variable, Variable) and variable not in in_one_piece:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from fastpath.plan.costs import typical
+from fastpath.plan.costs import size_hint
 from refimpl.ir.dims import Dim
 from refimpl.ir.graph import Value
 from refimpl.ir.types import Array
@@ -78,5 +78,5 @@ def plan_arenas(
 
 def _misfit(slot: Slot, size: Dim) -> tuple[int, int]:
     """How much the slot would grow, and then how much of it would be wasted."""
-    room = max(map(typical, slot.sizes), default=0)
-    return max(typical(size) - room, 0), room
+    room = max(map(size_hint, slot.sizes), default=0)
+    return max(size_hint(size) - room, 0), room

@@ -62,7 +62,7 @@ def _cuts_well(x: TensorType, axis: int, parts: int) -> bool:
 
 def _part_count(size: Dim, parts: int) -> int:
     """Somewhat fewer parts are better, if that leaves nothing over."""
-    return next((it for it in range(parts, parts // 2, -1) if size % it == 0), parts)
+    return next((count for count in range(parts, parts // 2, -1) if size % count == 0), parts)
 
 
 def _has_few_results(x: TensorType, axes: Sequence[int], parts: int) -> bool:
@@ -97,7 +97,7 @@ class _Splitter(Rewriter):
 
     def reduce(self, op: Reduce, x: Tensor, axis: int) -> Tensor:
         parts, rest = self.cut(x, axis)
-        partials = parts.reduce(op.kind, (it + (it >= axis) for it in op.axes))
+        partials = parts.reduce(op.kind, (old + (old >= axis) for old in op.axes))
         total = partials.reduce(op.kind, [axis]).without_axes([axis])
         return total.then(COMBINERS[op.kind](), rest.then(op)) if rest.shape[axis] != 0 else total
 

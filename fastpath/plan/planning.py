@@ -11,15 +11,15 @@ from functools import cache, partial
 
 from fastpath.compile_scope import compile_scope
 from fastpath.plan.bounds import without_needless_checks
+from fastpath.plan.bufferisation import InPlaceBufferisation
 from fastpath.plan.bytewise import multiply_bytewise
-from fastpath.plan.chains import fuse_and_chain
 from fastpath.plan.indices import simplify
 from fastpath.plan.layouts import choose_layouts
 from fastpath.plan.loops import tidy_loops
 from fastpath.plan.memory import Arenas, plan_arenas
 from fastpath.plan.narrow import as_bytes, with_dtypes_of
-from fastpath.plan.overwriting import Overwriting
 from fastpath.plan.partial_results import split_long_reductions
+from fastpath.plan.tile_fusion import fuse_with_tiles
 from refimpl.composites.convolution import Conv
 from refimpl.ir.graph import Graph, Value
 from refimpl.locks import cached_property
@@ -44,7 +44,7 @@ class Plan(Steps):
     def __init__(
         self,
         graph: Graph,
-        grouping: Grouping = fuse_and_chain,
+        grouping: Grouping = fuse_with_tiles,
         *,
         backend: str = "fastpath",
         bytewise: bool = True,
@@ -107,8 +107,8 @@ class Plan(Steps):
         ]
 
     def _bufferise(self) -> None:
-        found = Overwriting(self.steps, self.external_buffers)
-        self.aliases = found.heirs
+        found = InPlaceBufferisation(self.steps, self.external_buffers)
+        self.aliases = found.aliases
         self.in_place, self.first_overwrite = found.updates_in_place(
             self.graph, self.result_buffers
         )

@@ -97,7 +97,10 @@ class Program(Executor):
 
         It leaves out the values whose sizes depend on data.
         """
-        given, names = {**(sizes or {}), **named}, [it.name for it in self._interface.symbols]
+        given, names = (
+            {**(sizes or {}), **named},
+            [symbol.name for symbol in self._interface.symbols],
+        )
         if given.keys() != set(names):
             raise InputError(f"the sizes are {names}, not {list(given)}")
         return self._machine.measured(tuple(given[name] for name in names)).bytes_needed
@@ -108,7 +111,13 @@ class Program(Executor):
 
     def _bind(self, arguments: Sequence[Any]) -> tuple[list[Array], Sizes]:
         """Arrays of types that have been seen before need no second check."""
-        types = tuple([(it.dtype, it.shape) for it in arguments if type(it) is np.ndarray])
+        types = tuple(
+            [
+                (argument.dtype, argument.shape)
+                for argument in arguments
+                if type(argument) is np.ndarray
+            ]
+        )
         if len(types) == len(arguments) and (sizes := self._sizes_for.get(types)) is not None:
             return list(arguments), sizes
         arrays, sizes = super()._bind(arguments)

@@ -96,5 +96,7 @@ def decode(data: memoryview) -> Any:
     }
     objects: list[Any] = []
     for kind, *fields in json.loads(bytes(data[_LENGTH_BYTES:start])):
-        objects.append(makers[kind](*(objects[it[0]] if type(it) is list else it for it in fields)))
+        objects.append(
+            makers[kind](*(objects[entry[0]] if type(entry) is list else entry for entry in fields))
+        )
     return objects[-1]

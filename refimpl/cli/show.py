@@ -67,8 +67,9 @@ def _print(arguments: argparse.Namespace) -> None:
         print(format_graph(graph, weights=arguments.weights), end="")
         return
     with status("planning"):
-        backend = find_backend("fastpath")
-        listing = getattr(backend, arguments.level)(graph, arguments.device)
+        backend: Any = find_backend("fastpath")
+        printers = {"kernels": backend.kernels, "loops": backend.loops, "code": backend.code}
+        listing = printers[arguments.level](graph, arguments.device)
     print(listing)
 
 

@@ -7,11 +7,11 @@ from refimpl.ir.dims import product
 from refimpl.ir.op import Check, require, require_kind
 from refimpl.ir.types import NUMBERS, TensorType
 from refimpl.ops.along_axes import Matmul
-from refimpl.ops.precision import require_precision
+from refimpl.ops.precision import HasPrecision, require_precision
 from refimpl.tensor import Tensor
 
 
-class Conv(Sliding):
+class Conv(Sliding, HasPrecision):
     """x [batch, channels, *space] correlated with w [filters, channels / groups, *window].
 
     x is padded with zeros `before` and `after` each spatial axis. The filters of each of the

@@ -8,13 +8,13 @@ from refimpl.ir.dims import product
 from refimpl.ir.op import Check, require, require_kind
 from refimpl.ir.types import BOOL, FLOATS, NUMBERS, TensorType, accumulator_dtype
 from refimpl.ops.along_axes import Matmul
-from refimpl.ops.precision import require_precision
+from refimpl.ops.precision import HasPrecision, require_precision
 from refimpl.ops.sources import Iota
 from refimpl.ops.transcendental import Erf, Exp, Tanh
 from refimpl.tensor import Tensor, source, where
 
 
-class Linear(Composite):
+class Linear(Composite, HasPrecision):
     """x [..., inputs] times the transpose of w [outputs, inputs], plus a bias if there is one.
 
     `precision` is as for matmul.
@@ -61,7 +61,7 @@ class Gelu(Composite):
         return (wide * 0.5 * (1 + odd)).astype(x.dtype)
 
 
-class Attention(Composite):
+class Attention(Composite, HasPrecision):
     """softmax(q k^T * scale + mask) v, for operands [..., heads, length, width].
 
     `scale` is a float scalar. The mask may be left out. It broadcasts to the scores, and is added

@@ -24,7 +24,10 @@ def first_difference(first: Path, second: Path) -> list[str]:
                 launch = pair[0] or pair[1]
                 heading = f"the runs part at launch {launch.number} of call {number}"
                 sources = [f"from {', '.join(launch.sources)}"] if launch.sources else []
-                lines = [f"{heading}: {launch.kernel}", *(f"  {it}" for it in sources + details)]
+                lines = [
+                    f"{heading}: {launch.kernel}",
+                    *(f"  {line}" for line in sources + details),
+                ]
                 return list(map(printable, lines))
     if len(calls[0]) != len(calls[1]):
         return [f"one run has {len(calls[0])} call(s) and the other {len(calls[1])}"]

@@ -39,15 +39,11 @@ def printable(name: str) -> str:
 
 def _computing(nodes: Sequence[Node]) -> Sequence[Node]:
     """Views and constants say little, and one that is shared would lead to another layer."""
-    return [node for node in nodes if _pattern(node) is not Pattern.VIEW] or nodes
+    return [node for node in nodes if node.op.pattern is not Pattern.VIEW] or nodes
 
 
 def _prominence(nodes: Sequence[Node]) -> tuple[bool, int, bool]:
     """A product leads, then the composite of most ops, then whatever is more than pointwise."""
-    patterns = set(map(_pattern, nodes))
+    patterns = {node.op.pattern for node in nodes}
     ops = {node.op.name for node in nodes}
     return Pattern.CONTRACTION in patterns, len(ops), patterns != {Pattern.POINTWISE}
-
-
-def _pattern(node: Node) -> Pattern | None:
-    return getattr(node.op, "pattern", None)

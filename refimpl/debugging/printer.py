@@ -71,7 +71,9 @@ class DebugPrinterManager(Watcher):
         return bool(self._levels or self._stop_at_nan)
 
     def _selects(self, launch: LaunchView) -> bool:
-        return not self._patterns or any(it.fullmatch(launch.name) for it in self._patterns)
+        return not self._patterns or any(
+            pattern.fullmatch(launch.name) for pattern in self._patterns
+        )
 
     @contextmanager
     def watching(self, arrays: Sequence[Array], sizes: Sizes) -> Iterator[Watcher]:
@@ -83,8 +85,12 @@ class DebugPrinterManager(Watcher):
             for name, size in named.items():
                 _print_block(f"model_inputs - {name}", [f"Value:  {size}"])
         is_saved = _Level.SAVE_ONLY in self._levels
-        with closing(CallWriter(self._folder, inputs, named)) if is_saved else nullcontext() as it:
-            yield _CallPrinter(self, it)
+        with (
+            closing(CallWriter(self._folder, inputs, named))
+            if is_saved
+            else nullcontext() as writer
+        ):
+            yield _CallPrinter(self, writer)
 
 
 class _CallPrinter(Watcher):
@@ -159,7 +165,9 @@ def _level(word: str) -> _Level:
 def _pattern(text: str) -> re.Pattern[str]:
     """Only * and ? are special. ONNX names hold brackets, which `fnmatch` would take for sets."""
     wildcards = {"*": ".*", "?": "."}
-    return re.compile("".join(wildcards.get(it, re.escape(it)) for it in text), re.I | re.S)
+    return re.compile(
+        "".join(wildcards.get(character, re.escape(character)) for character in text), re.I | re.S
+    )
 
 
 def _print_arguments(heading: str, arguments: Iterable[Argument]) -> None:

@@ -49,18 +49,20 @@ def profile(call: Callable[[], object], rounds: int) -> dict[str, KernelCost]:
     costs = profilers[0].costs
     for name, cost in costs.items():
         cost.seconds = statistics.median(
-            it.costs[name].seconds for it in profilers if name in it.costs
+            profiler.costs[name].seconds for profiler in profilers if name in profiler.costs
         )
     return costs
 
 
 def _flops(kernel: Kernel, sizes: Sizes) -> int:
     """Each op on floats counts one, and a step of a dot product two."""
-    return sum(_weight(it) * _repeats(it, sizes) for it in kernel.instructions)
+    return sum(
+        _weight(instruction) * _repeats(instruction, sizes) for instruction in kernel.instructions
+    )
 
 
 def _weight(instruction: Instruction) -> int:
-    is_pointwise = getattr(OPS.get(instruction.op), "pattern", None) is Pattern.POINTWISE
+    is_pointwise = instruction.op in OPS and OPS[instruction.op].pattern is Pattern.POINTWISE
     weights = {"dot": 2, "reduction": 1, "arg_reduction": 1, "scan": 1}
     weight = weights.get(instruction.op, int(is_pointwise))
     return weight if is_float(instruction.result.dtype) else 0
@@ -81,4 +83,8 @@ def _traffic(
 
 def _repeats(instruction: Instruction, sizes: Sizes) -> int:
     innermost = deepest([*instruction.result.variables, *instruction.loops])
-    return substitute(product(it.extent for it in innermost.nest), sizes) if innermost else 1
+    return (
+        substitute(product(variable.extent for variable in innermost.nest), sizes)
+        if innermost
+        else 1
+    )

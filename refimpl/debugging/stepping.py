@@ -11,9 +11,11 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import islice
 
 from refimpl.debugging.names import kernel_name
 from refimpl.ir.graph import Graph, Node, Value
+from refimpl.ir.op import Control
 from refimpl.ir.types import Array, Sizes, read_only_view
 from refimpl.locks import cached_property
 from refimpl.loops.kernel import Kernel
@@ -72,12 +74,7 @@ class Stepper:
 
     def __init__(self, graph: Graph, watcher: Watcher) -> None:
         self._watcher, self._count = watcher, 0
-        # The bytes of a narrow input are a node's result, which has the input's name.
-        results = (value for node in graph.nodes for value in node.outputs if value.name)
-        self._inputs = {*graph.inputs, *results}
-        # A weight is known by its array, since a region's values are renamed when it is compiled.
-        constants = (node.op for node in graph.walk() if isinstance(node.op, Constant))
-        self._labels = {id(constant.value): constant.label for constant in constants}
+        self._names = _names_in(graph, {value: value.name for value in graph.inputs})
 
     def launch(
         self,
@@ -90,9 +87,12 @@ class Stepper:
         writes: Sequence[Value] = (),
     ) -> list[Array]:
         """Call `compute`, which gives the outputs, between the watcher's two looks."""
+        originals = reads or [value for value, _ in inputs]
         shown = tuple(
-            (self.name_of(value, array) or f"in{position}", read_only_view(array))
-            for position, (value, array) in enumerate(inputs)
+            (self.name_of(value, original) or f"in{position}", read_only_view(array))
+            for position, ((value, array), original) in enumerate(
+                zip(inputs, originals, strict=True)
+            )
         )
         view = LaunchView(
             self._count,
@@ -108,10 +108,31 @@ class Stepper:
         started = time.perf_counter()
         outputs = compute()
         seconds = time.perf_counter() - started
-        shown = tuple((f"out{position}", read_only_view(it)) for position, it in enumerate(outputs))
+        shown = tuple(
+            (f"out{position}", read_only_view(array)) for position, array in enumerate(outputs)
+        )
         self._watcher.after_launch(dataclasses.replace(view, outputs=shown, seconds=seconds))
         return outputs
 
-    def name_of(self, value: Value, array: Array | None) -> str:
-        """The name of an input or of a weight. Other values have none."""
-        return value.name if value in self._inputs else self._labels.get(id(array), "")
+    def name_of(self, buffer: Value, original: Value) -> str:
+        """The name of an input or of a weight. In a region, `buffer` stands in for `original`."""
+        return self._names.get(buffer) or self._names.get(original, "")
+
+
+def _names_in(graph: Graph, names: dict[Value, str]) -> dict[Value, str]:
+    """`names`, with those of the graph's weights, and of the regions' inputs that hold either."""
+    for node in graph.nodes:
+        # The bytes of a narrow input are a node's result, which has the input's name.
+        names |= {value: value.name for value in node.outputs if value.name}
+        if isinstance(node.op, Constant):
+            names[node.outputs[0]] = node.op.label
+        elif isinstance(node.op, Control):
+            count = node.op.unchanging_operands(len(node.inputs))
+            for region in node.regions.values():
+                pairs = zip(reversed(region.inputs), reversed(node.inputs), strict=False)
+                for inner, outer in islice(pairs, count):
+                    name = names.get(outer, "")
+                    # A region that several nodes share may be given another value by each.
+                    names[inner] = name if names.get(inner, name) == name else ""
+                _names_in(region, names)
+    return names

@@ -111,7 +111,9 @@ def _claim_call(folder: Path) -> Path:
 
 
 def _numbered_calls(folder: Path) -> dict[int, Path]:
-    return {int(it[1]): path for path in folder.iterdir() if (it := _CALL.fullmatch(path.name))}
+    return {
+        int(match[1]): path for path in folder.iterdir() if (match := _CALL.fullmatch(path.name))
+    }
 
 
 def saved_calls(folder: Path) -> list[Path]:

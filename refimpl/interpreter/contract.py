@@ -53,7 +53,7 @@ class Contract:
             "ulps", self.ulps if isinstance(self.ulps, Mapping) else {"exp": self.ulps}
         )
         _require_budgets("absolute_ulps", self.absolute_ulps)
-        for name in (it.name for it in fields(self) if it.type == "bool"):
+        for name in (option.name for option in fields(self) if option.type == "bool"):
             if not isinstance(getattr(self, name), bool):
                 raise InputError(f"contract: {name} is true or false, not {getattr(self, name)!r}")
 
@@ -75,7 +75,7 @@ def _require_budgets(name: str, budgets: Any) -> None:
     if not isinstance(budgets, Mapping):
         raise InputError(f"contract: {name} maps functions to numbers, as in {{'erf': 2}}")
     for function, ulps in budgets.items():
-        if getattr(OPS.get(function), "accuracy", None) is not Accuracy.BOUNDED:
+        if function not in OPS or OPS[function].accuracy is not Accuracy.BOUNDED:
             raise InputError(f"contract: {name} names {function!r}, which is no transcendental op")
         if not isinstance(ulps, Real) or not 0 <= float(ulps) < math.inf:
             raise InputError(f"contract: {name} must be numbers from 0 up, not {ulps!r}")

@@ -185,7 +185,7 @@ def results_of(executor: Executor, arrays: Sequence[Array]) -> list[Array]:
 
 def rehearse(executor: Executor, arrays: Sequence[Array], watcher: Watcher) -> list[Array]:
     """`results_of`, under watch and on copies."""
-    graph, arrays = executor.graph, [np.array(it, order="C") for it in arrays]
+    graph, arrays = executor.graph, [np.array(array, order="C") for array in arrays]
     sizes = bind_sizes(graph.inputs, arrays)
     return executor._execute_stepwise(arrays, sizes, Stepper(graph, watcher))
 
@@ -217,7 +217,9 @@ class Interpreter(Executor):
         self, arrays: Sequence[Array], sizes: Sizes, stepper: Stepper | None = None
     ) -> list[Array]:
         graph = stamp(self.graph) if settings.get() else self.graph
-        return [np.array(it, order="C") for it in evaluate_graph(graph, arrays, sizes, stepper)]
+        return [
+            np.array(array, order="C") for array in evaluate_graph(graph, arrays, sizes, stepper)
+        ]
 
 
 def run(graph: Graph, /, *arrays: Any, inputs: Any = None, **named: Any) -> Any:

@@ -49,13 +49,17 @@ class Node:
 
     @property
     def has_effect(self) -> bool:
-        return self.op.has_effect or any(it.has_effect for it in self.regions.values())
+        return self.op.has_effect or any(region.has_effect for region in self.regions.values())
 
     @property
     def regions(self) -> dict[str, Graph]:
         if not isinstance(self.op, Control):
             return {}
-        return {name: it for name, it in self.op.attributes.items() if isinstance(it, Graph)}
+        return {
+            name: attribute
+            for name, attribute in self.op.attributes.items()
+            if isinstance(attribute, Graph)
+        }
 
 
 def notes_of(node: Node) -> Notes:
@@ -145,7 +149,7 @@ class Graph:
     @cached_property
     def reads(self) -> Counter[Value]:
         """How often each value is an operand or a result."""
-        return Counter([*self.results, *(it for node in self.nodes for it in node.inputs)])
+        return Counter([*self.results, *(value for node in self.nodes for value in node.inputs)])
 
     @cached_property
     def last_uses(self) -> tuple[tuple[Value, ...], ...]:

@@ -54,6 +54,8 @@ class Op:
     """The base of all records. Subclassing registers the op, and an incomplete one is refused."""
 
     name: ClassVar[str]
+    #: The names of the attributes, which `dataclass` fills in for each record.
+    __match_args__: ClassVar[tuple[str, ...]] = ()
     required: ClassVar[tuple[str, ...]] = ("infer",)
     #: The type rule: operand types to the result's type (or a tuple of them), or a GraphError.
     infer: ClassVar[Callable[..., Any]]
@@ -61,13 +63,16 @@ class Op:
     has_effect: ClassVar[bool] = False
     #: Why folding leaves this op alone even when its operands are constant, if it does.
     never_folded: ClassVar[str] = ""
+    #: Only a primitive has these.
+    accuracy: ClassVar[Accuracy | None] = None
+    pattern: ClassVar[Pattern | None] = None
 
     def __init_subclass__(cls, abstract: bool = False) -> None:
         meaning = cls.__doc__
         dataclasses.dataclass(frozen=True, eq="__eq__" not in vars(cls))(cls)
         if abstract:
             return
-        missing = [rule for rule in cls.required if not hasattr(cls, rule)]
+        missing = [rule for rule in cls.required if getattr(cls, rule, None) is None]
         if missing or not meaning:
             raise TypeError(f"op {cls.__name__} lacks {', '.join(missing) or 'a docstring'}")
         cls.name = re.sub(r"(?<!^)(?=[A-Z])", "_", cls.__name__).lower()
@@ -91,7 +96,7 @@ class Op:
 
     @property
     def attributes(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in getattr(self, "__match_args__", ())}
+        return {name: getattr(self, name) for name in self.__match_args__}
 
     def symbols(self) -> Iterator[Symbol]:
         """The sizes that the attributes mention."""
@@ -130,6 +135,12 @@ class Primitive(Op, abstract=True):
     #: (index, *operands) to that element of the result, in calls to `ops`.
     #: A staged op instead takes (result, *operands) and yields its stages.
     lower: ClassVar[Callable[..., Any]]
+    #: For an op that fuses, a better way to write its result when that is stored: as a staged op's.
+    stages: ClassVar[Callable[..., Any] | None] = None
+
+    @property
+    def is_written_in_stages(self) -> bool:
+        return self.pattern is Pattern.STAGED or self.stages is not None
 
 
 class Control(Op, abstract=True):

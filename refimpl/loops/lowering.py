@@ -30,8 +30,8 @@ class Group:
     fused: dict[Value, Node] = field(default_factory=dict)
     #: Fused values that the kernel stores as well, for later kernels or for the caller.
     also_stored: set[Value] = field(default_factory=set)
-    #: Those of them that the root does not need. Their shapes give the same loops as the root's.
-    siblings: list[Value] = field(default_factory=list)
+    #: Those that the root does not need, and that are fused horizontally: they have its loops.
+    horizontal: list[Value] = field(default_factory=list)
 
     def lower(self, simplify: Callable[[Dim], Dim]) -> Launch:
         """Record the kernel, passing every index through `simplify`."""
@@ -63,7 +63,9 @@ class Launch:
         """The graph's own values for `reads` and `writes`. A copy that a region makes has none."""
         reads, writes = (self.kernel.reads, self.kernel.writes) if self.originals else ((), ())
         originals = self.originals
-        return [originals[it.number] for it in reads], [originals[it.number] for it in writes]
+        return [originals[buffer.number] for buffer in reads], [
+            originals[buffer.number] for buffer in writes
+        ]
 
 
 def primitive_of(node: Node) -> Primitive:
@@ -72,7 +74,9 @@ def primitive_of(node: Node) -> Primitive:
 
 
 def operands_of(node: Node, read: Reader) -> list[Operand]:
-    return [Operand(it.type.dtype, it.type.shape, partial(read, it)) for it in node.inputs]
+    return [
+        Operand(value.type.dtype, value.type.shape, partial(read, value)) for value in node.inputs
+    ]
 
 
 def stages_of(node: Node, read: Reader, write: Writer) -> list[Stage]:
@@ -83,7 +87,7 @@ def stages_of(node: Node, read: Reader, write: Writer) -> list[Stage]:
     def store_element(index: Index) -> None:
         result[index] = op.lower(index, *operands)
 
-    staged = op.lower if op.pattern is Pattern.STAGED else getattr(op, "stages", None)
+    staged = op.lower if op.pattern is Pattern.STAGED else op.stages
     stages = staged(result, *operands) if staged else [Stage(result.shape, store_element)]
     return [stage for stage in stages if 0 not in stage.shape]
 
@@ -121,12 +125,12 @@ class _Lowering:
         stage = stages_of(self.group.root, self.read, self.write)[self.group.stage]
         index, variables = loops_over(stage.shape)
         with V.set_graph_handler(self), V.set_ops_handler(self.recorder):
-            for sibling in self.group.siblings:
-                self.read(sibling, loops_over(sibling.type.shape)[0])
+            for value in self.group.horizontal:
+                self.read(value, loops_over(value.type.shape)[0])
             stage.body(index)
         authors = self.recorder.authors
         kernel = self.recorder.finish(variables, tuple(self.buffers.values()))
-        indexers = (authors[it.result.number] for it in kernel.all(IndirectIndexing))
+        indexers = (authors[index.result.number] for index in kernel.all(IndirectIndexing))
         nodes = tuple(dict.fromkeys(authors))
         return Launch(kernel, tuple(self.buffers), nodes, tuple(indexers))
 

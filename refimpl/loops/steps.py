@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from refimpl.ir.dims import Dim, Symbol, symbols_in
 from refimpl.ir.graph import Graph, Node, Value
-from refimpl.ir.op import BindSize, Check, Control
+from refimpl.ir.op import BindSize, Check, Control, Op
 from refimpl.ir.types import BOOL, INT64, Array, TensorType
 from refimpl.loops.indices import Variable, loops_over
 from refimpl.loops.instructions import Buffer
@@ -64,6 +64,8 @@ class Steps:
         graph, self._grouping, self._simplify = self.graph, grouping, simplify
         self.steps: list[Step] = []
         self.constants: dict[Value, Array] = {}
+        #: The op that holds each of those arrays.
+        self.constant_ops: dict[Value, Op] = {}
         self._scopes = {symbol: scope for scope, symbol in enumerate(graph.bound_symbols, 1)}
         #: For each result of the graph, the value that holds its elements.
         self.result_buffers = self.region(graph, graph.inputs)
@@ -100,6 +102,7 @@ class Steps:
                 node.op.lower(Assembler(self, node), buffers(node.outputs), buffers(node.inputs))
             elif node.op.name == "constant":
                 self.constants[buffer(node.outputs[0])] = node.op.attributes["value"]
+                self.constant_ops[buffer(node.outputs[0])] = node.op
             for launch in (group.lower(self._simplify) for group in groups.get(node, ())):
                 held = tuple(map(buffer, launch.values))
                 self.steps.append(dataclasses.replace(launch, values=held, originals=launch.values))

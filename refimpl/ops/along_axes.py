@@ -12,7 +12,7 @@ from refimpl.loops.handlers import ops
 from refimpl.loops.indices import Index, Variable, loops_over, replace_axes
 from refimpl.loops.operands import Operand, Result, Scalar, Stage
 from refimpl.ops.combining import combine, identity, require_combiner
-from refimpl.ops.precision import narrows, require_precision
+from refimpl.ops.precision import HasPrecision, narrows, require_precision
 from refimpl.ops.rounding import RoundTo
 
 
@@ -158,7 +158,7 @@ def _magnitude(integers: Array) -> int:
     return max(int(integers.max(initial=0)), -int(integers.min(initial=0)))
 
 
-class Matmul(Primitive):
+class Matmul(Primitive, HasPrecision):
     """The matrix product over the last two axes. The axes before them must match.
 
     A `precision` other than "ieee" is a format of `round_to`, which both operands pass through.

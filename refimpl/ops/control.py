@@ -108,14 +108,14 @@ class Scan(Control):
     def infer(self, *operands: TensorType) -> Types:
         end = self.carried + self.scanned
         require(0 <= self.carried < end <= len(operands), "it needs an operand to scan")
-        lengths = {it.shape[:1] for it in operands[self.carried : end]}
+        lengths = {whole.shape[:1] for whole in operands[self.carried : end]}
         require(len(lengths) == 1 and () not in lengths, "the scanned operands need one length")
-        rows = (TensorType(it.dtype, it.shape[1:]) for it in operands[self.carried : end])
+        rows = (TensorType(whole.dtype, whole.shape[1:]) for whole in operands[self.carried : end])
         results = _results(self.body, [*operands[: self.carried], *rows, *operands[end:]])
         require(len(results) >= self.carried, f"a step must give {self.carried} carried values")
         _require_carried(operands, results[: self.carried])
         (length,) = lengths
-        stacked = (TensorType(it.dtype, length + it.shape) for it in results[self.carried :])
+        stacked = (TensorType(row.dtype, length + row.shape) for row in results[self.carried :])
         return (*results[: self.carried], *stacked)
 
     def unchanging_operands(self, count: int) -> int:
@@ -125,7 +125,7 @@ class Scan(Control):
         end = self.carried + self.scanned
         carried, scanned = list(operands[: self.carried]), operands[self.carried : end]
         types = [value.type for value in self.body.outputs[self.carried :]]
-        stacked = [np.empty((len(scanned[0]), *it.shape_at(sizes)), it.dtype) for it in types]
+        stacked = [np.empty((len(scanned[0]), *row.shape_at(sizes)), row.dtype) for row in types]
         for step in range(len(scanned[0])):
             rows = (whole[step, ...] for whole in scanned)
             results = run(self.body, [*carried, *rows, *operands[end:]], sizes)

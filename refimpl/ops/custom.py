@@ -72,10 +72,13 @@ class CustomCall(Primitive):
         """The value of each argument of the schema, with `operands` for its tensors."""
 
         def filled(value: Any, pool: Sequence[Any]) -> Any:
-            return map_items(lambda it: pool[it.number] if isinstance(it, Slot) else it, value)
+            return map_items(
+                lambda item: pool[item.number] if isinstance(item, Slot) else item, value
+            )
 
         return [
-            filled(value, operands if it.is_tensor else self.sizes) for it, value in self._slotted
+            filled(value, operands if parameter.is_tensor else self.sizes)
+            for parameter, value in self._slotted
         ]
 
     @cached_property
@@ -83,7 +86,10 @@ class CustomCall(Primitive):
         """The positions of the operands that are written."""
         pairs = self._slotted
         return tuple(
-            slot.number for it, value in pairs if it.is_written for slot in items_of(value)
+            slot.number
+            for parameter, value in pairs
+            if parameter.is_written
+            for slot in items_of(value)
         )
 
     @cached_property
@@ -93,15 +99,19 @@ class CustomCall(Primitive):
 
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
         for of_tensors, count in (True, len(operands)), (False, len(self.sizes)):
-            values = (value for it, value in self._slotted if it.is_tensor == of_tensors)
-            slots = [it.number for value in values for it in items_of(value) if type(it) is Slot]
+            values = (
+                value for parameter, value in self._slotted if parameter.is_tensor == of_tensors
+            )
+            slots = [
+                item.number for value in values for item in items_of(value) if type(item) is Slot
+            ]
             require(slots == list(range(count)), "its arguments must name each operand, in order")
         fresh = self.signature.fresh_returns
-        is_counted = len(fresh) == len(self.dtypes) or any(it.type.is_list for it in fresh)
+        is_counted = len(fresh) == len(self.dtypes) or any(result.type.is_list for result in fresh)
         require(is_counted and len(self.dtypes) == len(self.shapes), "each result needs one type")
         results = (*self.fresh_types, *(operands[at] for at in self.written))
-        for it in (*operands, *results):
-            require(not is_narrow(it.dtype), f"a custom op cannot take or give {it.dtype}")
+        for tensor in (*operands, *results):
+            require(not is_narrow(tensor.dtype), f"a custom op cannot take or give {tensor.dtype}")
         return results
 
     def confirm(self, *operands: TensorType) -> None:
@@ -114,8 +124,8 @@ class CustomCall(Primitive):
     def evaluate(self, *operands: Array) -> tuple[Array, ...]:  # type: ignore[override]
         self.confirm(*map(type_of, operands))
         arrays = [
-            np.array(it) if at in self.written else read_only_view(it)
-            for at, it in enumerate(operands)
+            np.array(array) if at in self.written else read_only_view(array)
+            for at, array in enumerate(operands)
         ]
         fresh = self.fresh_arrays(self.run_reference(arrays))
         return (*fresh, *(arrays[at] for at in self.written))
@@ -129,7 +139,7 @@ class CustomCall(Primitive):
         """The new tensors in what the reference returned, which must have the node's types."""
         with blaming_user(f"the reference of {self.title}", KernelError):
             pairs = _by_result(self.signature, returned) if self.signature.fresh_returns else []
-            arrays = [np.asarray(it) for result, it in pairs if not result.is_written]
+            arrays = [np.asarray(array) for result, array in pairs if not result.is_written]
             found = list(map(type_of, arrays))
         if found != list(self.fresh_types):
             raise KernelError(
@@ -157,13 +167,19 @@ def emit_call(builder: Builder, schema: Schema, values: Sequence[Any]) -> Node:
 
     pairs = zip(schema.arguments, values, strict=True)
     arguments = ", ".join(
-        f"{it.name}={format_value(map_items(slot, value))}" for it, value in pairs
+        f"{parameter.name}={format_value(map_items(slot, value))}" for parameter, value in pairs
     )
-    typed = [map_items(lambda it: it.type if isinstance(it, Value) else it, it) for it in values]
+    typed = [
+        map_items(lambda item: item.type if isinstance(item, Value) else item, value)
+        for value in values
+    ]
     fresh, checks = apply_user_rule(schema, typed)
     for check in checks:
         builder.emit_many(check)
-    dtypes, shapes = tuple(it.dtype for it in fresh), tuple(it.shape for it in fresh)
+    dtypes, shapes = (
+        tuple(result.dtype for result in fresh),
+        tuple(result.shape for result in fresh),
+    )
     builder.emit_many(CustomCall(str(schema), arguments, dtypes, shapes, tuple(sizes)), operands)
     return builder.nodes[-1]
 
@@ -236,8 +252,10 @@ def call_by_schema(
 ) -> Any:
     """Arguments after the schema's `*` are passed by name, and the others by position."""
     pairs = list(zip(schema.arguments, values, strict=True))
-    named = {it.name: value for it, value in pairs if it.is_keyword}
-    return function(*first, *(value for it, value in pairs if not it.is_keyword), **named, **more)
+    named = {parameter.name: value for parameter, value in pairs if parameter.is_keyword}
+    return function(
+        *first, *(value for parameter, value in pairs if not parameter.is_keyword), **named, **more
+    )
 
 
 @contextmanager
@@ -252,7 +270,7 @@ def _by_result(schema: Schema, returned: Any) -> list[tuple[Any, Any]]:
     """Each tensor that a function returned, or each type, beside its result in the schema."""
     if len(schema.returns) == 1:
         (result,) = schema.returns
-        return [(result, it) for it in (returned if result.type.is_list else [returned])]
+        return [(result, item) for item in (returned if result.type.is_list else [returned])]
     if schema.returns and (
         not isinstance(returned, tuple | list) or len(returned) != len(schema.returns)
     ):

@@ -237,7 +237,7 @@ class Concat(Movement):
 
         offsets = accumulate((x.shape[self.axis] for x in operands), initial=0)
         # Neighbours of one shape share a kernel, and so whatever they compute alike.
-        for shape, run in groupby(zip(operands, offsets, strict=False), lambda it: it[0].shape):
+        for shape, run in groupby(zip(operands, offsets, strict=False), lambda pair: pair[0].shape):
             pieces = list(run)
             for start in range(0, len(pieces), _MAX_PIECES_PER_KERNEL):
                 yield Stage(shape, partial(copy, pieces[start : start + _MAX_PIECES_PER_KERNEL]))

@@ -78,12 +78,20 @@ def current_format(op: str) -> Format | None:
     return Format(mode, here.get("rounding", "even"), here.get("subnormals", "keep"))
 
 
+class HasPrecision:
+    """The trait of ops that multiply matrices, and whose operands may be rounded first."""
+
+    precision: str
+
+
 def stamp_node(node: Node) -> Node:
     """`node`, with the scope's precision if it is a float32 product that has none."""
     op = node.op
     if node.regions:
         changes: dict[str, object] = {name: stamp(region) for name, region in node.regions.items()}
-    elif getattr(op, "precision", None) == "" and node.outputs[0].type.dtype == FLOAT32:
+    elif (
+        isinstance(op, HasPrecision) and not op.precision and node.outputs[0].type.dtype == FLOAT32
+    ):
         changes = {"precision": str(current_format(_setting(node)) or "ieee")}
     else:
         return node

@@ -49,7 +49,7 @@ class RandomBits(Primitive):
             return ops.constant(value, _UINT32)
 
         def halves(word: Scalar) -> list[Scalar]:
-            return [ops.cast(it, _UINT32) for it in (ops.shr(word, half), word)]
+            return [ops.cast(bits, _UINT32) for bits in (ops.shr(word, half), word)]
 
         half = ops.constant(32, _UINT64)
         keys = halves(key[()])

@@ -28,8 +28,8 @@ class Format(NamedTuple):
     def parse(cls, text: str) -> Format:
         parts = text.split("/")
         is_valid = all(
-            it in choices
-            for it, choices in zip(parts, [FORMATS, ROUNDINGS, SUBNORMALS], strict=False)
+            part in choices
+            for part, choices in zip(parts, [FORMATS, ROUNDINGS, SUBNORMALS], strict=False)
         )
         require(is_valid and len(parts) <= 3, f"unknown format {text!r}")
         return cls(*parts)

@@ -28,7 +28,7 @@ def culprit_of(nodes: Sequence[Node], report: Report | None = None) -> Culprit:
 
 
 def is_view(node: Node) -> bool:
-    return getattr(node.op, "pattern", None) is Pattern.VIEW
+    return node.op.pattern is Pattern.VIEW
 
 
 class Cutter:

@@ -62,7 +62,7 @@ class _Absorber(Rewriter):
         if not affine or (affine.scale == 1).all():
             return super().node(node, inputs)
         # Each step of a chain is written afresh from the product. All but the last are dead code.
-        x, w = (Tensor(self.builder, self.values[it]) for it in affine.product.inputs)
+        x, w = (Tensor(self.builder, self.values[value]) for value in affine.product.inputs)
         notes = self.builder.notes = replace(self.builder.notes, veto="")
         wide = w.widened()
         w = (wide * _along(wide, affine.weight_axis, affine.scale)).astype(w.dtype)
@@ -84,7 +84,9 @@ class _Absorber(Rewriter):
         return _Affine(node, *axes, np.ones(1), np.zeros(1), float(np.abs(array).max(initial=0)))
 
     def extend(self, node: Node) -> _Affine | None:
-        operands = [it for it in node.inputs if it in self.affine and self.reads[it] == 1]
+        operands = [
+            value for value in node.inputs if value in self.affine and self.reads[value] == 1
+        ]
         if len(operands) != 1:
             return None
         (x,), op = operands, node.op
@@ -105,8 +107,8 @@ class _Absorber(Rewriter):
             )
             shift = op.evaluate(affine.shift, numbers)
             fits = all(
-                np.isfinite(it.astype(x.type.dtype)).all()
-                for it in (scale * affine.largest_weight, scale, shift)
+                np.isfinite(factor.astype(x.type.dtype)).all()
+                for factor in (scale * affine.largest_weight, scale, shift)
             )
         return replace(affine, scale=scale, shift=shift) if fits else None
 

@@ -54,7 +54,7 @@ class Constants:
         #: The nodes whose results are stored: the last of each chain that can be.
         self.stored: set[Node] = set()
         computable = set(self.computable)
-        wanted = {it for node in graph.nodes if node not in computable for it in node.inputs}
+        wanted = {value for node in graph.nodes if node not in computable for value in node.inputs}
         wanted.update(graph.results)
         # A value that has to stay frees nothing, which may leave others with too little to gain.
         while len(staying := self._choose(wanted, refuse)) > len(wanted):
@@ -62,7 +62,9 @@ class Constants:
 
     def needed(self) -> list[Node]:
         """The nodes that the stored results are computed from, in order."""
-        return live_nodes(self.computable, (it for node in self.stored for it in node.outputs))
+        return live_nodes(
+            self.computable, (value for node in self.stored for value in node.outputs)
+        )
 
     def remaining(self) -> list[Node]:
         """The nodes that a call still runs, once the stored results are given."""
@@ -70,7 +72,9 @@ class Constants:
         return live_nodes(others, self.graph.results)
 
     def _find_computable(self, veto: Callable[[Node], str]) -> list[Node]:
-        known_sizes = {atom for it in self.lifted for dim in it.type.shape for atom in atoms(dim)}
+        known_sizes = {
+            atom for value in self.lifted for dim in value.type.shape for atom in atoms(dim)
+        }
         #: For each constant value, the bytes of the largest weight that it comes from.
         weights = {value: _bytes(value) for value in self.lifted}
         computable = []
@@ -125,7 +129,9 @@ class Constants:
         worth: dict[Value, float] = {value: _bytes(value) for value in self.lifted}
         freed: dict[Node, float] = {}
         for node in self.computable:
-            shares = (worth[it] * claims[node] / claimed[it] for it in set(node.inputs) - staying)
+            shares = (
+                worth[value] * claims[node] / claimed[value] for value in set(node.inputs) - staying
+            )
             freed[node] = claims[node] if isinstance(node.op, Constant) else sum(shares)
             worth.update(dict.fromkeys(node.outputs, freed[node] / len(node.outputs)))
         return freed
@@ -143,6 +149,6 @@ def _work(node: Node) -> int:
         return max(sum(map(_work, region.nodes)) for region in node.regions.values())
     if isinstance(op, Composite):
         return sum(map(_work, op.as_graph([value.type for value in node.inputs]).nodes))
-    if getattr(op, "pattern", None) is Pattern.CONTRACTION:
+    if op.pattern is Pattern.CONTRACTION:
         return guess_size(node.outputs[0].type.size * node.inputs[0].type.shape[-1])
-    return max((guess_size(it.type.size) for it in (*node.inputs, *node.outputs)), default=0)
+    return max((guess_size(value.type.size) for value in (*node.inputs, *node.outputs)), default=0)

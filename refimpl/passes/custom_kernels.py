@@ -47,7 +47,11 @@ def kernel_for(backend: str, node: Node, call: CustomCall) -> Lowering | NumbaFu
 def dtypes_of(node: Node, call: CustomCall) -> dict[str, set[DType]]:
     """Those of each tensor argument. A list may have several, and None has none."""
     pairs = zip(call.signature.arguments, call.values(node.inputs), strict=True)
-    return {it.name: {x.type.dtype for x in items_of(value)} for it, value in pairs if it.is_tensor}
+    return {
+        parameter.name: {x.type.dtype for x in items_of(value)}
+        for parameter, value in pairs
+        if parameter.is_tensor
+    }
 
 
 class _Chooser(Rewriter):
@@ -111,7 +115,11 @@ class LoweredCall(_Chosen, Primitive, abstract=True):
         loaded = [Operand(x.dtype, x.shape, partial(load, n)) for n, x in enumerate(self.operands)]
         with ops.set_handler(recorder):
             self._element(index, loaded)
-        called = {it.op for it in recorder.instructions if it.loops or it.op == "indirect_indexing"}
+        called = {
+            instruction.op
+            for instruction in recorder.instructions
+            if instruction.loops or instruction.op == "indirect_indexing"
+        }
         alone = {"reduction": Pattern.REDUCTION, "indirect_indexing": Pattern.GATHER}
         if len(called) == 1:
             return alone.get(called.pop(), Pattern.STAGED)

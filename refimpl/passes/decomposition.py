@@ -7,7 +7,7 @@ from refimpl.composites.composite import Composite
 from refimpl.ir.graph import Graph, Node, Value
 from refimpl.ir.op import Op
 from refimpl.ops.along_axes import Matmul
-from refimpl.ops.precision import narrows
+from refimpl.ops.precision import HasPrecision, narrows
 from refimpl.ops.rounding import RoundTo
 from refimpl.passes.rewriting import Rewriter, map_regions
 
@@ -22,7 +22,7 @@ class _Decomposer(Rewriter):
             self.builder.origin = node.origin or node.op.name
             return node.op.expand(self.builder, inputs)
         if isinstance(node.op, Matmul) and narrows(node.op.precision):
-            rounded = (self.builder.emit(RoundTo(node.op.precision), it) for it in inputs)
+            rounded = (self.builder.emit(RoundTo(node.op.precision), value) for value in inputs)
             return [self.builder.emit(Matmul("ieee"), *rounded)]
         return self.builder.emit_many(map_regions(node, partial(decompose, keep=self.keep)), inputs)
 
@@ -30,7 +30,8 @@ class _Decomposer(Rewriter):
 def decompose(graph: Graph, keep: tuple[type[Op], ...] = ()) -> Graph:
     """`graph` with primitives and the ops to `keep` alone, and with each rounding as a node."""
     while any(
-        isinstance(node.op, Composite) or narrows(getattr(node.op, "precision", ""))
+        isinstance(node.op, Composite)
+        or (isinstance(node.op, HasPrecision) and narrows(node.op.precision))
         for node in graph.walk()
         if not isinstance(node.op, keep)
     ):

@@ -100,7 +100,7 @@ class ConstantFolder:
             self.report.kept.clear()
         graph = self._fold(graph)
         labels = {node.op.label for node in graph.walk() if isinstance(node.op, Constant)}
-        self.report.folded = [it for it in self.report.folded if it.name in labels]
+        self.report.folded = [folded for folded in self.report.folded if folded.name in labels]
         self.report.after = Footprint.of(graph)
         del self._policy  # it refers back to the folder, and the cycle would keep the weights alive
         return graph
@@ -151,7 +151,7 @@ class ConstantFolder:
             self.add_node_replacement(node, result)
         accepted = self.node_replacements
         constants.kept |= {
-            it: "add_node_replacement declined it" for it in results if it not in accepted
+            node: "add_node_replacement declined it" for node in results if node not in accepted
         }
         return constants, {node: accepted[node] for node in results if node in accepted}
 
@@ -202,7 +202,7 @@ class _Replacer(Rewriter):
         if node not in self.replacements:
             return super().node(node, inputs)
         given = self.replacements[node]
-        arrays = [np.asarray(it) for it in (given if isinstance(given, tuple) else [given])]
+        arrays = [np.asarray(array) for array in (given if isinstance(given, tuple) else [given])]
         found, wanted = list(map(type_of, arrays)), [value.type for value in node.outputs]
         if found != wanted:
             raise InputError(f"a constant for {node.op.name} must be {wanted}, not {found}")

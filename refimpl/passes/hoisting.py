@@ -35,14 +35,16 @@ class _Hoister(Rewriter):
         for region in node.regions.values():
             own = len(region.inputs) - count
             pairs = zip(region.inputs[own:], node.inputs[changing:], strict=True)
-            positions = [region.inputs.index(it) for it, outer in pairs if outer in self.constants]
+            positions = [
+                region.inputs.index(inner) for inner, outer in pairs if outer in self.constants
+            ]
             region = hoist(region, [region.inputs[at] for at in positions], self.veto)
             values = dict(zip(region.inputs[own:], inputs[changing:], strict=True))
             rest = self.move_out(region, {region.inputs[at] for at in positions}, values)
             moved_any |= len(rest) < len(region.nodes)
             body = partial(self.copy_rest, region, rest, values)
             regions.append(
-                record_region(self.builder, [it.type for it in region.inputs[:own]], body)
+                record_region(self.builder, [value.type for value in region.inputs[:own]], body)
             )
         self.builder.inherit(node)
         if not moved_any:
@@ -55,11 +57,11 @@ class _Hoister(Rewriter):
         """An arm may not be taken, so only what cannot raise, and makes nothing large, may move."""
         if isinstance(node.op, Constant):
             return True
-        is_safe = getattr(node.op, "pattern", None) in _CANNOT_RAISE and not self.veto(node)
+        is_safe = node.op.pattern in _CANNOT_RAISE and not self.veto(node)
         types = [value.type for value in node.inputs]
         if not is_safe or not all(check.verdict() for check in node.op.conditions(*types)):
             return False
-        growth = node.outputs[0].type.size - sum(it.size for it in types)
+        growth = node.outputs[0].type.size - sum(operand.size for operand in types)
         return isinstance(node.op, Broadcast) or never_negative(-growth)
 
     def move_out(

@@ -61,7 +61,11 @@ class Policy:
     def lifted_inputs(self, graph: Graph) -> list[Value]:
         """An input that is written is no weight."""
         names = self._folder.lifted_constant_names
-        return [it for it in graph.parameters if it.name in names and it not in graph.updates]
+        return [
+            value
+            for value in graph.parameters
+            if value.name in names and value not in graph.updates
+        ]
 
     def known_or_deferred(self, graph: Graph) -> Constants:
         """What follows from the constants and the lifted inputs."""
@@ -75,7 +79,9 @@ class Policy:
         return self.objection(node) or (impurity(node) if self._folder.is_impure(node) else "")
 
     def _is_foldable(self, arm: Graph) -> bool:
-        return not any(it.has_effect or any(it.op.symbols()) or self.veto(it) for it in arm.nodes)
+        return not any(
+            node.has_effect or any(node.op.symbols()) or self.veto(node) for node in arm.nodes
+        )
 
     def _marked(self, graph: Graph) -> Graph:
         return dataclasses.replace(graph, nodes=tuple(map(self._marked_node, graph.nodes)))

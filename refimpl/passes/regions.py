@@ -31,7 +31,7 @@ def record_region(
     builder: Builder, types: Sequence[TensorType], body: Callable[..., Sequence[Value]]
 ) -> OpenRegion:
     """The nodes that `body` emits, given values of these types."""
-    parameters = [Value(it) for it in types]
+    parameters = [Value(tensor_type) for tensor_type in types]
     with builder.aside() as nodes:
         results = body(*parameters)
     return OpenRegion(parameters, nodes, results)
@@ -43,9 +43,13 @@ def close_regions(*regions: OpenRegion) -> tuple[list[Graph], list[Value]]:
     graphs = []
     for region in regions:
         builder, outer = Builder(), [*region.parameters, *captured]
-        values = {it: builder.input(f"x{number}", it.type) for number, it in enumerate(outer)}
+        values = {
+            value: builder.input(f"x{number}", value.type) for number, value in enumerate(outer)
+        }
         builder.copy_nodes(region.nodes, values)
-        graphs.append(remove_dead_code(builder.finish(tuple(values[it] for it in region.results))))
+        graphs.append(
+            remove_dead_code(builder.finish(tuple(values[value] for value in region.results)))
+        )
     return graphs, captured
 
 
@@ -56,10 +60,12 @@ def scan(
     builder = scanned[0].builder
 
     def body(*values: Value) -> list[Value]:
-        return [it.value for it in step(*(Tensor(builder, value) for value in values))]
+        return [tensor.value for tensor in step(*(Tensor(builder, value) for value in values))]
 
-    types = [it.type for it in carried] + [TensorType(it.dtype, it.shape[1:]) for it in scanned]
+    types = [tensor.type for tensor in carried] + [
+        TensorType(tensor.dtype, tensor.shape[1:]) for tensor in scanned
+    ]
     (region,), captured = close_regions(record_region(builder, types, body))
-    operands = [it.value for it in (*carried, *scanned)] + captured
+    operands = [tensor.value for tensor in (*carried, *scanned)] + captured
     results = builder.emit_many(Scan(region, len(carried), len(scanned)), operands)
     return [Tensor(builder, value) for value in results]

@@ -47,7 +47,7 @@ class FoldReport:
     kept: list[Kept] = field(default_factory=list)
 
     def __repr__(self) -> str:
-        folded = [f"{it.name}: {it.type} = {_describe(it)}" for it in self.folded]
+        folded = [f"{entry.name}: {entry.type} = {_describe(entry)}" for entry in self.folded]
         lines = [
             f"nodes: {self.before.nodes:,} -> {self.after.nodes:,}",
             f"bytes: {self.before.bytes:,} -> {self.after.bytes:,}",

@@ -138,7 +138,9 @@ def _compute_before_repeating(s: Simplifier, op: Pointwise, *operands: Value) ->
     )
     if small == shape:
         return None
-    return s.emit(Broadcast(shape), s.emit(op, *(s.emit(Broadcast(small), it) for it in sources)))
+    return s.emit(
+        Broadcast(shape), s.emit(op, *(s.emit(Broadcast(small), value) for value in sources))
+    )
 
 
 def _store_uniform_once(s: Simplifier, op: Constant) -> Value | None:

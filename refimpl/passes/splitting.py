@@ -42,10 +42,10 @@ def split_constants(
     read_by_main = _reads(main_nodes).union(graph.results)
 
     names = unused_names("_FOLDED_CONST_", {value.name for value in graph.inputs})
-    stored = (it for node in graph.nodes if node in constants.stored for it in node.outputs)
+    stored = (value for node in graph.nodes if node in constants.stored for value in node.outputs)
     passed = {value: next(names) for value in stored if value in read_by_main}
     weights = _with_their_sizes(constants.lifted, _reads(ahead), ahead, ())
-    remaining = {it for it in graph.inputs if it in read_by_main or it not in weights}
+    remaining = {value for value in graph.inputs if value in read_by_main or value not in weights}
     inputs = _with_their_sizes(graph.inputs, remaining, main_nodes, passed)
     return _constant_graph(weights, ahead, passed), _main_graph(graph, inputs, main_nodes, passed)
 
@@ -63,7 +63,7 @@ def _constant_graph(weights: list[Value], nodes: list[Node], passed: dict[Value,
     builder = Builder()
     values = {value: builder.input(value.name, value.type) for value in weights}
     builder.copy_nodes(nodes, values)
-    results = tuple(values[it] for it in passed)
+    results = tuple(values[value] for value in passed)
     return verify(builder.finish(results, output_names=list(passed.values())))
 
 
@@ -72,7 +72,9 @@ def _main_graph(
 ) -> Graph:
     copier = Rewriter()
     copier.values = {value: copier.input(graph, value) for value in inputs}
-    copier.values |= {it: copier.builder.input(name, it.type) for it, name in passed.items()}
+    copier.values |= {
+        value: copier.builder.input(name, value.type) for value, name in passed.items()
+    }
     return verify(copier.rewrite(replace(graph, inputs=(), nodes=tuple(nodes))))
 
 
@@ -86,10 +88,14 @@ def _with_their_sizes(
     """The `inputs` that are read, and those that alone can tell a size which is needed."""
     taken = [*(value for value in inputs if value in read), *passed]
     dims = [dim for value in taken for dim in value.type.shape]
-    inner = (it for node in nodes for region in node.regions.values() for it in region.walk())
+    inner = (
+        nested for node in nodes for region in node.regions.values() for nested in region.walk()
+    )
     needed = {symbol for node in (*nodes, *inner) for symbol in node.op.symbols()}
     needed.update(symbols_in(*dims))
     missing = needed.difference(map(as_atom, dims))
     return [
-        it for it in inputs if it in read or not missing.isdisjoint(map(as_atom, it.type.shape))
+        value
+        for value in inputs
+        if value in read or not missing.isdisjoint(map(as_atom, value.type.shape))
     ]

@@ -100,7 +100,7 @@ class _Sketch:
             node = self.producers.get(value)
             if node is None or node in box.nodes or node in roots or value in box.buffers:
                 continue
-            if node.inputs and getattr(node.op, "pattern", None) is Pattern.VIEW:
+            if node.inputs and node.op.pattern is Pattern.VIEW:
                 box.nodes.add(node)
                 unread += node.inputs
 

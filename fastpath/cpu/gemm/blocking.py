@@ -20,7 +20,7 @@ from fastpath.cpu.target import Target
 from fastpath.loopir.statements import RUN
 from fastpath.loopir.values import ceil_divide
 from fastpath.plan.bytewise import GROUP, INT32
-from fastpath.plan.costs import typical
+from fastpath.plan.costs import size_hint
 from fastpath.plan.indices import stride
 from refimpl.ir.dims import Dim, maximum, minimum
 from refimpl.ir.types import FLOAT32, is_float
@@ -81,7 +81,7 @@ class Gemm:
 
         self.lanes = target.vector_bytes // self.dtype.itemsize
         vectors = target.vector_registers // 8
-        while vectors > 1 and typical(columns.extent) <= vectors // 2 * self.lanes:
+        while vectors > 1 and size_hint(columns.extent) <= vectors // 2 * self.lanes:
             vectors //= 2
         # The sums, a row of the panel and one broadcast element must all fit in registers.
         self.height = min((target.vector_registers - 2) // vectors - 1, 8)
@@ -116,7 +116,7 @@ class Gemm:
         """Whether tiles read the left operand where it lies."""
         is_along_depth = self.left.is_contiguous(self.depth)
         is_scattered = self.left.is_contiguous(self.rows) and not is_along_depth
-        if self.group > 1 or (is_scattered and typical(self.panels) > 2):
+        if self.group > 1 or (is_scattered and size_hint(self.panels) > 2):
             return is_along_depth and self.left.is_in_memory(self.left_dtype)
         return self.left.is_in_memory(self.left_dtype)
 
@@ -136,19 +136,19 @@ class Gemm:
 
     def cycles(self) -> float:
         """A guess at the time of one step of the depth, to choose which loop gives the columns."""
-        rows, columns = typical(self.rows.extent), typical(self.columns.extent)
+        rows, columns = size_hint(self.rows.extent), size_hint(self.columns.extent)
         packing = 0 if self.packings else 8 if self.right_is_transposed else 2
         is_scattered = stride(self.kernel.all(Store)[-1].index, self.columns) != 1
-        scattering = is_scattered * 2 * rows * columns / typical(self.depth.extent)
+        scattering = is_scattered * 2 * rows * columns / size_hint(self.depth.extent)
         vectors = -(-columns // self.lanes)
-        return typical(self.batch.extent) * (vectors * (rows + packing) + scattering)
+        return size_hint(self.batch.extent) * (vectors * (rows + packing) + scattering)
 
     def _nc_and_kc(self, threads: Dim) -> tuple[Dim, int]:
         is_narrow = isinstance(self.panels, int) and self.panels <= 2
         if self.has_few_rows and not (self.packings or self.right_is_transposed or is_narrow):
             # A few long rows at a time, since that is how they lie in memory.
             share = ceil_divide(self.panels, threads) if isinstance(self.panels, int) else 16
-            return minimum(share, 64), 8 if typical(self.rows.extent) <= 4 else 32
+            return minimum(share, 64), 8 if size_hint(self.rows.extent) <= 4 else 32
         nc = 1 if self.left_is_in_place or self.has_few_rows else 4  # to repay the packing
         if self.right_is_in_place:
             return nc, (4 if self.packings else 2) * RUN * self.group
@@ -193,9 +193,9 @@ def as_gemm(kernel: Kernel, constants: Collection[Buffer], target: Target) -> Ge
 
 def _repays_tiles(gemm: Gemm) -> bool:
     """Whether the product is large enough, and reuses enough, to beat a plain nest of loops."""
-    rows, depth = typical(gemm.rows.extent), typical(gemm.depth.extent)
-    columns = typical(gemm.columns.extent)
+    rows, depth = size_hint(gemm.rows.extent), size_hint(gemm.depth.extent)
+    columns = size_hint(gemm.columns.extent)
     if rows == 1 and not (gemm.packings or gemm.right_is_in_place):
         is_plain = gemm.right.is_contiguous(Axis((gemm.columns,)))
-        return is_plain and len(gemm.depth.loops) == 1 and typical(gemm.panels) > 1
+        return is_plain and len(gemm.depth.loops) == 1 and size_hint(gemm.panels) > 1
     return max(rows, columns) >= _SHORTEST_SIDE and min(rows, columns) * depth >= 2 * _SHORTEST_SIDE

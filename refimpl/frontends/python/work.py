@@ -28,7 +28,7 @@ def work_saved(graph: Graph, sizes: Mapping[Symbol, int]) -> float:
     working = [
         node
         for node in graph.nodes
-        if getattr(node.op, "pattern", None) is not Pattern.VIEW
+        if node.op.pattern is not Pattern.VIEW
         and node.op.name not in ("update_slice", "scatter", "gather", "concat", "if")
         and any(value.type.rank for value in node.inputs)
     ]

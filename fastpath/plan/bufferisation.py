@@ -1,4 +1,4 @@
-"""Where a value may be written over an older one, so that changing a part costs only that part.
+"""In-place bufferisation: letting a value take over the memory of the one that it updates.
 
 A scatter starts by copying its operand. The launch stays in the plan, and does nothing when it
 finds that both sides are the same memory.
@@ -32,24 +32,24 @@ def only_copies(kernel: Kernel) -> bool:
     return not kernel.ordered and calls == [(Load, in_order), (Store, in_order)]
 
 
-class Overwriting:
-    def __init__(self, steps: Sequence[Step], elsewhere: Collection[Value]) -> None:
-        """Values that live `elsewhere` than in the arena have no heirs."""
+class InPlaceBufferisation:
+    def __init__(self, steps: Sequence[Step], external: Collection[Value]) -> None:
+        """`external` buffers, which are in no arena, are not given away."""
         self._steps = steps
         uses = [(value, time) for time, step in enumerate(steps) for value in step.values]
         self._last_use, self._first_use = dict(uses), dict(reversed(uses))
         launches = (step for step in steps if isinstance(step, Launch))
         self._written = {value for launch in launches for value in launch.writes}
-        #: For a value whose memory passes on to copies of it, the last of these.
-        self.heirs: dict[Value, Value] = {}
+        #: For each buffer that is updated in place, the buffer that it finally becomes.
+        self.aliases: dict[Value, Value] = {}
         for time, step in reversed(list(enumerate(steps))):
             match _copied(step):
-                case old, new if old not in elsewhere and self._first_use[new] == time:
+                case old, new if old not in external and self._first_use[new] == time:
                     if self._may_replace(old, new, time):
-                        self.heirs[old] = self.heirs.get(new, new)
+                        self.aliases[old] = self.aliases.get(new, new)
 
     def updates_in_place(
-        self, graph: Graph, holders: Sequence[Value]
+        self, graph: Graph, result_buffers: Sequence[Value]
     ) -> tuple[dict[int, int], int]:
         """The position of each update that may go straight into its input, and that of the input.
 
@@ -57,13 +57,13 @@ class Overwriting:
         comes after all that can fail, and after all loops.
         """
         last_risk = max(_risks(self._steps), default=-1) if graph.updates else -1
-        ancestors = {heir: old for old, heir in self.heirs.items()}  # the earliest comes last
-        found, returned, first_overwrite = {}, Counter(holders), len(self._steps)
+        earliest = {last: old for old, last in self.aliases.items()}  # later entries are older
+        found, returned, first_overwrite = {}, Counter(result_buffers), len(self._steps)
         for position, old in enumerate(graph.updates, len(graph.outputs)):
-            update = holders[position]
+            update = result_buffers[position]
             if returned[old] or returned[update] > 1 or update not in self._written:
                 continue
-            new = ancestors.get(update, update)
+            new = earliest.get(update, update)
             time = self._first_use[new]
             change = self._first_change(old, new, time)
             if change > last_risk and self._may_replace(old, new, time):
@@ -77,7 +77,9 @@ class Overwriting:
     def _may_replace(self, old: Value, new: Value, time: int) -> bool:
         """Whether `new`, which is first written at this time, spoils nothing still to be read."""
         time, last_use = self._first_change(old, new, time), self._last_use.get(old, -1)
-        return last_use < time or (last_use == time and _is_in_step(self._steps[time], old, new))
+        return last_use < time or (
+            last_use == time and _is_elementwise_update(self._steps[time], old, new)
+        )
 
 
 def _copied(step: Step) -> tuple[Value, Value] | None:
@@ -85,15 +87,15 @@ def _copied(step: Step) -> tuple[Value, Value] | None:
     if not isinstance(step, Launch) or not only_copies(step.kernel):
         return None
     (old,), (new,) = step.reads, step.writes
-    count = product(it.extent for it in step.kernel.variables)
+    count = product(variable.extent for variable in step.kernel.variables)
     return (old, new) if old.type.size == new.type.size == count else None
 
 
-def _is_in_step(step: Step, old: Value, new: Value) -> bool:
-    """Whether each element of `old` is read only by the step that then writes it in `new`."""
+def _is_elementwise_update(step: Step, old: Value, new: Value) -> bool:
+    """Whether each element of `old` is read only by the iteration that writes it in `new`."""
     if type(step) is not Launch:
         return False
-    if step.kernel.ordered or any(it.loops for it in step.kernel.instructions):
+    if step.kernel.ordered or any(instruction.loops for instruction in step.kernel.instructions):
         return False
     pairs = ((access, step.values[access.buffer.number]) for access in step.kernel.all(Access))
     found = [(type(access), value, access.index) for access, value in pairs if value in (old, new)]
@@ -101,7 +103,7 @@ def _is_in_step(step: Step, old: Value, new: Value) -> bool:
 
 
 def _risks(steps: Sequence[Step]) -> Iterator[int]:
-    """The times of the steps that may have written something by when a failure is found."""
+    """The steps that may already have written when a check fails, or when the run pauses."""
     passed: set[Hashable] = set()
     end_of_regions = 0
     for time, step in enumerate(steps):
@@ -123,19 +125,23 @@ def _checks(kernel: Kernel) -> list[Instruction]:
 
 
 def _may_fail_midway(kernel: Kernel) -> bool:
-    """A single index is checked before the stores that follow it, but many are checked in turn."""
+    """Whether a check may fail after a store. One that is in no loop and comes first cannot."""
     first_store = kernel.all(Store)[0].result.number
-    return any(it.result.loop_level or it.result.number > first_store for it in _checks(kernel))
+    return any(
+        check.result.loop_level or check.result.number > first_store for check in _checks(kernel)
+    )
 
 
 def _meaning(launch: Launch, check: Instruction) -> Hashable:
     """Equal for two checks of the same index, in kernels that have the same loops."""
     instructions = launch.kernel.needed_for(check.result.number)
-    order = {it.result.number: position for position, it in enumerate(instructions)}
+    order = {each.result.number: position for position, each in enumerate(instructions)}
 
     def portable(argument: Hashable) -> Hashable:
         if isinstance(argument, Buffer):
             return launch.values[argument.number]
         return order[argument.number] if isinstance(argument, Temp) else argument
 
-    return launch.kernel.variables, *((it.op, *map(portable, it.arguments)) for it in instructions)
+    return launch.kernel.variables, *(
+        (instruction.op, *map(portable, instruction.arguments)) for instruction in instructions
+    )

@@ -10,7 +10,7 @@ import fastpath
 import refimpl
 from fastpath.compiler import build as build_program
 from fastpath.cpu.target import host
-from fastpath.plan.blocks import ChainLaunch
+from fastpath.plan.blocks import TileFusedLaunch
 from fastpath.plan.planning import Plan
 from refimpl import TensorType
 from refimpl.composites.dense import Attention
@@ -29,8 +29,8 @@ def normal(*shape, dtype="f4"):
     return random.standard_normal(shape).astype(dtype)
 
 
-def chains(plan):
-    return [launch for launch in plan.launches if isinstance(launch, ChainLaunch)]
+def tile_fused(plan):
+    return [launch for launch in plan.launches if isinstance(launch, TileFusedLaunch)]
 
 
 def assert_close(found, expected):
@@ -76,7 +76,7 @@ def test_masks_and_special_values(dtype):
     )
     graph = build(partial(composite, False), q, k, v, mask)
     program = fastpath.compile(graph)
-    assert len(chains(plan_of(program))) == 1
+    assert len(tile_fused(plan_of(program))) == 1
     assert_close(program(q, k, v, mask), refimpl.run(graph, q, k, v, mask))
 
 
@@ -157,7 +157,7 @@ def test_only_kernels_that_keep_to_their_row_join_a_product(name):
         scores = q @ q.mT
         return (change(scores) * scores).sum(-1)
 
-    assert len(chains(Plan(refimpl.trace(function, normal(2, 60, 4))))) == count
+    assert len(tile_fused(Plan(refimpl.trace(function, normal(2, 60, 4))))) == count
 
 
 def test_scores_that_something_else_reads_are_stored():
@@ -170,7 +170,7 @@ def test_scores_that_something_else_reads_are_stored():
     assert_close(evaluate_fused(graph)(*arrays), refimpl.run(graph, *arrays))
 
 
-def test_a_bad_index_in_a_chain_raises():
+def test_a_bad_index_in_a_tile_fused_launch_raises():
     def function(q, k, table, buckets):
         return softmax(np, q @ k.T + table[buckets]) @ k
 
@@ -183,6 +183,6 @@ def test_a_bad_index_in_a_chain_raises():
         program(q, q, table, buckets)
 
 
-def test_products_with_weights_are_not_chained():
+def test_products_with_weights_are_not_tile_fused():
     up, down = normal(16, 64), normal(64, 16)
-    assert not chains(Plan(refimpl.trace(lambda x: np.tanh(x @ up) @ down, normal(500, 16))))
+    assert not tile_fused(Plan(refimpl.trace(lambda x: np.tanh(x @ up) @ down, normal(500, 16))))
