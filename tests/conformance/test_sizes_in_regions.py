@@ -3,6 +3,7 @@
 import pickle
 import sys
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -16,7 +17,6 @@ from refimpl.errors import GraphError, InputError
 from refimpl.handlers import V
 from refimpl.interpreter.executor import plan_of
 from refimpl.ir.trees import flatten
-from refimpl.ir.types import dtype_named
 from tests import executors
 from tests.contract import EXECUTORS, assert_same_bits
 from tests.embedding import c_program, imported, needs
@@ -202,14 +202,17 @@ def test_two_regions_cannot_bind_one_name():
 
 
 @pytest.mark.parametrize("make", executors.EXECUTORS[1:])
-def test_narrow_inputs_and_outputs_are_those_of_an_ordinary_program(make, capsys):
+def test_narrow_inputs_and_outputs_are_those_of_an_ordinary_program(make, capsys, tmp_path):
     def function(x):
         return (x.astype(np.float32) * 2).astype(x.dtype), x
 
-    x = np.float32([0.5, -3, 0]).astype(dtype_named("f8e4m3fn"))
+    x = np.float32([0.5, -3, 0]).astype(ml_dtypes.float8_e4m3fn)
     graph = refimpl.trace(function, x)
     program = make(graph)
-    for run in program, pickle.loads(pickle.dumps(program)), refimpl.Interpreter(program.graph):
+    refimpl.save(graph, path := tmp_path / "narrow.npz")
+    _, cached = fastpath.compile(path), fastpath.compile(path)
+    copied = pickle.loads(pickle.dumps(program))
+    for run in program, copied, cached, refimpl.Interpreter(copied.graph):
         for found, expected in zip(run(x), function(x), strict=True):
             assert (found.dtype, found.tobytes()) == (expected.dtype, expected.tobytes())
     with refimpl.debug("print"):
@@ -219,3 +222,27 @@ def test_narrow_inputs_and_outputs_are_those_of_an_ordinary_program(make, capsys
         for line in capsys.readouterr().out.splitlines()
     )
     assert refimpl.check(graph, program, x, by_kernel=True).verdict == "pass"
+
+
+@pytest.mark.parametrize("make", executors.EXECUTORS[1:])
+def test_narrow_state_is_kept_in_its_own_dtype(make):
+    def swap(kept, x):
+        old = kept.copy()
+        kept[...] = x
+        return old
+
+    first, second = np.float32([[1, 2], [3, -4]]).astype(ml_dtypes.float8_e4m3fn)
+    program = make(refimpl.freeze(refimpl.trace(swap, first, second), kept=first.copy()))
+    for found, expected in (program(second), first), (program.state["kept"], second):
+        assert (found.dtype, found.tobytes()) == (expected.dtype, expected.tobytes())
+
+
+@exports
+@needs("cc")
+def test_an_export_takes_and_gives_narrow_dtypes(tmp_path):
+    def function(x):
+        return x[x.astype(np.float32) > 0]
+
+    x = np.float32([0.5, -3, 2]).astype(ml_dtypes.float8_e4m3fn)
+    (found,) = imported(fastpath.export(refimpl.trace(function, x), tmp_path / "narrow")).run(x)
+    assert (found.dtype, found.tobytes()) == (x.dtype, function(x).tobytes())
