@@ -33,6 +33,10 @@ class Kernel:
 
     __repr__ = __str__
 
+    def find(self, *ops: str) -> list[Instruction]:
+        """The instructions that call these methods of a handler, in order."""
+        return [instruction for instruction in self.instructions if instruction.op in ops]
+
     def all(self, *records: type[Record]) -> list[Record]:
         """The instructions of these kinds, in order."""
         return [each for each in self.instructions if isinstance(each, records)]
