@@ -192,6 +192,12 @@ class Lanes:
         return ~self.equals(self)
 
 
+def opaque(builder: Any, integer: Any) -> Any:
+    """The same integer, of which the optimiser now knows nothing. It costs no instruction."""
+    signature = ir.FunctionType(integer.type, [integer.type])
+    return builder.asm(signature, "", "=r,0", [integer], side_effect=False)
+
+
 def first_lanes(builder: Any, live: Any, count: int) -> Lanes:
     """A mask of `count` lanes, of which the first `live` (an LLVM integer) are true."""
     limit = Lanes.of(builder, builder.trunc(live, I32), np.dtype("int32")).splat(count)

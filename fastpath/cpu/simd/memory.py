@@ -16,6 +16,7 @@ from fastpath.cpu.simd.lanes import (
     choose,
     first_lanes,
     mangled,
+    opaque,
     register_type,
 )
 from fastpath.cpu.target import compiling_for
@@ -112,7 +113,7 @@ def _masked_store(memory: Memory, index: Any, mask: Lanes, value: Any) -> None:
 def _hidden(mask: Lanes) -> Any:
     """The same lanes, with a bit that the optimiser cannot know mixed into each."""
     builder = mask.builder
-    one = builder.asm(ir.FunctionType(I32, [I32]), "", "=r,0", [I32(1)], side_effect=False)
+    one = opaque(builder, I32(1))
     return (mask & Lanes.of(builder, builder.trunc(one, ir.IntType(1)), mask.dtype)).value
 
 

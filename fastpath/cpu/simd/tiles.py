@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from fastpath.cpu.simd.lanes import I32, I64, Lanes, call, index_op, loop
+from fastpath.cpu.simd.lanes import I32, I64, Lanes, call, index_op, loop, opaque
 from fastpath.cpu.simd.memory import Memory, load, prefetch
 from fastpath.cpu.target import compiling_for
 from fastpath.loopir.statements import RUN, Matrix, MultiplyTile
@@ -107,7 +107,8 @@ def multiply_tile(
 
     def multiply(height: int, vectors: int) -> None:
         numbers = _repeating_the_last(builder, rows, height)
-        starts = [left.row(builder.add(first_row, number)) for number in numbers]
+        # LLVM would otherwise work out each row's start again at every step, to save a register.
+        starts = [opaque(builder, left.row(builder.add(first_row, row))) for row in numbers]
         places = product((tile.row(I64(row)) for row in range(height)), range(vectors))
         addresses = [tile.memory.at(builder.add(at, I64(n * lanes)), lanes) for at, n in places]
         zeros = ir.VectorType(element_type, lanes)(None)
