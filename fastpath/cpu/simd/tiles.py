@@ -12,8 +12,10 @@ from fastpath.cpu.simd.lanes import I32, I64, Lanes, call, index_op, loop, opaqu
 from fastpath.cpu.simd.memory import Memory, load, prefetch
 from fastpath.cpu.target import compiling_for
 from fastpath.loopir.statements import RUN, Matrix, MultiplyTile
-from refimpl.ir.dims import Dim
+from refimpl.ir.dims import Dim, bounds
 
+#: LLVM writes out a loop of up to so many steps.
+_UNROLLED_STEPS = 16
 _PAIR_INSTRUCTIONS = {
     128: ("sse2", "llvm.x86.sse2.pmadd.wd"),
     256: ("avx2", "llvm.x86.avx2.pmadd.wd"),
@@ -107,8 +109,10 @@ def multiply_tile(
 
     def multiply(height: int, vectors: int) -> None:
         numbers = _repeating_the_last(builder, rows, height)
-        # LLVM would otherwise work out each row's start again at every step, to save a register.
-        starts = [opaque(builder, left.row(builder.add(first_row, row))) for row in numbers]
+        starts = [left.row(builder.add(first_row, number)) for number in numbers]
+        if bounds(call.steps)[1] > _UNROLLED_STEPS:
+            # LLVM would otherwise work out each row's start at every step, to save a register.
+            starts = [opaque(builder, start) for start in starts]
         places = product((tile.row(I64(row)) for row in range(height)), range(vectors))
         addresses = [tile.memory.at(builder.add(at, I64(n * lanes)), lanes) for at, n in places]
         zeros = ir.VectorType(element_type, lanes)(None)
