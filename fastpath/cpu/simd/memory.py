@@ -185,7 +185,8 @@ def prefetch(memory: Memory, index: Any, step: Any, count: int) -> None:
 def on_bad_index(status: Memory, index: Lanes, size: Any, mask: Lanes | None) -> Iterator[None]:
     """A branch for when a lane of the mask is out of range. `status` gets it and the size."""
     builder, limit = index.builder, Lanes.of(index.builder, size)
-    is_bad = (index + limit).bits("u") >= (limit + limit).bits("u")
+    wrapped = (index < 0).select(index + limit, index)  # which LLVM shares with the wrap after this
+    is_bad = wrapped.bits("u") >= limit.bits("u")
     is_bad = is_bad & mask if mask else is_bad
     with builder.if_then(is_bad.any(), likely=False):
         packed = builder.bitcast(is_bad.value, ir.IntType(is_bad.count))
