@@ -1,4 +1,4 @@
-"""truefold's fast path: the graphs of `refimpl`, compiled with Numba."""
+"""truefold's fast path: the graphs of `refimpl`, compiled for the CPU or for CUDA."""
 
 from importlib import import_module
 from importlib.util import find_spec

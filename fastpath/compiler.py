@@ -26,11 +26,12 @@ def build(plan: Plan, target: Target, threads: int, progress: Progress = iter) -
 @compile_scope()
 def link(plan: Plan, target: Target, threads: int, progress: Progress = iter) -> Linkage:
     sources = generate_all(plan, target)
-    distinct = list({id(source): source for source in sources}.values())
-    distinct.sort(key=lambda source: -len(source.text))  # so that no long one is left for last
+    by_text = {each.text: each for source in sources for each in (source, *source.callees)}
+    # The longest are first, so that none of them is left for last.
+    distinct = sorted(by_text.values(), key=lambda source: -len(source.text))
     with compiling_ahead(distinct, target, threads):
-        code = {id(source): kernel_code(source, target) for source in progress(distinct)}
-    return Linkage(plan, sources, [code[id(source)] for source in sources])
+        code = {source.text: kernel_code(source, target) for source in progress(distinct)}
+    return Linkage(plan, sources, code)
 
 
 @compile_scope()
@@ -41,7 +42,7 @@ def generate_all(plan: Plan, target: Target) -> list[KernelSource]:
 
 
 def kernels_of(plan: Plan) -> Iterator[tuple[Kernel, TileFusion | None, frozenset[Buffer]]]:
-    """What a schedule needs of each launch: its kernel, its chain, and its constant buffers."""
+    """What a schedule needs of each launch: its kernel, its fusion, and its constant buffers."""
     for launch in plan.launches:
         pairs = zip(launch.kernel.buffers, launch.values, strict=True)
         constants = frozenset(buffer for buffer, value in pairs if value in plan.constants)

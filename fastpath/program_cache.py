@@ -4,15 +4,14 @@ import contextvars
 import hashlib
 import json
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 from fastpath.compile_scope import compile_scope
 from fastpath.cpu.cache import key_of, read_entry, write_entry
-from fastpath.cpu.target import host
 from fastpath.runtime.program import Program, image_of, linkage_of
 from fastpath.runtime.storing import decode, encode
-from fastpath.workers import compiling_runtime_ahead
 from refimpl.errors import LoadError
 from refimpl.files import blaming
 from refimpl.ir.graph import Graph
@@ -26,11 +25,6 @@ Compile = Callable[[Graph], Program]
 @compile_scope()
 def compile_file(path: str, threads: int, compile: Compile) -> Program:
     """`compile(load(path))`, or what the cache has of that, to run on this many threads."""
-    with compiling_runtime_ahead(host(), threads):
-        return _load_or_compile(path, threads, compile)
-
-
-def _load_or_compile(path: str, threads: int, compile: Compile) -> Program:
     name = _entry_name(path)
     if name and (stored := read_entry(name)):
         absolute = path if path.startswith(HUB) else str(Path(path).absolute())
@@ -53,7 +47,10 @@ def _entry_name(path: str) -> str | None:
     with blaming(path):
         if not (file := local_file(path)).is_file():
             return None
-        digest = _digest(file)
+        with ThreadPoolExecutor(1) as other_thread:
+            hashing = other_thread.submit(_digest, file)
+            key_of("")  # the first key takes about as long, since it imports LLVM
+            digest = hashing.result()
     locations = _data_locations(path, file, digest)
     with blaming(path):
         digests = [digest, *(_digest(beside(path, location)) for location in locations)]

@@ -10,14 +10,13 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from fastpath.cpu.cache import takes_entries
 from fastpath.cpu.code import is_compiled, kernel_code
 from fastpath.cpu.source import KernelSource
 from fastpath.cpu.target import Target
-from fastpath.runtime.native import is_runtime_compiled, runtime_code
 from refimpl.cpus import available_cpus
 
 #: So many lines of kernels take about as long to compile as a worker takes to start, twice over.
@@ -25,28 +24,21 @@ _LINES_PER_WORKER = 400
 _MAX_WORKERS = 7
 
 
+@contextmanager
 def compiling_ahead(
     sources: Sequence[KernelSource], target: Target, threads: int
-) -> AbstractContextManager[None]:
+) -> Iterator[None]:
     """Have the last of these compiled elsewhere, while the block compiles the first."""
     # A custom op's kernel needs the user's code, which only this process has.
-    missing = [it for it in reversed(sources) if it.function and not is_compiled(it, target)]
+    missing = [
+        each for each in reversed(sources) if each.function and not is_compiled(each, target)
+    ]
     lines = sum(source.text.count("\n") for source in missing)
-    return _sharing(missing, lines // _LINES_PER_WORKER, target, threads)
-
-
-def compiling_runtime_ahead(target: Target, threads: int) -> AbstractContextManager[None]:
-    """Have the runtime compiled elsewhere, if no cache has it, while the block reads a model."""
-    return _sharing([], 0 if is_runtime_compiled(target) else 1, target, threads)
-
-
-@contextmanager
-def _sharing(jobs: Sequence[Any], wanted: int, target: Target, threads: int) -> Iterator[None]:
-    count = min(wanted, min(threads, available_cpus()) - 1, _MAX_WORKERS)
+    count = min(lines // _LINES_PER_WORKER, min(threads, available_cpus()) - 1, _MAX_WORKERS)
     with ExitStack() as running:
         for number in range(count if count > 0 and _can_help() else 0):
             with suppress(OSError):
-                worker = _start([target, number, jobs[number::count]])
+                worker = _start([target, missing[number::count]])
                 running.enter_context(worker)
                 running.callback(worker.kill)
         yield
@@ -71,11 +63,7 @@ def _start(order: Any) -> subprocess.Popen[bytes]:
         )
 
 
-def _work(target: Target, number: int, sources: Sequence[KernelSource]) -> None:
-    if number == 0:  # the caller needs these last of all
-        runtime_code("runner", "run", target)
-        runtime_code("runner", "work", target)
-        runtime_code("entry", "start", target)
+def _work(target: Target, sources: Sequence[KernelSource]) -> None:
     for source in sources:
         kernel_code(source, target)
 

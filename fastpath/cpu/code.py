@@ -41,11 +41,7 @@ def kernel_code(source: KernelSource, target: Target) -> ObjectCode:
 
 
 def is_compiled(source: KernelSource, target: Target) -> bool:
-    return has_object_code(_description(source, target))
-
-
-def has_object_code(description: str) -> bool:
-    symbol = key_of(description)
+    symbol = key_of(_description(source, target))
     return symbol in _known or read_entry(f"{symbol}.kernel") is not None
 
 

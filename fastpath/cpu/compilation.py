@@ -5,21 +5,22 @@ types are all known, so Numba's passes would only add to the time.
 """
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any
 
 import llvmlite.binding as llvm
 from llvmlite import ir
 
-from fastpath.cpu.emitter import emit_kernel
+from fastpath.cpu.emitter import emit_function
 from fastpath.cpu.simd.lanes import I64
 from fastpath.cpu.source import KernelSource
 from fastpath.cpu.target import Target, compiling_for, host
 
 
 @contextmanager
-def without_collection() -> Iterator[None]:
+def _without_collection() -> Iterator[None]:
     """Compiling makes so many objects that searching them for garbage takes a tenth of its time."""
     was_on = gc.isenabled()
     gc.disable()
@@ -30,15 +31,20 @@ def without_collection() -> Iterator[None]:
             gc.enable()
 
 
-@without_collection()
+@_without_collection()
 def compile_kernel(source: KernelSource, symbol: str, target: Target) -> bytes:
     """An object file whose `symbol` runs the kernel."""
     if source.function is None:
         from fastpath.cpu.numba_functions import compile_external
 
         return compile_external(source, symbol, target)
+    return compile_module(partial(emit_function, source.function), symbol, target)
+
+
+def compile_module(emit: Callable[[str], Any], symbol: str, target: Target) -> bytes:
+    """The object file of the LLVM module that `emit(symbol)` gives."""
     compiling_for.set(target)
-    return object_file(parsed(emit_kernel(source.function, symbol), symbol), target)
+    return object_file(parsed(emit(symbol), symbol), target)
 
 
 def parsed(module: Any, symbol: str) -> Any:
@@ -57,6 +63,7 @@ def object_file(module: Any, target: Target) -> bytes:
     return machine.emit_object(module)
 
 
+@cache
 def _machine(target: Target) -> Any:
     """Its code is position-independent, so that a shared library can hold the same object."""
     if target.triple != host().triple:

@@ -56,21 +56,31 @@ from fastpath.loopir.values import (
 from refimpl.ir.dims import Apply, Atom, Dim, Expr, never_negative, terms
 from refimpl.ir.types import BOOL, INT64
 
+_SHORT_LOOP = 16
 _BYTES = ir.IntType(8).as_pointer()
 #: Every kernel is called as `entry(frame, slots, start, stop, scratch)`.
 KERNEL_ENTRY = ir.FunctionType(I64, [I64.as_pointer(), I64.as_pointer(), I64, I64, I64])
 
 
-def emit_kernel(function: Function, symbol: str) -> Any:
-    """An LLVM module whose `symbol` runs the function."""
-    module = ir.Module()
-    builder = ir.IRBuilder(ir.Function(module, KERNEL_ENTRY, symbol).append_basic_block())
-    frame, slots, start, stop, scratch = builder.function.args
-    count = len(function.buffers)
-    arguments = arguments_in(builder, frame, slots, count + len(function.sizes))
-    *pointers, scratch = (builder.inttoptr(it, _BYTES) for it in (*arguments[:count], scratch))
-    emitter = _Emitter(builder, function, pointers, arguments[count:], scratch)
-    emitter.units, emitter.status = (start, stop), Memory(builder, scratch, INT64)
+def emit_function(function: Function, symbol: str) -> Any:
+    """An LLVM module whose `symbol` runs the function.
+
+    A kernel finds its buffers, its sizes and the addresses of its callees in the frame. A callee is
+    given its own as a C function is.
+    """
+    module, is_kernel = ir.Module(), function.name == "kernel"
+    first_size = len(function.buffers)
+    first_callee = first_size + len(function.sizes)
+    kind = KERNEL_ENTRY if is_kernel else ir.FunctionType(I64, [I64] * first_callee)
+    builder = ir.IRBuilder(ir.Function(module, kind, symbol).append_basic_block())
+    arguments, units, scratch = builder.function.args, None, I64(0)
+    if is_kernel:
+        frame, slots, *units, scratch = arguments
+        arguments = arguments_in(builder, frame, slots, first_callee + len(function.callees))
+    *pointers, scratch = (builder.inttoptr(at, _BYTES) for at in (*arguments[:first_size], scratch))
+    emitter = _Emitter(builder, function, pointers, arguments[first_size:first_callee], scratch)
+    emitter.units, emitter.status = units, Memory(builder, scratch, INT64)
+    emitter.callees = dict(zip(function.callees, arguments[first_callee:], strict=True))
     emitter.block(function.body)
     builder.ret(I64(0))
     return module
@@ -82,9 +92,28 @@ def arguments_in(builder: Any, frame: Any, slots: Any, count: int) -> list[Any]:
     return [builder.load(builder.gep(frame, [position])) for position in positions]
 
 
+def _gains_by_unrolling(loop: For) -> bool:
+    """Vectors fill several registers already, so more of them would only take longer to compile."""
+    values = (statement.value for statement in walk(loop.body) if isinstance(statement, Assign))
+    is_short = isinstance(count := loop.trip_count, int) and count <= _SHORT_LOOP
+    return is_short or all(value.lanes == 1 for value in values)
+
+
+class _NoUnrolling(ir.MDValue):
+    """A loop's metadata must start with itself, which llvmlite has no way to say."""
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module, [], name=str(len(module.metadata)))
+
+    def descr(self, text: list[str]) -> None:
+        text.append(f'!{{{self.get_reference()}, !{{!"llvm.loop.unroll.disable"}}}}\n')
+
+
 class _Emitter:
     #: Where a failure is reported.
     status: Memory
+    #: The address of each function that is called.
+    callees: dict[Function, Any]
 
     def __init__(
         self,
@@ -103,7 +132,7 @@ class _Emitter:
         for own, offset in zip(function.locals, scratch_offsets(function), strict=False):
             self.pointers[own.name] = builder.gep(scratch, [self.index(offset)])
         #: The part of the parallel loop to run, if not all, and the number that a check fails with.
-        self.units: tuple[Any, Any] | None = None
+        self.units: Sequence[Any] | None = None
         self.failure: Callable[[int], int] = lambda number: number
 
     def block(self, block: Block) -> None:
@@ -134,14 +163,14 @@ class _Emitter:
             case If(condition):
                 self.branch(value(condition).lane(0), statement.blocks)
             case Invoke():
-                self.inline(statement)
+                self.invoke(statement)
             case Prefetch(buffer, start, step, count):
                 memory.prefetch(self.memory(buffer), index(start), index(step), count)
             case TransposeTile(target, source, side, rows, columns):
                 live = None if columns == side else index(columns)
                 transpose_tile(self.matrix(target), self.matrix(source), side, index(rows), live)
             case MultiplyTile():
-                multiply_tile(statement, self.matrix, index, value(statement.accumulates).lane(0))
+                multiply_tile(statement, self.matrix, index)
             case _:
                 raise AssertionError(f"the CPU has no {statement}")
 
@@ -157,9 +186,11 @@ class _Emitter:
         def advance() -> None:
             self.scope[counter] = builder.add(self.scope[counter], I64(loop.step), flags=["nsw"])
 
-        self.loop(
+        back_edge = self.loop(
             loop.body, lambda: builder.icmp_signed("<", self.scope[counter], stop), advance, counter
         )
+        if not _gains_by_unrolling(loop):
+            back_edge.set_metadata("llvm.loop", _NoUnrolling(builder.module))
         del self.scope[counter]
 
     def loop(
@@ -168,7 +199,8 @@ class _Emitter:
         goes_on: Callable[[], Any],
         advance: Callable[[], None] = lambda: None,
         *counters: str,
-    ) -> None:
+    ) -> Any:
+        """It gives the branch back to the test."""
         builder, before = self.builder, self.builder.block
         test, inside, after = (
             builder.append_basic_block(name) for name in ("test", "body", "after")
@@ -188,9 +220,10 @@ class _Emitter:
         advance()
         for name, phi in phis.items():
             phi.add_incoming(self.scope[name], builder.block)
-        builder.branch(test)
+        back_edge = builder.branch(test)
         builder.position_at_end(after)
         self.scope = outer
+        return back_edge
 
     def branch(self, condition: Any, blocks: Iterable[Block]) -> None:
         builder, outer, ends = self.builder, self.scope, []
@@ -215,14 +248,18 @@ class _Emitter:
             elif isinstance(statement, Let):
                 yield self.name_of(statement.target)
 
-    def inline(self, call: Invoke) -> None:
+    def invoke(self, call: Invoke) -> None:
+        builder, sizes = self.builder, list(map(self.index, call.sizes))
         pointers = [self.pointers[buffer.name] for buffer in call.buffers]
-        sizes, scratch = (
-            list(map(self.index, call.sizes)),
-            call.scratch and self.pointers[call.scratch.name],
-        )
-        callee = _Emitter(self.builder, call.function, pointers, sizes, scratch)
-        callee.status, callee.failure = self.status, lambda own: self.failure(call.checks[own - 1])
+        if not call.is_inlined:
+            arguments = [*(builder.ptrtoint(pointer, I64) for pointer in pointers), *sizes]
+            kind = ir.FunctionType(I64, [I64] * len(arguments)).as_pointer()
+            builder.call(builder.inttoptr(self.callees[call.function], kind), arguments)
+            return
+        scratch = call.scratch and self.pointers[call.scratch.name]
+        callee = _Emitter(builder, call.function, pointers, sizes, scratch)
+        callee.status, callee.callees = self.status, self.callees
+        callee.failure = lambda number: self.failure(call.checks[number - 1])
         callee.block(call.function.body)
 
     def index(self, index: Dim) -> Any:

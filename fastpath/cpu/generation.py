@@ -3,12 +3,12 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from fastpath.cpu.chains import schedule_chain
 from fastpath.cpu.external import write_external
 from fastpath.cpu.gemm.schedule import schedule_gemm
 from fastpath.cpu.loop_nest import schedule_loop_nest
 from fastpath.cpu.source import THREADS, KernelSource, Schedule, scratch_offsets
 from fastpath.cpu.target import Target
+from fastpath.cpu.tile_fusion import schedule_tile_fusion
 from fastpath.cpu.transposing import schedule_transpose
 from fastpath.loopir.legalising import legalise_corners
 from fastpath.loopir.reductions import Precision, expand_reductions, kind_of
@@ -23,12 +23,16 @@ from refimpl.loops.legalisation import LLVM
 
 
 def generate(
-    kernel: Kernel, chain: TileFusion | None, constants: Collection[Buffer], target: Target
+    kernel: Kernel, fusion: TileFusion | None, constants: Collection[Buffer], target: Target
 ) -> KernelSource:
     if isinstance(kernel, ExternalKernel):
         return write_external(kernel)
-    scheduled = schedule(kernel, chain, constants, target)
-    function = prepare(scheduled.function)
+    scheduled = schedule(kernel, fusion, constants, target)
+    source = _source_of(prepare(scheduled.function))
+    return replace(source, work=scheduled.work, packings=scheduled.packings)
+
+
+def _source_of(function: Function) -> KernelSource:
     *_, scratch_bytes = scratch_offsets(function)
     return KernelSource(
         text=str(function),
@@ -37,21 +41,23 @@ def generate(
         sizes=function.sizes,
         units=function.trip_count(Kind.PARALLEL),
         scratch_bytes=scratch_bytes,
-        work=scheduled.work,
-        packings=scheduled.packings,
+        work=0,
+        callees=tuple(map(_source_of, function.callees)),
     )
 
 
 def schedule(
     kernel: Kernel,
-    chain: TileFusion | None,
+    fusion: TileFusion | None,
     constants: Collection[Buffer],
     target: Target,
     threads: Dim = THREADS.expr,
 ) -> Schedule:
     """The first schedule that suits the kernel."""
-    if chain:
-        return schedule_chain(kernel, chain, lambda part: schedule(part, None, (), target, 1))
+    if fusion:
+        return schedule_tile_fusion(
+            kernel, fusion, lambda part: schedule(part, None, (), target, 1)
+        )
     tiled = schedule_gemm(kernel, constants, target, threads) or schedule_transpose(kernel, target)
     return tiled or schedule_loop_nest(kernel, target)
 

@@ -92,6 +92,8 @@ class KernelSource:
     scratch_bytes: Dim
     work: Dim
     packings: dict[int, Packing] = field(default_factory=dict)
+    #: The functions that it calls. Their addresses follow its sizes.
+    callees: tuple[KernelSource, ...] = ()
     #: For a custom op: what gives the globals of its text, and the library of its C symbol.
     names: Callable[[], dict[str, Any]] = dict
     imports: dict[str, Path] = field(default_factory=dict)

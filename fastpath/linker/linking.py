@@ -1,7 +1,7 @@
 """From a plan and the code of its kernels to an image."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -33,9 +33,10 @@ class Linkage:
     """An image, and what ties it to its plan: the slot of each value and where each launch is."""
 
     def __init__(
-        self, plan: Plan, sources: Sequence[KernelSource], code: Sequence[ObjectCode]
+        self, plan: Plan, sources: Sequence[KernelSource], code: Mapping[str, ObjectCode]
     ) -> None:
-        self.plan, self.sources, self._out = plan, sources, Assembly()
+        """`code` has that of each source and of its callees, by their text."""
+        self.plan, self.sources, self._code, self._out = plan, sources, code, Assembly()
         #: By slot, each weight that is read, and how it is packed if it is.
         self.constants: dict[int, tuple[Value, Packing | None]] = {}
         #: The slots of the address and the capacity of each arena for sizes from data, in order.
@@ -62,7 +63,7 @@ class Linkage:
             self._lay_out_memory(scope, needs)
         self._add_up_work(needs)
 
-        launches = map(self._launch, plan.launches, sources, code, needs)
+        launches = map(self._launch, plan.launches, sources, needs)
         blocks = [
             [next(launches)] if isinstance(step, Launch) else self._instructions(step)
             for step in plan.steps
@@ -78,7 +79,7 @@ class Linkage:
             bytecode=np.array([instruction.encoded() for instruction in bytecode], np.int64),
             argument_lists=np.array(self._argument_lists, np.int64),
             frame=np.array(out.frame, np.int64),
-            code={out.slots[kernel]: kernel for kernel in code},
+            code={out.slots[kernel]: kernel for kernel in code.values()},
             weights={
                 slot: pack(plan.constants[value], packing) if packing else plan.constants[value]
                 for slot, (value, packing) in self.constants.items()
@@ -181,16 +182,15 @@ class Linkage:
             total = out.apply(layout.ADD, total, out.apply(layout.MULTIPLY, known, out.size(count)))
         out.emit(layout.ADD, layout.TOTAL_WORK, total, out.size(0))
 
-    def _launch(
-        self, launch: Launch, source: KernelSource, code: ObjectCode, needs: _Needs
-    ) -> Instruction:
+    def _launch(self, launch: Launch, source: KernelSource, needs: _Needs) -> Instruction:
         start = len(self._argument_lists)
         self._argument_lists += [
             self.slot_of(value, source.packings.get(at)) for at, value in enumerate(launch.values)
         ]
         self._argument_lists += map(self._out.slot, source.sizes)
+        self._argument_lists += (self._out.slot(self._code[it.text]) for it in source.callees)
         scratch = self._scratch[self._out.scope_of(needs.scratch_bytes)]
-        operands = self._out.slot(code), start, needs.units, needs.work, *scratch
+        operands = self._out.slot(self._code[source.text]), start, needs.units, needs.work, *scratch
         return Instruction(layout.RUN, operands, launch)
 
     def _instructions(self, step: Step) -> list[Instruction]:

@@ -190,14 +190,13 @@ class _Evaluator:
     def multiply(self, call: MultiplyTile) -> None:
         dtype, first = call.tile.buffer.dtype, self.index(call.first_row)
         group = dtype.itemsize // call.left.buffer.dtype.itemsize
-        rows, columns, steps = (
-            np.arange(self.index(n)) for n in (call.rows, call.columns, call.steps)
-        )
+        counts = self.index(call.rows), call.vectors * call.lanes, self.index(call.steps)
+        rows, columns, steps = map(np.arange, counts)
         leads, within = steps - steps % group, steps % group
         left = self.read(call.left.buffer, self.grid(call.left, first + rows, leads) + within, True)
         in_panel = self.grid(call.panel, leads, columns * group) + within[:, None]
         wide = np.float64 if is_float(dtype) else dtype
         sums = left.astype(wide) @ self.read(call.panel.buffer, in_panel, True).astype(wide)
         in_tile = self.grid(call.tile, rows, columns)
-        earlier = self.read(call.tile.buffer, in_tile, self.value(call.accumulates))
+        earlier = self.read(call.tile.buffer, in_tile, self.index(call.steps_done) > 0)
         self.write(call.tile.buffer, in_tile, True, earlier + sums.astype(dtype))

@@ -46,7 +46,7 @@ from refimpl.ir.types import is_float, name_of
 def format_function(function: Function) -> str:
     """After the functions that it invokes."""
     calls = (statement for statement in walk(function.body) if isinstance(statement, Invoke))
-    callees = dict.fromkeys(format_function(call.function) for call in calls)
+    callees = (format_function(call.function) for call in calls)
     return "".join(f"{text}\n" for text in callees) + "\n".join(_Printer(function).lines()) + "\n"
 
 
@@ -109,8 +109,8 @@ class _Printer:
             case Accumulate(instruction, operands, live):
                 call = self.call("accumulate", f"tmp{instruction.result.number}", *operands)
                 return call if live is None else f"{call} in {text(live)} lanes"
-            case Invoke(function, buffers, sizes, scratch, checks):
-                call = self.call(function.name, *buffers, *sizes)
+            case Invoke(function, buffers, sizes, scratch, checks, is_inlined):
+                call = "call " * (not is_inlined) + self.call(function.name, *buffers, *sizes)
                 return (
                     call
                     + f" in {text(scratch)}" * bool(scratch)

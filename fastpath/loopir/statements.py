@@ -129,6 +129,8 @@ class Invoke(Statement):
     scratch: Buffer | None = None
     #: For each of its bounds checks, the number that the caller fails with.
     checks: tuple[int, ...] = ()
+    #: If not, it is compiled apart and called, and has no buffers or checks of its own.
+    is_inlined: bool = True
 
 
 @dataclass(frozen=True)
@@ -175,22 +177,20 @@ RUN = 256
 class MultiplyTile(Statement):
     """The micro-kernel of a GEMM, which keeps a tile of sums in registers.
 
-    `tile[:rows, :columns] = left[first_row:][:rows, :steps] @ panel[:steps, :columns]`, or `+=`
-    if it `accumulates`. If the operands are bytes, the panel has four steps of each column
-    side by side.
+    `tile[:rows] = left[first_row:][:rows, :steps] @ panel[:steps]`, or `+=` if some steps are done
+    already. If the operands are bytes, the panel has four steps of each column side by side.
     """
 
     tile: Matrix
-    accumulates: Value
     left: Matrix
     first_row: Dim
     panel: Matrix
     rows: Dim
-    columns: Dim
     steps: Dim
-    #: There is code for each of these heights, with each of these numbers of vectors of `lanes`.
-    heights: tuple[int, ...]
-    vectors: tuple[int, ...]
+    steps_done: Dim
+    #: The registers hold `height` rows, even if fewer exist, and a row has `vectors` of `lanes`.
+    height: int
+    vectors: int
     lanes: int
     #: At each step, the first two columns of that row are prefetched.
     upcoming: Matrix | None
@@ -214,6 +214,14 @@ class Function:
         """That of its loop of this kind, or 1 if it has none."""
         loops = (loop for loop in walk(self.body) if isinstance(loop, For) and loop.kind is kind)
         return next((loop.trip_count for loop in loops), 1)
+
+    @property
+    def callees(self) -> list[Function]:
+        """The functions that its code calls, which are those that are not inlined."""
+        found: list[Function] = []
+        for call in (statement for statement in walk(self.body) if isinstance(statement, Invoke)):
+            found += call.function.callees if call.is_inlined else [call.function]
+        return list(dict.fromkeys(found))
 
     def name_of(self, atom: Atom) -> str:
         """A graph's sizes are numbered, so that no text of the user's reaches generated code."""

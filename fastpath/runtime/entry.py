@@ -1,12 +1,12 @@
 """Two builtin functions, which read the fields of their arguments far sooner than Python can.
 
 Each takes its `self`, the address of its arguments and their count, as CPython passes them, and
-gives a new object. Numba compiles them; Python never runs this source. They only save time:
+gives a new object. They are compiled as `runner.py` is, and only save time:
 `native.py` has what stands in for them on an interpreter whose objects are laid out otherwise.
 """
 
 from fastpath.runtime import cpython, layout
-from fastpath.runtime.machine_words import call, get, get_unsigned, put, stack_words
+from fastpath.runtime.intrinsics import call, get, get_unsigned, put, stack_words
 
 _DESCRIPTION_WORDS = 1024
 #: An array has at most 64 axes, and its description has three more words.
@@ -20,7 +20,7 @@ def describe(self: int, arguments: int, count: int) -> int:
     """
     known, words, used = get(self, cpython.DATA), stack_words(_DESCRIPTION_WORDS), 1
     put(words, 0, count)
-    is_plain = not call(get(known, cpython.GETENV), (get(known, cpython.DEBUG_VARIABLE),))
+    is_plain = not call(get(known, cpython.GETENV), get(known, cpython.DEBUG_VARIABLE))
     for position in range(count):
         argument = get(arguments, position)
         if used > _LAST_START:
@@ -39,7 +39,7 @@ def describe(self: int, arguments: int, count: int) -> int:
             for axis in range(rank):
                 put(words, used + 2 + axis, get(get(argument, cpython.SHAPE), axis))
             used += 2 + rank
-    return call(get(known, cpython.NEW_BYTES), (words, 8 * used if is_plain else 0))
+    return call(get(known, cpython.NEW_BYTES), words, 8 * used if is_plain else 0)
 
 
 def start(self: int, arguments: int, count: int) -> int:
@@ -55,5 +55,5 @@ def start(self: int, arguments: int, count: int) -> int:
         put(frame, layout.ARGUMENTS + position - 1, data)
     at = get(frame, layout.FIRST_STEP)
     if get(frame, layout.TOTAL_WORK) < layout.SMALL_WORK:
-        at = call(get(known, cpython.RUNNER), (frame, at, layout.SMALL_WORK, 0))
-    return call(get(known, cpython.NEW_INT), (at,))
+        at = call(get(known, cpython.RUNNER), frame, at, layout.SMALL_WORK, 0)
+    return call(get(known, cpython.NEW_INT), at)

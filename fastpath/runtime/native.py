@@ -1,13 +1,13 @@
-"""The runtime's own native functions. Numba is imported only if the cache lacks one."""
+"""The runtime's own native functions. Each is compiled only if the cache lacks it."""
 
 import ctypes
 import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
-from fastpath.cpu.code import ObjectCode, has_object_code, object_code
+from fastpath.cpu.code import ObjectCode, object_code
 from fastpath.cpu.loader import LoadedCode
 from fastpath.cpu.target import Target, host
 from fastpath.runtime import layout
@@ -18,16 +18,13 @@ from refimpl.ir.types import Array
 
 def runtime_code(module: str, name: str, target: Target) -> ObjectCode:
     def build(symbol: str) -> bytes:
-        from fastpath.cpu.numba_functions import compile_plain
+        from fastpath.cpu.compilation import compile_module
+        from fastpath.runtime.translating import translate
 
         function = getattr(import_module(f"fastpath.runtime.{module}"), name)
-        return compile_plain(function, symbol, target)
+        return compile_module(partial(translate, function), symbol, target)
 
     return object_code(f"{module}.{name} {target}", build)
-
-
-def is_runtime_compiled(target: Target) -> bool:
-    return has_object_code(f"runner.run {target}")
 
 
 @cache

@@ -4,13 +4,12 @@ The calling thread cuts a launch into chunks and deals them out, as one range fo
 thread takes its own chunks and then steals those that others have not reached, so the run never
 waits for a thread that is asleep or that the system has paused.
 
-Every argument is an address or a count. Numba compiles these functions; Python never runs them.
+Every argument is an address or a count. `translating.py` compiles these functions, and Python never
+runs them.
 """
 
-import numba
-
 from fastpath.runtime import layout
-from fastpath.runtime.machine_words import (
+from fastpath.runtime.intrinsics import (
     call,
     exchange,
     fetch_and_add,
@@ -31,8 +30,6 @@ _SPINS_PER_YIELD = 512
 _SPINS_BEFORE_SLEEP = 8192
 #: What any instruction costs, in vector additions.
 _INSTRUCTION_WORK = 32
-
-_inlined = numba.njit(inline="always")
 
 
 def run(frame: int, at: int, budget: int, pool: int) -> int:
@@ -88,17 +85,15 @@ def work(worker: int) -> int:
             exchange(worker, layout.ASLEEP, 1)
             has_work = _has_chunks(get(worker, layout.CURSOR))
             if not has_work or not exchange(worker, layout.ASLEEP, 0):
-                call(get(pool, layout.WAIT), (get(worker, layout.SEMAPHORE), 1))
+                call(get(pool, layout.WAIT), get(worker, layout.SEMAPHORE), 1)
             idle = 0
     return 0
 
 
-@_inlined
 def _operand(frame: int, instruction: int, field: int) -> int:
     return get(frame, get(instruction, field))
 
 
-@_inlined
 def _apply(frame: int, opcode: int, instruction: int) -> bool:
     """An instruction of two operands. It fails if its requirement does, or if it overflows."""
     left = _operand(frame, instruction, layout.LEFT)
@@ -128,7 +123,6 @@ def _apply(frame: int, opcode: int, instruction: int) -> bool:
     return True
 
 
-@_inlined
 def _launch(frame: int, instruction: int, pool: int) -> None:
     """Small work runs on this thread alone. So does any, while another call has the pool."""
     units = get(frame, get(instruction, layout.UNITS))
@@ -141,7 +135,6 @@ def _launch(frame: int, instruction: int, pool: int) -> None:
         _run_units(frame, instruction, 0, units, 0)
 
 
-@_inlined
 def _share_out(frame: int, instruction: int, pool: int, shares: int, chunks: int) -> None:
     put(pool, layout.LAUNCH, instruction)
     put(pool, layout.FRAME, frame)
@@ -152,7 +145,7 @@ def _share_out(frame: int, instruction: int, pool: int, shares: int, chunks: int
         first, end = chunks * share // shares, chunks * (share + 1) // shares
         exchange(worker, layout.CURSOR, end << 32 | first)
         if get(worker, layout.ASLEEP) and exchange(worker, layout.ASLEEP, 0):
-            call(get(pool, layout.WAKE), (get(worker, layout.SEMAPHORE),))
+            call(get(pool, layout.WAKE), get(worker, layout.SEMAPHORE))
     _take_chunks(pool, 0)
     spins = 0
     while get(pool, layout.DONE) < chunks:
@@ -160,7 +153,6 @@ def _share_out(frame: int, instruction: int, pool: int, shares: int, chunks: int
         _relax(pool, spins)
 
 
-@_inlined
 def _take_chunks(pool: int, thread: int) -> None:
     """A cursor holds the end of a range above its next chunk, so that one addition claims it.
 
@@ -180,27 +172,24 @@ def _take_chunks(pool: int, thread: int) -> None:
                 fetch_and_add(pool, layout.DONE, 1)
 
 
-@_inlined
 def _has_chunks(cursor: int) -> bool:
     return cursor & 0xFFFFFFFF < cursor >> 32
 
 
-@_inlined
 def _run_units(frame: int, instruction: int, start: int, stop: int, thread: int) -> None:
     stride = get(frame, get(instruction, layout.SCRATCH_STRIDE))
     scratch = get(frame, get(instruction, layout.SCRATCH)) + thread * stride
     arguments = get(frame, layout.ARGUMENT_LISTS) + 8 * get(instruction, layout.ARGUMENT_LIST)
     kernel = get(frame, get(instruction, layout.FUNCTION))
-    failed = call(kernel, (frame, arguments, start, stop, scratch))
+    failed = call(kernel, frame, arguments, start, stop, scratch)
     if failed and not fetch_and_add(frame, layout.FAILURES, 1):
         put(frame, layout.FAILED_CHECK, failed)
         put(frame, layout.BAD_INDEX, get(scratch, 0))
         put(frame, layout.AXIS_SIZE, get(scratch, 1))
 
 
-@_inlined
 def _relax(pool: int, spins: int) -> None:
     """One turn of a waiting loop. Now and then it offers the core to another thread."""
     pause()
     if spins % _SPINS_PER_YIELD == 0:
-        call(get(pool, layout.YIELD), (0,))
+        call(get(pool, layout.YIELD), 0)

@@ -12,7 +12,6 @@ import fastpath
 import refimpl
 from fastpath import program_cache, workers
 from fastpath.compiler import generate_all
-from fastpath.cpu import code
 from fastpath.cpu.cache import entries, key_of, read_entry, write_entry
 from fastpath.cpu.code import is_compiled
 from fastpath.cpu.target import host
@@ -215,16 +214,6 @@ def test_the_command_shows_and_clears_only_what_is_ours(folder, capsys, monkeypa
     assert [path.name for path in folder.iterdir()] == ["truefold_notes.txt"]
     monkeypatch.setenv("TRUEFOLD_CACHE_MB", "lots")
     assert main(["cache"]) == 1 and "TRUEFOLD_CACHE_MB" in capsys.readouterr().err
-
-
-def test_a_worker_compiles_the_runtime_only_if_no_cache_has_it(folder, monkeypatch):
-    started, start = [], workers._start
-    monkeypatch.setattr(code, "_known", {})
-    monkeypatch.setattr(workers, "available_cpus", lambda: 2)
-    monkeypatch.setattr(workers, "_start", lambda it: started.append(start(it)) or started[-1])
-    for _ in range(2):
-        with workers.compiling_runtime_ahead(host(), 2):
-            assert [worker.wait(120) for worker in started] == [0]
 
 
 def test_a_worker_compiles_into_the_cache(tmp_path, monkeypatch):

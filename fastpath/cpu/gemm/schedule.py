@@ -13,12 +13,15 @@ An operand that tiles cannot read where it lies, such as a transposed or a dequa
 
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from itertools import pairwise, product
 from typing import NamedTuple
 
 import numpy as np
 
 from fastpath.cpu.gemm.blocking import Gemm, as_gemm
 from fastpath.cpu.gemm.operands import Axis
+from fastpath.cpu.gemm.outlining import outlined
 from fastpath.cpu.gemm.panels import PANEL
 from fastpath.cpu.source import Schedule
 from fastpath.cpu.target import Target
@@ -247,30 +250,24 @@ class _Loops(Lowering):
         sums = out.allocate("sums", gemm.dtype, room)
         is_last = Compare(front + self.steps.length, "==", self.depth.extent)
         is_thin = not self.is_one_pass and self.blocking.kc < RUN
-        vectors = (
-            ceil_divide(self.columns.extent, lanes)
-            if isinstance(self.columns.extent, int)
-            else width // lanes
-        )
         with out.loop("first", 0, count, height) as first:
             rows = out.let("rows", minimum(count - first, height))
             place = ((PANEL.expr - self.first_panel) * mc + first) * width
             tile = 0 if self.is_one_pass else out.let("tile", place)
-            call = MultiplyTile(
-                tile=Matrix(sums, tile, width),
-                accumulates=Compare(0, "<", front % RUN if is_thin else front),
-                left=left,
-                first_row=first,
-                panel=panel,
-                rows=rows,
-                columns=self.live or width,
-                steps=self.steps.length,
-                heights=_piece_sizes(self.rows.extent, height),
-                vectors=_piece_sizes(vectors, width // lanes),
-                lanes=lanes,
-                upcoming=self.upcoming(first),
+            done = front % RUN if is_thin else front
+            call = partial(
+                MultiplyTile,
+                Matrix(sums, tile, width),
+                left,
+                first,
+                panel,
+                rows,
+                self.steps.length,
+                done,
             )
-            out.add(call)
+            upcoming = self.upcoming(first)
+            for height_now, vectors in self.shapes(rows):
+                out.add(outlined(call(height_now, vectors, lanes, upcoming)))
             if is_thin:
                 sums = self.add_finished_run(sums, tile, rows, is_last)
             with (
@@ -279,6 +276,23 @@ class _Loops(Lowering):
                 self.along_columns(),
             ):
                 self.epilogue(load(sums, tile + row * width, width))
+
+    def shapes(self, rows: Dim) -> Iterator[tuple[int, int]]:
+        """Each height and number of vectors that a tile may have, inside a branch for it."""
+        lanes, columns, most = self.gemm.lanes, self.columns.extent, self.width // self.gemm.lanes
+        heights = _piece_sizes(self.rows.extent, self.height)
+        widths = _piece_sizes(
+            ceil_divide(columns, lanes) if isinstance(columns, int) else most, most
+        )
+        for (lower, height), vectors in product(pairwise([0, *heights]), widths):
+            with self.out.when(
+                Compare(lower, "<", rows) if lower else None,
+                Compare(rows, "<=", height) if height < heights[-1] else None,
+                Compare(ceil_divide(self.live or self.width, lanes), "==", vectors)
+                if widths[1:]
+                else None,
+            ):
+                yield height, vectors
 
     def add_finished_run(self, sums: Buffer, tile: Dim, rows: Dim, is_last: Value) -> Buffer:
         """Several thin blocks of the depth make a run, which is added to the totals given here."""

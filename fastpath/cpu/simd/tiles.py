@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import pairwise, product
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,17 +71,15 @@ def _add_pairs(a: Lanes, b: Lanes) -> Lanes:
 
 
 def multiply_tile(
-    call: MultiplyTile,
-    matrix: Callable[[Matrix], Operand],
-    index: Callable[[Dim], Any],
-    accumulates: Any,
+    call: MultiplyTile, matrix: Callable[[Matrix], Operand], index: Callable[[Dim], Any]
 ) -> None:
     """At each step, an element of the left operand is splatted to meet a row of the panel.
 
     If the operands are bytes, one signed and one not, a lane holds four steps of them.
     """
     tile, left, panel = map(matrix, (call.tile, call.left, call.panel))
-    upcoming, lanes = call.upcoming and matrix(call.upcoming), call.lanes
+    upcoming = call.upcoming and matrix(call.upcoming)
+    height, vectors, lanes = call.height, call.vectors, call.lanes
     builder, dtype, element_type = tile.memory.builder, tile.memory.dtype, tile.memory.stored_type
     group = dtype.itemsize // left.memory.dtype.itemsize
     rows, first_row = index(call.rows), index(call.first_row)
@@ -91,7 +89,7 @@ def multiply_tile(
         address = builder.bitcast(memory.at(at), ir.VectorType(element_type, count).as_pointer())
         return Lanes(builder, builder.load(address, align=1), dtype)
 
-    def step(k: Any, starts: list[Any], sums: list[Any], vectors: int) -> None:
+    def step(k: Any, starts: list[Any], sums: list[Any]) -> None:
         k = builder.mul(k, I64(group))
         if upcoming:
             prefetch(upcoming.memory, upcoming.row(k), upcoming.columns, 2)
@@ -107,38 +105,29 @@ def multiply_tile(
                 pair = (element, vector) if left.memory.dtype.kind == "u" else (vector, element)
                 sums[number] = _add_byte_products(total, *pair).value
 
-    def multiply(height: int, vectors: int) -> None:
-        numbers = _repeating_the_last(builder, rows, height)
-        starts = [left.row(builder.add(first_row, number)) for number in numbers]
-        if bounds(call.steps)[1] > _UNROLLED_STEPS:
-            # LLVM would otherwise work out each row's start at every step, to save a register.
-            starts = [opaque(builder, start) for start in starts]
-        places = product((tile.row(I64(row)) for row in range(height)), range(vectors))
-        addresses = [tile.memory.at(builder.add(at, I64(n * lanes)), lanes) for at, n in places]
-        zeros = ir.VectorType(element_type, lanes)(None)
-        with builder.if_then(builder.not_(accumulates)):
-            for address in addresses:
-                builder.store(zeros, address, align=1)
-        runs = builder.sdiv(builder.add(steps, I64(RUN - 1)), I64(RUN))
-        with (
-            builder.if_then(builder.icmp_signed(">", steps, I64(0))),
-            loop(builder, I64(0), runs, []) as run,
-        ):
-            first, sums = builder.mul(run, I64(RUN)), [zeros] * len(addresses)
-            last = index_op(builder, "min", builder.add(first, I64(RUN)), steps)
-            with loop(builder, first, last, sums) as k:
-                step(k, starts, sums, vectors)
-            for address, total in zip(addresses, sums, strict=True):
-                earlier = Lanes(builder, builder.load(address, align=1), dtype)
-                builder.store((earlier + earlier.holding(total)).value, address, align=1)
-
-    needed = builder.udiv(builder.add(index(call.columns), I64(lanes - 1)), I64(lanes))
-    for (lower, height), vectors in product(pairwise([0, *call.heights]), call.vectors):
-        fits = builder.icmp_unsigned("<", builder.sub(rows, I64(lower + 1)), I64(height - lower))
-        if len(call.vectors) > 1:
-            fits = builder.and_(fits, builder.icmp_signed("==", needed, I64(vectors)))
-        with builder.if_then(fits):
-            multiply(height, vectors)
+    numbers = _repeating_the_last(builder, rows, height)
+    starts = [left.row(builder.add(first_row, number)) for number in numbers]
+    if bounds(call.steps)[1] > _UNROLLED_STEPS:
+        # LLVM would otherwise work out each row's start at every step, to save a register.
+        starts = [opaque(builder, start) for start in starts]
+    places = product((tile.row(I64(row)) for row in range(height)), range(vectors))
+    addresses = [tile.memory.at(builder.add(at, I64(n * lanes)), lanes) for at, n in places]
+    zeros = ir.VectorType(element_type, lanes)(None)
+    with builder.if_then(builder.icmp_signed("==", index(call.steps_done), I64(0))):
+        for address in addresses:
+            builder.store(zeros, address, align=1)
+    runs = builder.sdiv(builder.add(steps, I64(RUN - 1)), I64(RUN))
+    with (
+        builder.if_then(builder.icmp_signed(">", steps, I64(0))),
+        loop(builder, I64(0), runs, []) as run,
+    ):
+        first, sums = builder.mul(run, I64(RUN)), [zeros] * len(addresses)
+        last = index_op(builder, "min", builder.add(first, I64(RUN)), steps)
+        with loop(builder, first, last, sums) as k:
+            step(k, starts, sums)
+        for address, total in zip(addresses, sums, strict=True):
+            earlier = Lanes(builder, builder.load(address, align=1), dtype)
+            builder.store((earlier + earlier.holding(total)).value, address, align=1)
 
 
 def transpose_tile(target: Operand, source: Operand, side: int, rows: Any, live: Any) -> None:

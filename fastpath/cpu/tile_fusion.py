@@ -1,4 +1,4 @@
-"""The schedule for a chain: each of its kernels in turn, on one block of rows.
+"""The schedule for tile-level fusion: each kernel in turn, on one block of rows.
 
 What they pass to each other stays in scratch memory.
 """
@@ -23,29 +23,29 @@ from refimpl.loops.kernel import Kernel
 _FEWEST_ROWS, _MOST_ROWS, _BLOCKS_WANTED = 48, 128, 8
 
 
-def schedule_chain(
-    whole: Kernel, chain: TileFusion, schedule: Callable[[Kernel], Schedule]
+def schedule_tile_fusion(
+    whole: Kernel, fusion: TileFusion, schedule: Callable[[Kernel], Schedule]
 ) -> Schedule:
-    out, length = Builder(), chain.length
-    tallest = minimum(maximum(chain.runs * length // _BLOCKS_WANTED, _FEWEST_ROWS), _MOST_ROWS)
+    out, length = Builder(), fusion.length
+    tallest = minimum(maximum(fusion.runs * length // _BLOCKS_WANTED, _FEWEST_ROWS), _MOST_ROWS)
     blocks = ceil_divide(length, tallest)
     height = ceil_divide(length, blocks)
     is_even = isinstance(height, int) and length % height == 0
-    kernels = [chain.block_of(part, height if is_even else HEIGHT.expr) for part in chain.parts]
+    kernels = [fusion.block_of(part, height if is_even else HEIGHT.expr) for part in fusion.parts]
     functions = [schedule(kernel).function for kernel in kernels]
 
     needs = (substitute([*scratch_offsets(each)][-1], {HEIGHT: height}) for each in functions)
     scratch = out.allocate("of_parts", UINT8, reduce(maximum, needs))
-    buffers = list(map(buffer_of, chain.buffers))
-    for number, link in enumerate(chain.intermediates):
-        buffers.append(out.allocate(f"intermediate{number}", link.dtype, height * link.shape[-1]))
+    buffers = list(map(buffer_of, fusion.buffers))
+    for number, value in enumerate(fusion.intermediates):
+        buffers.append(out.allocate(f"intermediate{number}", value.dtype, height * value.shape[-1]))
 
-    with out.loop("unit", 0, chain.runs * blocks, kind=Kind.PARALLEL) as unit:
-        run, block = unflatten_index(unit, (chain.runs, blocks))
+    with out.loop("unit", 0, fusion.runs * blocks, kind=Kind.PARALLEL) as unit:
+        run, block = unflatten_index(unit, (fusion.runs, blocks))
         first = out.let("first", block * height)
         rows = out.let("height", minimum(length - first, height))
         in_block = {RUN: out.let("run", run), FIRST: first, HEIGHT: rows}
-        for number, (part, kernel) in enumerate(zip(chain.parts, kernels, strict=True)):
+        for number, (part, kernel) in enumerate(zip(fusion.parts, kernels, strict=True)):
             function = replace(functions[number], name=f"part{number}")
             given = tuple(buffers[argument] for argument in part.arguments)
             sizes = tuple(substitute(size.expr, in_block) for size in function.sizes)
@@ -53,5 +53,5 @@ def schedule_chain(
             with out.when(*(Compare(0, "<", substitute(size, in_block)) for size in extents)):
                 checks = tuple(check + 1 for check in part.checks)
                 out.add(Invoke(function, given, sizes, scratch, checks))
-    function = out.finish("kernel", buffers[: len(chain.buffers)], whole.symbols)
-    return Schedule(function, sum(estimate_work(part.kernel) for part in chain.parts) // 32)
+    function = out.finish("kernel", buffers[: len(fusion.buffers)], whole.symbols)
+    return Schedule(function, sum(estimate_work(part.kernel) for part in fusion.parts) // 32)
