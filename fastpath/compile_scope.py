@@ -1,5 +1,6 @@
 """What every part of a compile needs of the process around it."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -13,5 +14,17 @@ def compile_scope() -> Iterator[None]:
 
     And a subnormal constant reaches the code, and so the cache, whatever the caller's mode.
     """
-    with delaying_forks(), default_float_mode():
+    with delaying_forks(), default_float_mode(), _without_collection():
         yield
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Compiling makes so many objects that searching them for garbage takes a tenth of its time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

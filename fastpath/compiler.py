@@ -12,7 +12,7 @@ from fastpath.linker.linking import Linkage
 from fastpath.plan.blocks import TileFusedLaunch, TileFusion
 from fastpath.plan.planning import Plan
 from fastpath.runtime.program import Program
-from fastpath.workers import compiling_ahead
+from fastpath.workers import Workers
 from refimpl.interpreter.backend import Progress
 from refimpl.loops.instructions import Buffer
 from refimpl.loops.kernel import Kernel
@@ -25,20 +25,29 @@ def build(plan: Plan, target: Target, threads: int, progress: Progress = iter) -
 
 @compile_scope()
 def link(plan: Plan, target: Target, threads: int, progress: Progress = iter) -> Linkage:
-    sources = generate_all(plan, target)
-    by_text = {each.text: each for source in sources for each in (source, *source.callees)}
-    # The longest are first, so that none of them is left for last.
-    distinct = sorted(by_text.values(), key=lambda source: -len(source.text))
-    with compiling_ahead(distinct, target, threads):
+    sources, by_text = [], dict[str, KernelSource]()
+    with Workers(target, threads) as workers:
+        for source in _generated(plan, target):
+            sources.append(source)
+            for needed in (source, *source.callees):
+                if needed.text not in by_text:
+                    workers.expect(by_text.setdefault(needed.text, needed))
+        # The longest are first, so that none of them is left for last.
+        distinct = sorted(by_text.values(), key=lambda source: -len(source.text))
+        workers.share(distinct)
         code = {source.text: kernel_code(source, target) for source in progress(distinct)}
     return Linkage(plan, sources, code)
 
 
 @compile_scope()
 def generate_all(plan: Plan, target: Target) -> list[KernelSource]:
+    return list(_generated(plan, target))
+
+
+def _generated(plan: Plan, target: Target) -> Iterator[KernelSource]:
     """The source of each launch. Launches of the same structure share one."""
     once = cache(generate)
-    return [once(*kernel, target) for kernel in kernels_of(plan)]
+    return (once(*kernel, target) for kernel in kernels_of(plan))
 
 
 def kernels_of(plan: Plan) -> Iterator[tuple[Kernel, TileFusion | None, frozenset[Buffer]]]:

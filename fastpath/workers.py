@@ -8,9 +8,10 @@ import os
 import pickle
 import subprocess
 import sys
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+import threading
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from importlib import import_module
 from typing import Any
 
 from fastpath.cpu.cache import takes_entries
@@ -20,28 +21,44 @@ from fastpath.cpu.target import Target
 from refimpl.cpus import available_cpus
 
 #: So many lines of kernels take about as long to compile as a worker takes to start, twice over.
-_LINES_PER_WORKER = 400
+_LINES_PER_WORKER = 300
 _MAX_WORKERS = 7
 
 
-@contextmanager
-def compiling_ahead(
-    sources: Sequence[KernelSource], target: Target, threads: int
-) -> Iterator[None]:
-    """Have the last of these compiled elsewhere, while the block compiles the first."""
-    # A custom op's kernel needs the user's code, which only this process has.
-    missing = [
-        each for each in reversed(sources) if each.function and not is_compiled(each, target)
-    ]
-    lines = sum(source.text.count("\n") for source in missing)
-    count = min(lines // _LINES_PER_WORKER, min(threads, available_cpus()) - 1, _MAX_WORKERS)
-    with ExitStack() as running:
-        for number in range(count if count > 0 and _can_help() else 0):
+class Workers(ExitStack):
+    """They start while kernels are still being generated, and end with the `with` block."""
+
+    def __init__(self, target: Target, threads: int) -> None:
+        super().__init__()
+        self._target, self._most = target, min(min(threads, available_cpus()) - 1, _MAX_WORKERS)
+        self._processes: list[subprocess.Popen[bytes]] = []
+        #: The text of each source that no cache has, and how many lines those have in all.
+        self._missing: set[str] = set()
+        self._lines = 0
+
+    def expect(self, source: KernelSource) -> None:
+        # A custom op's kernel needs the user's code, which only this process has.
+        if not (self._most and source.function) or is_compiled(source, self._target):
+            return
+        self._missing.add(source.text)
+        self._lines += source.text.count("\n")
+        if len(self._processes) < min(self._lines // _LINES_PER_WORKER, self._most) and _can_help():
             with suppress(OSError):
-                worker = _start([target, missing[number::count]])
-                running.enter_context(worker)
-                running.callback(worker.kill)
-        yield
+                self._processes.append(process := _start())
+                self.callback(process.wait)
+                self.callback(process.kill)
+
+    def share(self, sources: Sequence[KernelSource]) -> None:
+        """They take these from the last, while the caller takes them from the first."""
+        missing = [source for source in reversed(sources) if source.text in self._missing]
+        for number, process in enumerate(self._processes):
+            order = pickle.dumps((self._target, missing[number :: len(self._processes)]))
+            threading.Thread(target=_send, args=(process, order), daemon=True).start()
+
+
+def _send(process: Any, order: bytes) -> None:
+    with suppress(OSError), process.stdin:  # it may have ended already
+        process.stdin.write(order)
 
 
 def _can_help() -> bool:
@@ -49,24 +66,19 @@ def _can_help() -> bool:
     return bool(sys.executable) and not hasattr(sys, "frozen") and takes_entries()
 
 
-def _start(order: Any) -> subprocess.Popen[bytes]:
-    folders = (it for it in sys.path if isinstance(it, str))  # imports ignore the rest too
-    with tempfile.TemporaryFile() as file:
-        file.write(pickle.dumps(order))
-        file.seek(0)
-        return subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__],
-            stdin=file,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(folders)},
-        )
-
-
-def _work(target: Target, sources: Sequence[KernelSource]) -> None:
-    for source in sources:
-        kernel_code(source, target)
+def _start() -> subprocess.Popen[bytes]:
+    folders = (folder for folder in sys.path if isinstance(folder, str))  # as imports do
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", __name__],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(folders), "OPENBLAS_NUM_THREADS": "1"},
+    )
 
 
 if __name__ == "__main__":
-    _work(*pickle.load(sys.stdin.buffer))
+    import_module("fastpath.cpu.compilation")  # before there is work to wait for it
+    _target, _sources = pickle.load(sys.stdin.buffer)
+    for _source in _sources:
+        kernel_code(_source, _target)

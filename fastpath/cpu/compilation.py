@@ -4,9 +4,7 @@ A generated kernel goes straight to LLVM through llvmlite, as Numba's own code d
 types are all known, so Numba's passes would only add to the time.
 """
 
-import gc
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -19,19 +17,6 @@ from fastpath.cpu.source import KernelSource
 from fastpath.cpu.target import Target, compiling_for, host
 
 
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """Compiling makes so many objects that searching them for garbage takes a tenth of its time."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
-@_without_collection()
 def compile_kernel(source: KernelSource, symbol: str, target: Target) -> bytes:
     """An object file whose `symbol` runs the kernel."""
     if source.function is None:

@@ -220,7 +220,7 @@ def test_a_worker_compiles_into_the_cache(tmp_path, monkeypatch):
     started, start = [], workers._start
     monkeypatch.setattr(workers, "_LINES_PER_WORKER", 1)
     monkeypatch.setattr(workers, "available_cpus", lambda: 2)
-    monkeypatch.setattr(workers, "_start", lambda it: started.append(start(it)) or started[-1])
+    monkeypatch.setattr(workers, "_start", lambda: started.append(start()) or started[-1])
     monkeypatch.setattr(sys, "path", [*sys.path, tmp_path])  # scripts often append a Path
     graph = refimpl.trace(lambda x: x * 7919, np.zeros(7907, np.int16))
     (source,) = generate_all(Plan(graph), host())
@@ -228,9 +228,12 @@ def test_a_worker_compiles_into_the_cache(tmp_path, monkeypatch):
     for variable, useless in ("TRUEFOLD_CACHE_MB", "0"), ("TRUEFOLD_CACHE", __file__):
         with monkeypatch.context() as patch:
             patch.setenv(variable, useless)
-            with workers.compiling_ahead([source], host(), 2):
+            with workers.Workers(host(), 2) as pool:
+                pool.expect(source)
                 assert not started
-    with workers.compiling_ahead([source], host(), 2):
+    with workers.Workers(host(), 2) as pool:
+        pool.expect(source)
+        pool.share([source])
         assert [worker.wait(120) for worker in started] == [0]
     assert is_compiled(source, host())
     assert (fastpath.compile(graph, threads=2)(np.ones(7907, np.int16)) == 7919).all()

@@ -6,19 +6,21 @@ It is most of a GEMM's code, and a model has far more GEMMs than shapes of tile.
 import math
 from dataclasses import replace
 
-from fastpath.loopir.statements import Function, Invoke, Matrix, MultiplyTile, Statement
+from fastpath.loopir.statements import Function, Invoke, Matrix, MultiplyTile
 from fastpath.loopir.values import Buffer, Local
 from refimpl.ir.dims import Dim, bounds
 from refimpl.ir.types import name_of
 
 #: Up to this many multiply-adds of vectors, the cost of a call would show.
-_INLINE_WORK = 400
+_BRIEF_WORK = 400
 
 
-def outlined(call: MultiplyTile) -> Statement:
+def is_brief(call: MultiplyTile) -> bool:
+    return bounds(call.steps)[1] * call.height * call.vectors <= _BRIEF_WORK
+
+
+def outlined(call: MultiplyTile) -> Invoke:
     """A call of a function whose parameters are all that differs from one GEMM to another."""
-    if bounds(call.steps)[1] * call.height * call.vectors <= _INLINE_WORK:
-        return call
     buffers: dict[Buffer, Buffer] = {}
     sizes: dict[Local, Dim] = {}
 

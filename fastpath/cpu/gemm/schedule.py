@@ -21,7 +21,7 @@ import numpy as np
 
 from fastpath.cpu.gemm.blocking import Gemm, as_gemm
 from fastpath.cpu.gemm.operands import Axis
-from fastpath.cpu.gemm.outlining import outlined
+from fastpath.cpu.gemm.outlining import is_brief, outlined
 from fastpath.cpu.gemm.panels import PANEL
 from fastpath.cpu.source import Schedule
 from fastpath.cpu.target import Target
@@ -118,12 +118,9 @@ class _Loops(Lowering):
             PANEL, first, first + 1 if nc == 1 else minimum(first + nc, self.gemm.panels)
         ):
             out.set(columns.expr, PANEL.expr * self.width)
+            rest = columns.extent if self.gemm.panels == 1 else columns.extent - columns.expr
             is_even = columns.extent % self.width == 0
-            self.live = (
-                None
-                if is_even
-                else out.let("live", minimum(columns.extent - columns.expr, self.width))
-            )
+            self.live = None if is_even else out.let("live", minimum(rest, self.width))
             yield
 
     def along_columns(self) -> AbstractContextManager[None]:
@@ -266,8 +263,10 @@ class _Loops(Lowering):
                 done,
             )
             upcoming = self.upcoming(first)
-            for height_now, vectors in self.shapes(rows):
-                out.add(outlined(call(height_now, vectors, lanes, upcoming)))
+            for tile_height, vectors in self.shapes(rows):
+                statement = call(tile_height, vectors, lanes, upcoming)
+                is_usual = tile_height == _piece_sizes(self.rows.extent, height)[-1]
+                out.add(statement if is_usual and is_brief(statement) else outlined(statement))
             if is_thin:
                 sums = self.add_finished_run(sums, tile, rows, is_last)
             with (

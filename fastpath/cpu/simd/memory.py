@@ -69,8 +69,10 @@ def load(
         wanted = first_lanes(builder, I64(lanes) if live is None else live, lanes)
         return _masked_load(memory, index, wanted & mask if mask else wanted)
 
-    if mask or live is None:
-        value = in_part() if mask else whole()
+    if mask or isinstance(live, ir.Constant):
+        value = in_part()
+    elif live is None:
+        value = whole()
     else:
         value = choose(builder, _is_full(builder, live, lanes), whole, in_part)
     return from_stored(builder, value, memory.dtype)
