@@ -3,7 +3,7 @@
 import argparse
 from functools import partial
 
-from fastpath.cpu.cache import cache_folder, distrust, entries, limit_bytes, shrink_to
+from fastpath.cache import cache_folder, distrust, entries, limit_bytes, shrink_to
 from fastpath.cpu.target import BASELINES
 from fastpath.export.folder import export as export_model
 from refimpl.cli.options import add_force_option, add_model_options, import_ops

@@ -9,8 +9,8 @@ from typing import Any, cast
 
 import numpy as np
 
+from fastpath.cache import key_of
 from fastpath.compile_scope import compile_scope
-from fastpath.cpu.cache import key_of
 from fastpath.cpu.source import Packing, pack
 from fastpath.cpu.target import host
 from fastpath.runtime.image import Image
@@ -55,12 +55,14 @@ def _recipe_of(program: Program) -> _Recipe:
         slot: (cast(Constant, ops[value]), packing)
         for slot, (value, packing) in linkage.constants.items()
     }
-    return _Recipe(graph, program.threads, replace(linkage.image, weights={}), weights, key_of(""))
+    return _Recipe(
+        graph, program.threads, replace(linkage.image, weights={}), weights, key_of(str(host()))
+    )
 
 
 @compile_scope()
 def _restore(recipe: _Recipe) -> Program:
-    if recipe.made_by != key_of(""):
+    if recipe.made_by != key_of(str(host())):
         linkage = recipe()
         return Program(linkage.image, recipe.threads, lambda: linkage)
     weights = {

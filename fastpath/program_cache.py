@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+from fastpath.cache import key_of, read_entry, write_entry
 from fastpath.compile_scope import compile_scope
-from fastpath.cpu.cache import key_of, read_entry, write_entry
+from fastpath.cpu.target import host
 from fastpath.runtime.program import Program, image_of, linkage_of
 from fastpath.runtime.storing import decode, encode
 from refimpl.errors import LoadError
@@ -49,12 +50,12 @@ def _entry_name(path: str) -> str | None:
             return None
         with ThreadPoolExecutor(1) as other_thread:
             hashing = other_thread.submit(_digest, file)
-            key_of("")  # the first key takes about as long, since it imports LLVM
+            compiler = key_of(str(host()))  # which takes about as long, since it imports LLVM
             digest = hashing.result()
     locations = _data_locations(path, file, digest)
     with blaming(path):
         digests = [digest, *(_digest(beside(path, location)) for location in locations)]
-    return f"{key_of(f'{digests} {sorted(settings.get().items())}')}.program"
+    return f"{key_of(f'{compiler} {digests} {sorted(settings.get().items())}')}.program"
 
 
 def _data_locations(path: str, file: Path, digest: str) -> list[str]:

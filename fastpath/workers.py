@@ -14,7 +14,7 @@ from contextlib import ExitStack, suppress
 from importlib import import_module
 from typing import Any
 
-from fastpath.cpu.cache import takes_entries
+from fastpath.cache import takes_entries
 from fastpath.cpu.code import is_compiled, kernel_code
 from fastpath.cpu.source import KernelSource
 from fastpath.cpu.target import Target

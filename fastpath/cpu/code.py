@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
+from fastpath.cache import key_of, read_entry, write_entry
 from fastpath.compile_scope import compile_scope
-from fastpath.cpu.cache import key_of, read_entry, write_entry
 from fastpath.cpu.source import KernelSource
 from fastpath.cpu.target import Target
 from refimpl.locks import hold_during_forks

@@ -20,7 +20,7 @@ from fastpath.cpu.target import Target, compiling_for, host
 def compile_kernel(source: KernelSource, symbol: str, target: Target) -> bytes:
     """An object file whose `symbol` runs the kernel."""
     if source.function is None:
-        from fastpath.cpu.numba_functions import compile_external
+        from fastpath.cpu.external_compilation import compile_external
 
         return compile_external(source, symbol, target)
     return compile_module(partial(emit_function, source.function), symbol, target)

@@ -11,7 +11,7 @@ from typing import Any
 from cuda import core
 from cuda.bindings import driver
 
-from fastpath.cpu.cache import key_of, read_entry, write_entry
+from fastpath.cache import key_of, read_entry, write_entry
 from fastpath.cuda import dlpack
 from fastpath.cuda.device import Launcher, Memory
 from fastpath.cuda.source import KernelSource

@@ -11,8 +11,8 @@ import pytest
 import fastpath
 import refimpl
 from fastpath import program_cache, workers
+from fastpath.cache import entries, key_of, read_entry, write_entry
 from fastpath.compiler import generate_all
-from fastpath.cpu.cache import entries, key_of, read_entry, write_entry
 from fastpath.cpu.code import is_compiled
 from fastpath.cpu.target import host
 from fastpath.plan.planning import Plan

@@ -22,7 +22,6 @@ from typing import Any
 
 import platformdirs
 
-from fastpath.cpu.target import host
 from refimpl.errors import InputError
 from refimpl.files import DRAFT_PREFIX, replacing
 
@@ -48,7 +47,7 @@ def limit_bytes() -> int:
 
 
 def key_of(description: str) -> str:
-    """A name that changes with the description, the compiler and the CPU. It is a C identifier."""
+    """A name that changes with the description and with the compiler. It is a C identifier."""
     return "truefold_" + hashlib.sha256(f"{_compiler_version()}{description}".encode()).hexdigest()
 
 
@@ -175,9 +174,9 @@ def _checksum(name: str, parts: Sequence[Any]) -> bytes:
 @cache
 def _compiler_version() -> str:
     """Our own source, and the versions of the packages that have a hand in a compile."""
-    root, digest = Path(__file__).parents[2], hashlib.sha256()
+    root, digest = Path(__file__).parents[1], hashlib.sha256()
     for path in sorted([*root.glob("fastpath/**/*.py"), *root.glob("refimpl/**/*.py")]):
         digest.update(path.read_bytes())
     packages = "numba", "llvmlite", "numpy", "onnx", "ml_dtypes"
     versions = [[it.version for it in distributions(name=name)] for name in packages]
-    return f"{digest.hexdigest()} {versions} {host()}"
+    return f"{digest.hexdigest()} {versions}"
