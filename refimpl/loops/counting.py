@@ -42,13 +42,17 @@ class OpCounterCSE(DefaultHandler):
         return self._recorder.masked(mask, body, other)
 
     def getvalue(self) -> OpCount:
-        loads = [it for it in self._recorder.instructions if isinstance(it, Load)]
-        stores = [it for it in self._recorder.instructions if isinstance(it, Store)]
+        loads = [load for load in self._recorder.instructions if isinstance(load, Load)]
+        stores = [store for store in self._recorder.instructions if isinstance(store, Store)]
         return OpCount(
-            used_ops=Counter(it.op for it in self._recorder.instructions),
-            arithmetic=Counter(it.op for it in self._on_data() if it.op not in ("load", "store")),
-            read_buffers=tuple(dict.fromkeys(it.buffer for it in loads)),
-            nontrivial_read_count=sum(isinstance(it.index, Expr) for it in loads),
+            used_ops=Counter(instruction.op for instruction in self._recorder.instructions),
+            arithmetic=Counter(
+                instruction.op
+                for instruction in self._on_data()
+                if instruction.op not in ("load", "store")
+            ),
+            read_buffers=tuple(dict.fromkeys(load.buffer for load in loads)),
+            nontrivial_read_count=sum(isinstance(load.index, Expr) for load in loads),
             bytes_read=sum(map(_bytes_moved, loads)),
             bytes_written=sum(map(_bytes_moved, stores)),
         )
@@ -62,4 +66,4 @@ class OpCounterCSE(DefaultHandler):
 
 
 def _bytes_moved(access: Instruction) -> Dim:
-    return access.result.dtype.itemsize * product(it.extent for it in access.result.variables)
+    return access.result.dtype.itemsize * product(loop.extent for loop in access.result.variables)

@@ -26,15 +26,16 @@ _TILE_ELEMENTS = 1 << 20
 
 def evaluate_kernel(kernel: Kernel, buffers: Sequence[Array], sizes: Sizes) -> None:
     """Run `kernel` on flat arrays, a tile of its outer loops at a time."""
-    steps = {it: range(substitute(it.extent, sizes)) for it in kernel.all_variables}
+    steps = {loop: range(substitute(loop.extent, sizes)) for loop in kernel.all_variables}
     if not all(steps[variable] for variable in kernel.variables):
         return
     whole = {variable for instruction in kernel.instructions for variable in instruction.loops}
     tiles = [steps]
     while tiles:
         tile = tiles.pop()
-        largest = max((math.prod(len(tile[it]) for it in leaf.nest) for leaf in tile), default=1)
-        divisible = [it for it in kernel.variables if it not in whole and len(tile[it]) > 1]
+        volumes = (math.prod(len(tile[loop]) for loop in leaf.nest) for leaf in tile)
+        largest = max(volumes, default=1)
+        divisible = [loop for loop in kernel.variables if loop not in whole and len(tile[loop]) > 1]
         if largest > _TILE_ELEMENTS and divisible:
             outer, half = divisible[0], len(tile[divisible[0]]) // 2
             tiles += [{**tile, outer: tile[outer][half:]}, {**tile, outer: tile[outer][:half]}]

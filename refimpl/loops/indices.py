@@ -86,7 +86,8 @@ def flatten_index(index: Index, shape: Shape) -> Dim:
 
 def steps_taken(variables: Sequence[Variable]) -> Dim:
     """How many steps a nest of loops has taken before the current one."""
-    return flatten_index(tuple(it.expr for it in variables), tuple(it.extent for it in variables))
+    counters = tuple(loop.expr for loop in variables)
+    return flatten_index(counters, tuple(loop.extent for loop in variables))
 
 
 def unflatten_index(position: Dim, shape: Shape) -> Index:

@@ -39,7 +39,7 @@ class Kernel:
 
     def all(self, *records: type[Record]) -> list[Record]:
         """The instructions of these kinds, in order."""
-        return [each for each in self.instructions if isinstance(each, records)]
+        return [found for found in self.instructions if isinstance(found, records)]
 
     @property
     def reads(self) -> tuple[Buffer, ...]:

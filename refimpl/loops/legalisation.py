@@ -19,7 +19,10 @@ _UINT64 = np.dtype("uint64")
 
 @dataclass(frozen=True)
 class Native:
-    """What a target's own ops do. None divides by 0, or the lowest integer by -1."""
+    """What a target's own ops do.
+
+    No target defines integer division by 0, or of the lowest integer by -1.
+    """
 
     #: It has the remainder of integers.
     has_remainder: bool = True
@@ -98,7 +101,7 @@ class _Rules(Generic[V]):
         return x if x.dtype == dtype else self.emitter.cast(x, dtype)
 
     def divide(self, name: str, x: V, y: V) -> V:
-        """By 0 or by -1, the quotient is the product x * y, and nothing remains."""
+        """x / 0 is 0 and x / -1 is -x, so both are x * y. The remainder is then 0, as for x / 1."""
         divisors = self.emitter.known(y)
         if divisors is not None and not np.isin(divisors, [0, -1]).any():
             return self._native_divide(name, x, y)

@@ -62,10 +62,10 @@ class Launch:
     def in_graph(self) -> tuple[list[Value], list[Value]]:
         """The graph's own values for `reads` and `writes`. A copy that a region makes has none."""
         reads, writes = (self.kernel.reads, self.kernel.writes) if self.originals else ((), ())
-        originals = self.originals
-        return [originals[buffer.number] for buffer in reads], [
-            originals[buffer.number] for buffer in writes
-        ]
+        return (
+            [self.originals[buffer.number] for buffer in reads],
+            [self.originals[buffer.number] for buffer in writes],
+        )
 
 
 def primitive_of(node: Node) -> Primitive:
@@ -100,14 +100,14 @@ def unfused_groups(graph: Graph, stored: Collection[Value]) -> Iterator[Group]:
             yield from (Group(node, stage) for stage in range(count))
 
 
-class _CreditingRecorder(Recorder):
+class _OriginRecorder(Recorder):
     def __init__(self) -> None:
         super().__init__()
         #: For each instruction, the node whose lowering made it.
-        self.authors: list[Node] = []
+        self.origins: list[Node] = []
 
     def _first_call(self, name: str, *arguments: Any) -> Any:
-        self.authors.append(V.graph.current_node)
+        self.origins.append(V.graph.current_node)
         return super()._first_call(name, *arguments)
 
 
@@ -116,7 +116,7 @@ class _Lowering:
 
     def __init__(self, group: Group, simplify: Callable[[Dim], Dim]) -> None:
         self.group, self.simplify = group, simplify
-        self.recorder = _CreditingRecorder()
+        self.recorder = _OriginRecorder()
         self.buffers: dict[Value, Buffer] = {}
         self.elements: dict[tuple[Value, Index, Temp | None], Scalar] = {}
         self.current_node = group.root
@@ -128,10 +128,10 @@ class _Lowering:
             for value in self.group.horizontal:
                 self.read(value, loops_over(value.type.shape)[0])
             stage.body(index)
-        authors = self.recorder.authors
+        origins = self.recorder.origins
         kernel = self.recorder.finish(variables, tuple(self.buffers.values()))
-        indexers = (authors[index.result.number] for index in kernel.all(IndirectIndexing))
-        nodes = tuple(dict.fromkeys(authors))
+        indexers = (origins[index.result.number] for index in kernel.all(IndirectIndexing))
+        nodes = tuple(dict.fromkeys(origins))
         return Launch(kernel, tuple(self.buffers), nodes, tuple(indexers))
 
     def read(self, value: Value, index: Index) -> Scalar:

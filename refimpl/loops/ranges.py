@@ -51,7 +51,8 @@ class ValueRange:
         """The narrowest range of the elements. With no numbers among them, the whole range."""
         if not is_float(array.dtype) and array.size:
             return ValueRange(array.dtype, int(array.min()), int(array.max()))
-        numbers = [it for it in array.astype(np.float64).ravel().tolist() if not math.isnan(it)]
+        elements = array.astype(np.float64).ravel().tolist()
+        numbers = [element for element in elements if not math.isnan(element)]
         if not numbers:
             return ValueRange.whole(array.dtype)
         return ValueRange(array.dtype, *_ends(numbers), maybe_nan=len(numbers) < array.size)
@@ -97,7 +98,7 @@ class ValueRangeAnalysis(DefaultHandler):
         if isinstance(atom, Variable | Symbol):
             below = atom.extent if isinstance(atom, Variable) else None
             return ValueRange(INT64, 0, min(high, whole.high), below=below)
-        if any(isinstance(it, Indirect) for it in atoms(index)):  # anything, under a false mask
+        if any(isinstance(atom, Indirect) for atom in atoms(index)):  # anything, under a false mask
             return whole
         return ValueRange(INT64, low, high) if _fit([low, high], INT64) else whole
 
@@ -115,7 +116,7 @@ class ValueRangeAnalysis(DefaultHandler):
         return Indirect(0).expr
 
     def reduction(self, kind: str, variables: Variables, value: Any) -> ValueRange:
-        has_elements = all(never_negative(it.extent - 1) for it in variables)
+        has_elements = all(never_negative(loop.extent - 1) for loop in variables)
         return value if kind in ("max", "min") and has_elements else ValueRange.whole(value.dtype)
 
     def arg_reduction(self, kind: str, variables: Variables, value: Any) -> ValueRange:
@@ -129,7 +130,7 @@ class ValueRangeAnalysis(DefaultHandler):
 
     def and_(self, x: ValueRange, y: ValueRange) -> ValueRange:
         """Clearing bits of a number that is not negative can only bring it closer to zero."""
-        limits = [it.high for it in (x, y) if it.low >= 0]
+        limits = [operand.high for operand in (x, y) if operand.low >= 0]
         return ValueRange(x.dtype, 0, min(limits)) if limits else ValueRange.whole(x.dtype)
 
     def rem(self, x: ValueRange, y: ValueRange) -> ValueRange:
@@ -145,8 +146,8 @@ class ValueRangeAnalysis(DefaultHandler):
 def _is_monotonic(op: Any, operands: tuple[ValueRange, ...], dtype: DType) -> bool:
     """Whether `op` takes its extremes, and any NaN, at the landmarks of its operands."""
     if op.name in _MAY_WRAP:
-        corners = itertools.product(*((it.low, it.high) for it in operands))
-        exact = (type(op).function(*np.array(it, object)[:, None])[0] for it in corners)
+        corners = itertools.product(*((operand.low, operand.high) for operand in operands))
+        exact = (type(op).function(*np.array(corner, object)[:, None])[0] for corner in corners)
         return is_float(dtype) or _fit(exact, dtype)
     if op.name == "cast":
         return is_float(dtype) or dtype == BOOL or _fit([operands[0].low, operands[0].high], dtype)

@@ -32,7 +32,10 @@ class MockHandler(DefaultHandler):
     """Gives each value as a Python expression. It is what `ops` does when no handler is set."""
 
     def default(self, name: str, *arguments: Any) -> str:
-        operands = [f"({it})" if isinstance(it, _Operation) else str(it) for it in arguments]
+        operands = [
+            f"({argument})" if isinstance(argument, _Operation) else str(argument)
+            for argument in arguments
+        ]
         if name in _PREFIX:
             return _Operation(_PREFIX[name] + operands[0])
         if name in _INFIX:
@@ -52,11 +55,11 @@ def format_call(name: str, arguments: tuple[Any, ...]) -> str:
         op, operands = split_call(name, arguments)
         parts = [*map(str, operands), *(f"{k}={_format(k, v)}" for k, v in op.attributes.items())]
     else:
-        parts = [
-            ("" if it.default is it.empty else f"{it.name}=") + _format(it.name, argument)
-            for it, argument in zip(_parameters(name), arguments, strict=True)
-            if argument is not it.default
-        ]
+        parts = []
+        for parameter, argument in zip(_parameters(name), arguments, strict=True):
+            if argument is not parameter.default:
+                keyword = "" if parameter.default is parameter.empty else f"{parameter.name}="
+                parts.append(keyword + _format(parameter.name, argument))
     return f"ops.{name}({', '.join(parts)})"
 
 

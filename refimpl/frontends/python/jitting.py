@@ -28,6 +28,9 @@ from refimpl.frontends.python.target import Target
 
 Function = Callable[..., Any]
 
+#: The packages whose functions never count as the user's.
+_NEVER_SPLIT = ("refimpl", "fastpath", "numpy")
+
 #: The split functions that are running. A recursion runs as it is, or it would need a deeper stack.
 _running: ContextVar[tuple[SplitFunction, ...]] = ContextVar("split functions", default=())
 
@@ -42,14 +45,11 @@ class Jitted(Wrapper):
             functools.update_wrapper(
                 self, function, updated=("__dict__",) * inspect.isfunction(function)
             )
-        self.function, self._static, self._session = (
-            function,
-            frozenset(static),
-            Session(target, strict),
-        )
+        self.function, self._static = function, frozenset(static)
+        self._session = Session(target, strict)
         self._sites: dict[Hashable, Site] = {}
         self._splits: dict[Hashable, SplitFunction | str] = {}
-        #: The entries of the site that was last called with no keywords.
+        #: The fast path: the guarded entries of the site that was last called with no keywords.
         self._entries: tuple[Any, ...] = ()
         self._package = _package(_resolved(function, (), {})[0])
 
@@ -165,11 +165,7 @@ class Jitted(Wrapper):
         return call
 
     def _is_users(self, function: Any) -> bool:
-        if type(function) is not FunctionType or _package(function) in (
-            "refimpl",
-            "fastpath",
-            "numpy",
-        ):
+        if type(function) is not FunctionType or _package(function) in _NEVER_SPLIT:
             return False
         is_installed = purity.is_library_file(function.__code__.co_filename)
         return not is_installed or _package(function) == self._package
@@ -236,10 +232,8 @@ def _renamed(function: Any, suffix: str) -> FunctionType:
         function.__closure__,
     )
     copy: Any = functools.update_wrapper(FunctionType(*parts), function)
-    copy.__kwdefaults__, copy.__qualname__ = (
-        function.__kwdefaults__,
-        f"{function.__qualname__}.{suffix}",
-    )
+    copy.__kwdefaults__ = function.__kwdefaults__
+    copy.__qualname__ = f"{function.__qualname__}.{suffix}"
     del copy.__wrapped__
     result: FunctionType = copy
     return result

@@ -64,9 +64,11 @@ class Policy:
 
 
 class Site:
-    """A function or a stretch of one, and its specialisations.
+    """A function or a run of its statements, and its specialisations.
 
-    `code` runs it in a trace, given the reader and a stand-in for each of `sources`.
+    Each is an *entry*: a function that checks its guards, and gives `MISS` if one fails. `code`
+    runs the site in a trace, given the `Guarded` that collects guards and a stand-in for each of
+    `sources`.
     """
 
     def __init__(
@@ -111,7 +113,8 @@ class Site:
         """Python raised too, so the fault was in the call, and a like call may well compile."""
         self._attempts += 1
         if self._attempts <= self._policy.limit:
-            self._refusals = {key: it for key, it in self._refusals.items() if it is not refusal}
+            known = self._refusals.items()
+            self._refusals = {kinds: other for kinds, other in known if other is not refusal}
 
     def _specialise(self, values: tuple[Any, ...]) -> Entry | Refusal:
         if len(self.entries) >= self._policy.limit:
@@ -218,7 +221,9 @@ def _structure(graph: Graph) -> Hashable:
     return (
         tuple(value.type for value in graph.inputs),
         tuple((_op_key(node), node.source, *map(number, node.inputs)) for node in graph.nodes),
-        *(tuple(map(number, it)) for it in (graph.outputs, graph.updates, graph.updates.values())),
+        tuple(map(number, graph.outputs)),
+        tuple(map(number, graph.updates)),
+        tuple(map(number, graph.updates.values())),
     )
 
 
