@@ -65,8 +65,8 @@ KERNEL_ENTRY = ir.FunctionType(I64, [I64.as_pointer(), I64.as_pointer(), I64, I6
 def emit_function(function: Function, symbol: str) -> Any:
     """An LLVM module whose `symbol` runs the function.
 
-    A kernel finds its buffers, its sizes and the addresses of its callees in the frame. A callee is
-    given its own as a C function is.
+    A kernel finds its buffers, its sizes and the addresses of its callees in the *frame*, the
+    runtime's array of int64 slots. A callee takes its buffers and sizes as ordinary C arguments.
     """
     module, is_kernel = ir.Module(), function.name == "kernel"
     first_size = len(function.buffers)
@@ -125,14 +125,16 @@ class _Emitter:
     ) -> None:
         self.builder, self.name_of = builder, function.name_of
         #: The LLVM value of each variable, and of each index by name.
-        self.scope: dict[Var | str, Any] = dict(
-            zip(map(self.name_of, function.sizes), sizes, strict=True)
-        )
-        self.pointers = {it.name: at for it, at in zip(function.buffers, pointers, strict=True)}
+        self.scope: dict[Var | str, Any] = {
+            self.name_of(atom): size for atom, size in zip(function.sizes, sizes, strict=True)
+        }
+        names = (buffer.name for buffer in function.buffers)
+        self.pointers = dict(zip(names, pointers, strict=True))
         for own, offset in zip(function.locals, scratch_offsets(function), strict=False):
             self.pointers[own.name] = builder.gep(scratch, [self.index(offset)])
-        #: The part of the parallel loop to run, if not all, and the number that a check fails with.
+        #: The start and stop of this call's share of the parallel loop, or None to run all of it.
         self.units: Sequence[Any] | None = None
+        #: From the number of a bounds check to what the kernel returns, which inlining changes.
         self.failure: Callable[[int], int] = lambda number: number
 
     def block(self, block: Block) -> None:
@@ -176,10 +178,8 @@ class _Emitter:
 
     def counted_loop(self, loop: For) -> None:
         builder, counter = self.builder, self.name_of(loop.counter)
-        is_shared = loop.kind is Kind.PARALLEL
-        start, stop = (
-            self.units if is_shared and self.units else map(self.index, (loop.start, loop.stop))
-        )
+        share = self.units if loop.kind is Kind.PARALLEL else None
+        start, stop = share or (self.index(loop.start), self.index(loop.stop))
         assert counter not in self.scope, f"two indices are named {counter}"
         self.scope[counter] = start
 
@@ -200,7 +200,7 @@ class _Emitter:
         advance: Callable[[], None] = lambda: None,
         *counters: str,
     ) -> Any:
-        """It gives the branch back to the test."""
+        """Emits a while loop, with a phi for each variable that it carries. Gives its back edge."""
         builder, before = self.builder, self.builder.block
         test, inside, after = (
             builder.append_basic_block(name) for name in ("test", "body", "after")
@@ -267,11 +267,11 @@ class _Emitter:
             return I64(index)
         total = None
         for monomial, coefficient in terms(index):
-            term, *factors = [
-                *map(self.atom, monomial),
-                *[I64(coefficient)] * (coefficient != 1 or not monomial),
-            ]
-            for factor in factors:
+            factors = list(map(self.atom, monomial))
+            if coefficient != 1 or not factors:
+                factors.append(I64(coefficient))
+            term = factors[0]
+            for factor in factors[1:]:
                 term = self.builder.mul(term, factor, flags=["nsw"])
             total = term if total is None else self.builder.add(total, term, flags=["nsw"])
         return total
@@ -321,6 +321,8 @@ class _Emitter:
         return self.memory(access.buffer), self.index(access.index), access.lanes, live, access.step
 
     def matrix(self, matrix: Matrix) -> Operand:
-        axes = (matrix.rows, matrix.columns)
-        layouts = (self.memory(it) if isinstance(it, Buffer) else self.index(it) for it in axes)
+        layouts = (
+            self.memory(layout) if isinstance(layout, Buffer) else self.index(layout)
+            for layout in (matrix.rows, matrix.columns)
+        )
         return Operand(self.memory(matrix.buffer), self.index(matrix.start), *layouts)

@@ -65,7 +65,7 @@ def write_external(kernel: ExternalKernel) -> KernelSource:
         size = writer.dim(result.type.size * result.type.dtype.itemsize)
         writer.line(f"copy_bytes({result.buffer}, {operands[at].buffer}, {size})")
         operands[at] = result
-    is_list = any(it.type.is_list for it in call.signature.returns)
+    is_list = any(result.type.is_list for result in call.signature.returns)
     values = [*call.values(operands), *([tuple(fresh)] if is_list else fresh)]
     arguments = list(zip(c_parameters(call.signature), values, strict=True))
     if isinstance(function, CFunction):
@@ -97,7 +97,7 @@ class _NumbaCaller(_Caller):
     def expression(self, value: Any) -> str:
         match value:
             case tuple():
-                return f"({''.join(f'{self.expression(it)}, ' for it in value).rstrip()})"
+                return f"({''.join(f'{self.expression(item)}, ' for item in value).rstrip()})"
             case Expr():
                 return self.writer.dim(value)
             case _Tensor(buffer, tensor_type, is_writable):
@@ -106,7 +106,7 @@ class _NumbaCaller(_Caller):
                         f"{self.title}: Numba has no {tensor_type.dtype} arrays. "
                         "Register a lowering or a C function for this dtype"
                     )
-                shape = "".join(f"{self.writer.dim(it)}, " for it in tensor_type.shape).rstrip()
+                shape = "".join(f"{self.writer.dim(dim)}, " for dim in tensor_type.shape).rstrip()
                 return f"{'writable' if is_writable else 'readable'}({buffer}, ({shape}))"
         name = f"constant{len(self.constants)}"
         self.constants[name] = value
@@ -126,7 +126,7 @@ class _CCaller(_Caller):
             are_floats += [is_float, *[False] * wanted.is_list]
         identity = f"{user.symbol} {library_fingerprint(user.library)}"
         names = partial(_c_names, pointer_name(user.library, user.symbol), are_floats)
-        call = f"function(({''.join(f'{it}, ' for it in passed).rstrip()}))"
+        call = f"function(({''.join(f'{argument}, ' for argument in passed).rstrip()}))"
         return self.finish(call, identity, names=names, imports={user.symbol: user.library})
 
     def argument(self, wanted: Type, value: Any) -> str:
@@ -139,7 +139,7 @@ class _CCaller(_Caller):
     def words(self, base: str, item: Any) -> list[str]:
         match item:
             case _Tensor(buffer, tensor_type):
-                shape = _table([self.writer.dim(it) for it in tensor_type.shape])
+                shape = _table([self.writer.dim(dim) for dim in tensor_type.shape])
                 dtype = SCALAR_TYPES[tensor_type.dtype.name][1]
                 return [f"address({buffer})", shape, str(tensor_type.rank), str(dtype)]
             case None if base == "Tensor":

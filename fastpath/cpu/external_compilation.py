@@ -62,8 +62,10 @@ def compile_external(source: KernelSource, symbol: str, target: Target) -> bytes
     frame, slots, _, _, scratch = builder.function.args
     arguments = [scratch, *arguments_in(builder, frame, slots, len(signature) - 1)]
     values = [
-        builder.inttoptr(value, context.get_value_type(it)) if isinstance(it, Pointer) else value
-        for value, it in zip(arguments, signature, strict=True)
+        builder.inttoptr(value, context.get_value_type(wanted))
+        if isinstance(wanted, Pointer)
+        else value
+        for value, wanted in zip(arguments, signature, strict=True)
     ]
     builder.ret(context.call_conv.call_function(builder, inner, types.int64, signature, values)[1])
 

@@ -50,12 +50,12 @@ def _parts(thing: Any, names: frozenset[str], seen: set[Any]) -> Iterator[Any]:
     if hasattr(thing, "py_func") and getattr(thing, "signatures", None):
         yield uuid.uuid4()  # Numba reuses its code, which holds what the globals once were
     thing = inspect.unwrap(thing)  # from under Numba's decorators
-    home = thing.__name__ if isinstance(thing, ModuleType) else getattr(thing, "__module__", None)
+    module = thing.__name__ if isinstance(thing, ModuleType) else getattr(thing, "__module__", None)
     inner: Any = ()
     if isinstance(thing, ModuleType | FunctionType) and (thing, names) in seen:
         yield thing.__name__
-    elif str(home).partition(".")[0] in _LIBRARIES and hasattr(thing, "__name__"):
-        yield home, thing.__name__
+    elif str(module).partition(".")[0] in _LIBRARIES and hasattr(thing, "__name__"):
+        yield module, thing.__name__
     elif isinstance(thing, ModuleType):
         seen.add((thing, names))
         inner = _mentioned(vars(thing), names)

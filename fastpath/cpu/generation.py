@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import replace
+from functools import partial
 
 from fastpath.cpu.external import write_external
 from fastpath.cpu.gemm.schedule import schedule_gemm
@@ -55,15 +56,15 @@ def schedule(
 ) -> Schedule:
     """The first schedule that suits the kernel."""
     if fusion:
-        return schedule_tile_fusion(
-            kernel, fusion, lambda part: schedule(part, None, (), target, 1)
-        )
+        # The fusion's own loop is the parallel one, so each part runs on a single thread.
+        schedule_part = partial(schedule, fusion=None, constants=(), target=target, threads=1)
+        return schedule_tile_fusion(kernel, fusion, schedule_part)
     tiled = schedule_gemm(kernel, constants, target, threads) or schedule_transpose(kernel, target)
     return tiled or schedule_loop_nest(kernel, target)
 
 
 def prepare(function: Function) -> Function:
-    """A scheduled function, and those that it invokes, in the terms that the emitter takes."""
+    """Expands reductions and legalises, here and in callees, so that the emitter can translate."""
 
     def in_callee(statement: Statement) -> list[Statement] | None:
         if isinstance(statement, Invoke):

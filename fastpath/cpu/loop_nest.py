@@ -7,13 +7,7 @@ from fastpath.cpu.rows import worth_keeping
 from fastpath.cpu.sorting import sort_key, sort_row, sorted_position, sorting_room
 from fastpath.cpu.source import Schedule
 from fastpath.cpu.target import Target
-from fastpath.cpu.vectorisation import (
-    choose_lanes,
-    estimate_work,
-    far_pitch,
-    has_masked_stores,
-    ordered_loops,
-)
+from fastpath.cpu.vectorisation import choose_lanes, estimate_work, far_pitch, has_masked_stores
 from fastpath.loopir.lowering import Lowering, buffer_of, variable_of
 from fastpath.loopir.rewrites import parallelise, prefetch, split
 from fastpath.loopir.statements import Function, If, Prefetch
@@ -21,13 +15,14 @@ from fastpath.loopir.values import Intrinsic, Value, load
 from fastpath.loopir.vectorising import vectorise
 from fastpath.plan.bufferisation import only_copies
 from fastpath.plan.costs import size_hint
+from fastpath.plan.loops import ordered_loops
 from fastpath.plan.memory import ALIGNMENT
 from refimpl.ir.types import BOOL
 from refimpl.loops.indices import Variable
 from refimpl.loops.instructions import Instruction, Load, Sort
 from refimpl.loops.kernel import Kernel
 
-#: The price of the work that a thread takes at a time, so that finding its place costs little.
+#: The price of one step of the parallel loop: enough to hide the index arithmetic that starts it.
 _UNIT_OF_WORK = 16384
 _ROWS_AHEAD = 8
 
@@ -38,8 +33,9 @@ def schedule_loop_nest(kernel: Kernel, target: Target) -> Schedule:
     function = _prefetch_far_rows(function, kernel, lanes)
     if shared := _shared_loops(kernel, lanes):
         *outer, last = shared
-        vectors = _UNIT_OF_WORK // size_hint(estimate_work(kernel, last)) // lanes.get(last, 1)
-        function, part = split(function, last, max(vectors, 1) * lanes.get(last, 1), "part")
+        step = lanes.get(last, 1)
+        steps_per_unit = _UNIT_OF_WORK // size_hint(estimate_work(kernel, last)) // step
+        function, part = split(function, last, max(steps_per_unit, 1) * step, "part")
         function = parallelise(function, [*outer, part])
     for variable, count in lanes.items():
         function = vectorise(function, variable, count, has_masked_stores(target))
@@ -50,16 +46,16 @@ def schedule_loop_nest(kernel: Kernel, target: Target) -> Schedule:
 
 
 def _shared_loops(kernel: Kernel, lanes: Mapping[Variable, int]) -> list[Variable]:
-    """The outer loops, whose steps are shared out among threads."""
+    """The outer loops to parallelise. A loop that is reduced, scanned or sorted is never one."""
     shared: list[Variable] = []
-    whole = {loop for instruction in kernel.instructions for loop in instruction.loops}
+    reduced = {loop for instruction in kernel.instructions for loop in instruction.loops}
     for variable in kernel.variables:
-        if variable in whole or variable in ordered_loops(kernel):
+        if variable in reduced or variable in ordered_loops(kernel):
             break
         shared.append(variable)
         work = estimate_work(kernel, variable)
         is_small = isinstance(work, int) and work <= _UNIT_OF_WORK
-        if is_small or variable in lanes or any(loop.parent == variable for loop in whole):
+        if is_small or variable in lanes or any(loop.parent == variable for loop in reduced):
             break
     return shared
 
@@ -67,7 +63,7 @@ def _shared_loops(kernel: Kernel, lanes: Mapping[Variable, int]) -> list[Variabl
 def _prefetch_far_rows(
     function: Function, kernel: Kernel, lanes: Mapping[Variable, int]
 ) -> Function:
-    """Down a strip of columns, which the CPU would not do by itself."""
+    """Prefetches for loads that walk down columns, at a stride too long for the hardware to see."""
     for columns, count in lanes.items():
         for read in kernel.all(Load):
             if pitch := far_pitch(read, columns):

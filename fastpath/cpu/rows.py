@@ -16,23 +16,25 @@ def worth_keeping(kernel: Kernel, vectorised: Collection[Variable]) -> set[int]:
     keep: set[int] = set()
     prices: dict[int, int] = {}
     for goals, row in _passes(kernel, vectorised):
-        in_row = {it.result.number: it for it in kernel.instructions if it.result.loop_level == row}
+        in_row = {
+            instruction.result.number: instruction
+            for instruction in kernel.instructions
+            if instruction.result.loop_level == row
+        }
         waiting, computed = [use for goal in goals for use in goal.uses], set[int]()
         while waiting:
             number = waiting.pop()
             if number not in in_row or number in computed:
                 continue
-            if prices.get(number, 0) >= _WORTH_KEEPING and not isinstance(
-                in_row[number], IndirectIndexing
-            ):
+            is_costly = prices.get(number, 0) >= _WORTH_KEEPING  # only an earlier pass sets prices
+            if is_costly and not isinstance(in_row[number], IndirectIndexing):
                 keep.add(number)
             else:
                 computed.add(number)
                 waiting += in_row[number].uses
         for number in sorted(computed):
-            operands = (
-                1 if use in keep else prices[use] for use in in_row.keys() & in_row[number].uses
-            )
+            uses = in_row.keys() & in_row[number].uses
+            operands = (1 if use in keep else prices[use] for use in uses)
             prices[number] = min(price(in_row[number].op) + sum(operands), 1000)
     return keep
 
@@ -49,6 +51,6 @@ def _passes(
     passes += [(kernel.all(Store), variable) for variable in kernel.variables[-1:]]
     for goals, row in passes:
         is_innermost = all(variable.parent != row for variable in kernel.all_variables)
-        runs_once = all(it not in reduced and it not in vectorised for it in row.nest[:-1])
+        runs_once = all(outer not in reduced and outer not in vectorised for outer in row.nest[:-1])
         if row.parent and is_innermost and runs_once:
             yield goals, row

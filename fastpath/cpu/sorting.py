@@ -1,7 +1,7 @@
 """A stable sort of one row, on unsigned keys that order as the values do.
 
-Its room holds a row of keys and two of positions, and then a count for each of 256 digits. The
-sorted positions end up just after the keys.
+Its scratch buffer, `room`, holds a row of keys and two of positions, and then a count for each of
+256 digits. The sorted positions end up just after the keys.
 """
 
 from functools import cache
@@ -30,7 +30,10 @@ def sorting_room(out: Builder, sort: Sort) -> Buffer:
 
 
 def sort_key(x: Value) -> Value:
-    """It has as many bytes as `x`, or as a float32. Zeros are equal, and so are NaNs, and last."""
+    """An unsigned key that orders as `x` does. -0.0 equals 0.0, and all NaNs are equal and last.
+
+    Only as many low bytes are used as `x` has, or as a float32 has if `x` is a 16-bit float.
+    """
     if x.dtype.kind in "bu":
         return x.cast(_UINT64)
     if is_float(x.dtype):
@@ -78,9 +81,10 @@ def _rank_by_comparing(out: Builder, length: Dim) -> None:
 
 
 def _radix_sort(out: Builder, length: Dim, key_bytes: int) -> None:
-    """Deals the positions out by each byte of their keys in turn, from the lowest.
+    """An LSD radix sort of the positions: a counting sort by each byte of their keys in turn.
 
-    Some bytes of the key travel below each position, in the bits that it has to spare.
+    An entry is `position << spare | some bytes of its key`, so most passes need not look keys up.
+    A row that is sorted already takes no pass, and a byte that all keys share is skipped.
     """
     source, target = out.mutable("source", length), out.mutable("target", 2 * length)
     spare = out.assign("spare", Compare(length, "<", 2**31).select(constant(32, _UINT64), 16))
@@ -99,14 +103,14 @@ def _radix_sort(out: Builder, length: Dim, key_bytes: int) -> None:
             higher_bytes = load(_ROOM, position) >> _unsigned(bit) & low_bits
             out.store(_ROOM, source + at, _unsigned(position) << spare | higher_bytes)
         with out.when(~(varying_bits >> _unsigned(bit) & 255).equals(0)):
-            _deal(out, source, target, length, shift)
+            _counting_sort(out, source, target, length, shift)
             out.set(source, target)
             out.set(target, 3 * length - source)
     with out.loop("at", 0, length) as at:
         out.store(_ROOM, length + at, load(_ROOM, source + at) >> spare)
 
 
-def _deal(out: Builder, source: Dim, target: Dim, length: Dim, shift: Value) -> None:
+def _counting_sort(out: Builder, source: Dim, target: Dim, length: Dim, shift: Value) -> None:
     """Moves the entries from `source` to `target`, in a stable order of one of their bytes."""
     counts = 3 * length
 

@@ -51,9 +51,8 @@ def pack(array: Array, packing: Packing) -> Array:
     Programs that pack equal weights in the same way share the result.
     """
     strides = [step * array.itemsize for step in packing.strides]
-    view = np.lib.stride_tricks.as_strided(
-        array.reshape(-1)[packing.offset :], packing.shape, strides
-    )
+    elements = array.reshape(-1)[packing.offset :]
+    view = np.lib.stride_tricks.as_strided(elements, packing.shape, strides)
     batch, columns = view.shape[: -1 - packing.depth_axes], view.shape[-1]
     groups = int(np.prod(view.shape[len(batch) : -1])) // packing.group
     view = view.reshape(*batch, groups, packing.group, columns).swapaxes(-1, -2)
@@ -76,11 +75,11 @@ class Schedule:
 
 @dataclass(frozen=True)
 class KernelSource:
-    """Its code does the units of work from `start` to `stop`, on buffers and `sizes`.
+    """A kernel that is ready to compile. A call runs steps `start` to `stop` of its parallel loop.
 
-    That returns 0, or the number (from 1) of the bounds check that failed. The bad index and the
-    size of its axis then start the thread's scratch memory. A custom op that fails returns 1, with
-    its own status there.
+    The call returns 0, or the number (from 1) of the bounds check that failed. It then leaves the
+    bad index and the size of its axis at the start of the thread's scratch memory. A custom op that
+    fails returns 1, with its own status there.
     """
 
     text: str
@@ -88,6 +87,7 @@ class KernelSource:
     function: Function | None
     dtypes: tuple[DType, ...]
     sizes: tuple[Atom, ...]
+    #: The trip count of its parallel loop.
     units: Dim
     scratch_bytes: Dim
     work: Dim

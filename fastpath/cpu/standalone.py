@@ -115,11 +115,11 @@ def standalone(code: str, entry: str, title: str) -> Any:
     runtime.triple, runtime.data_layout = module.triple, module.data_layout
     module.link_in(runtime)
     foreign = []
-    for it in (*module.functions, *module.global_variables):
-        if not it.is_declaration:
-            it.linkage = "external" if it.name == entry else "internal"
-        elif not it.name.startswith("llvm.") and not is_in_c_library(it.name):
-            foreign.append(it.name)
+    for symbol in (*module.functions, *module.global_variables):
+        if not symbol.is_declaration:
+            symbol.linkage = "external" if symbol.name == entry else "internal"
+        elif not symbol.name.startswith("llvm.") and not is_in_c_library(symbol.name):
+            foreign.append(symbol.name)
     if foreign:
         raise KernelError(
             f"the Numba kernel of {title} needs {', '.join(foreign)}, "

@@ -34,7 +34,7 @@ class Target:
     @property
     def extensions(self) -> tuple[str, ...]:
         """What a CPU must have to run the code."""
-        return tuple(it[1:] for it in self.features.split(",") if it.startswith("+"))
+        return tuple(feature[1:] for feature in self.features.split(",") if feature.startswith("+"))
 
     @property
     def object_triple(self) -> str:
@@ -72,7 +72,7 @@ def baseline(name: str, triple: str | None = None) -> Target:
     if name not in BASELINES:
         raise UnsupportedError(f"there is no CPU {name!r}: choose from {', '.join(BASELINES)}")
     linux, cpu, extensions = BASELINES[name]
-    return _with_vectors(triple or linux, cpu, (f"+{it}" for it in extensions))
+    return _with_vectors(triple or linux, cpu, (f"+{extension}" for extension in extensions))
 
 
 def _with_vectors(triple: str, cpu: str, features: Iterable[str]) -> Target:

@@ -1,6 +1,7 @@
 """The schedule for tile-level fusion: each kernel in turn, on one block of rows.
 
-What they pass to each other stays in scratch memory.
+What they pass to each other stays in scratch memory. The rows come in *runs* of `fusion.length`,
+such as the queries of one attention head, and a block never straddles two runs.
 """
 
 from collections.abc import Callable
@@ -34,7 +35,8 @@ def schedule_tile_fusion(
     kernels = [fusion.block_of(part, height if is_even else HEIGHT.expr) for part in fusion.parts]
     functions = [schedule(kernel).function for kernel in kernels]
 
-    needs = (substitute([*scratch_offsets(each)][-1], {HEIGHT: height}) for each in functions)
+    scratch_bytes = ([*scratch_offsets(function)][-1] for function in functions)
+    needs = (substitute(size, {HEIGHT: height}) for size in scratch_bytes)
     scratch = out.allocate("of_parts", UINT8, reduce(maximum, needs))
     buffers = list(map(buffer_of, fusion.buffers))
     for number, value in enumerate(fusion.intermediates):

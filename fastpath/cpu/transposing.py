@@ -40,6 +40,7 @@ def schedule_transpose(kernel: Kernel, target: Target) -> Schedule | None:
 
 
 def _lies_across(load: Load, rows: Variable, columns: Variable) -> bool:
+    """Whether the load is contiguous along `rows`, and would be a gather along `columns`."""
     is_plain = load.mask is None and is_affine(load.index) and stride(load.index, rows) == 1
     return is_plain and stride(load.index, columns) not in (0, 1, *SHORT_STEPS)
 
@@ -48,28 +49,24 @@ def _in_blocks(
     kernel: Kernel, rows: Variable, columns: Variable, across: list[Load], target: Target
 ) -> Schedule:
     itemsize = max(load.buffer.dtype.itemsize for load in across)
-    side, height = (
-        min(target.vector_bytes // itemsize, _LARGEST_SQUARE),
-        _HEIGHT_IN_BYTES // itemsize,
-    )
+    side = min(target.vector_bytes // itemsize, _LARGEST_SQUARE)
+    height = _HEIGHT_IN_BYTES // itemsize
     lanes = side * (2 if size_hint(columns.extent) > side else 1)
     width = min(_WIDTH, columns.extent) if isinstance(columns.extent, int) else _WIDTH
     # The padding keeps the rows of a square from competing for one set of the cache.
     pitch = width + -width % lanes + ALIGNMENT // itemsize
     others = [loop for loop in kernel.variables if loop not in (rows, columns)]
 
-    function, band = split(Lowering(kernel).serial(), rows, height, "band")
-    function, strip = split(function, columns, _WIDTH, "strip")
-    function = reorder(function, [*others, band, strip, rows, columns])
-    function = parallelise(function, [*others, band, strip])
+    function, row_block = split(Lowering(kernel).serial(), rows, height, "row_block")
+    function, column_block = split(function, columns, _WIDTH, "column_block")
+    function = reorder(function, [*others, row_block, column_block, rows, columns])
+    function = parallelise(function, [*others, row_block, column_block])
     for load in across:
-        block = Buffer(
-            f"block{load.result.number}", load.buffer.dtype, Space.SCRATCH, height * pitch
-        )
+        name = f"block{load.result.number}"
+        block = Buffer(name, load.buffer.dtype, Space.SCRATCH, height * pitch)
         access = Access(buffer_of(load.buffer), load.index)
-        function = pack(
-            function, access, rows, block, pitch, partial(_copy, access, block, pitch, side)
-        )
+        copy = partial(_copy, access, block, pitch, side)
+        function = pack(function, access, rows, block, pitch, copy)
     return Schedule(vectorise(function, columns, lanes), estimate_work(kernel) // 8)
 
 

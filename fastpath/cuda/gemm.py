@@ -26,7 +26,7 @@ _SHORTEST_SIDE = 4
 
 
 def schedule_gemm(kernel: Kernel, target: Target) -> Function | None:
-    match [it for it in kernel.instructions if it.loops]:
+    match [instruction for instruction in kernel.instructions if instruction.loops]:
         case [Dot() as dot] if dot.loops[0].level == len(kernel.variables):
             tiled = _Gemm(kernel, dot, target)
             return tiled.schedule() if tiled.repays_tiles() else None
@@ -38,15 +38,16 @@ class _Gemm(GpuLowering):
         super().__init__(kernel)
         self.dot, self.block, self.side = dot, target.block, math.isqrt(target.block)
         self.dtype = scalars.working(dot.result.dtype)
-        self.left, self.right = (kernel.instructions[it.number] for it in (dot.left, dot.right))
+        self.left, self.right = (kernel.instructions[temp.number] for temp in (dot.left, dot.right))
         left, right = self.left.result.variables, self.right.result.variables
-        rows = tuple(it for it in kernel.variables if it in left - right)
-        columns = tuple(it for it in kernel.variables if it in right - left)
-        self.batch = [it for it in kernel.variables if it not in rows + columns]
+        rows = tuple(loop for loop in kernel.variables if loop in left - right)
+        columns = tuple(loop for loop in kernel.variables if loop in right - left)
+        self.batch = [loop for loop in kernel.variables if loop not in rows + columns]
 
         # A thread's tile is as large as shared memory allows, unless that leaves the device idle.
         counts = [
-            size_hint(product(it.extent for it in loops)) for loops in (rows, columns, self.batch)
+            size_hint(product(loop.extent for loop in loops))
+            for loops in (rows, columns, self.batch)
         ]
         is_large = self.dtype.itemsize == 4 and math.prod(counts) >= 8 * target.threads
         self.height, self.width = (
@@ -56,30 +57,23 @@ class _Gemm(GpuLowering):
         self.rows = Side("row", rows, self.height * self.side)
         self.columns = Side("column", columns, self.width * self.side)
         kc = min(self.side * 4, 64 // self.dtype.itemsize)
-        self.depth = Side(
-            "depth", dot.loops, max(kc, self.block // min(self.rows.length, self.columns.length))
-        )
+        shortest = min(self.rows.length, self.columns.length)
+        self.depth = Side("depth", dot.loops, max(kc, self.block // shortest))
 
     def repays_tiles(self) -> bool:
-        is_plain = not self.kernel.ordered and all(it in self.effects() for it in self.checks)
-        return (
-            is_plain
-            and min(size_hint(self.rows.extent), size_hint(self.columns.extent)) >= _SHORTEST_SIDE
-        )
+        if self.kernel.ordered or not all(check in self.effects() for check in self.checks):
+            return False
+        return min(size_hint(self.rows.extent), size_hint(self.columns.extent)) >= _SHORTEST_SIDE
 
     def schedule(self) -> Function:
         out, rows, columns, depth = self.out, self.rows, self.columns, self.depth
-        self.lefts, self.rights = (
-            self.shared("lefts", depth, rows),
-            self.shared("rights", depth, columns),
-        )
+        self.lefts = self.shared("lefts", depth, rows)
+        self.rights = self.shared("rights", depth, columns)
         self.totals, zero = self.shared("totals", rows, columns), constant(0, self.dtype)
         per_run = RUN // depth.length
         with self.threads(self.block):
-            self.y, self.x = (
-                out.let("y", self.thread // self.side),
-                out.let("x", self.thread % self.side),
-            )
+            self.y = out.let("y", self.thread // self.side)
+            self.x = out.let("x", self.thread % self.side)
             self.compute(self.kernel.all(Constant))
             with each_tile(self, self.batch, rows, columns):
                 for place in self.sums.values():
@@ -87,9 +81,8 @@ class _Gemm(GpuLowering):
                 with out.loop("run", 0, ceil_divide(depth.tiles, per_run)) as run:
                     for total in self.sums:
                         out.update(total, zero)
-                    with out.loop(
-                        depth.tile, run * per_run, minimum((run + 1) * per_run, depth.tiles)
-                    ):
+                    stop = minimum((run + 1) * per_run, depth.tiles)
+                    with out.loop(depth.tile, run * per_run, stop):
                         self.fill(self.lefts, self.left, rows)
                         self.fill(self.rights, self.right, columns)
                         out.add(Barrier())
@@ -132,10 +125,8 @@ class _Gemm(GpuLowering):
             return [out.assign(f"{side.name}{n}", load(tile, at)) for n, at in enumerate(places)]
 
         with out.loop(self.depth.step, 0, self.depth.length) as step:
-            lefts, rights = (
-                elements(self.lefts, self.rows, self.y),
-                elements(self.rights, self.columns, self.x),
-            )
+            lefts = elements(self.lefts, self.rows, self.y)
+            rights = elements(self.rights, self.columns, self.x)
             for total, operands in zip(self.sums, pairs(lefts, rights), strict=True):
                 out.update(total, apply("multiply_add", *operands, total))
 

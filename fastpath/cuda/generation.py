@@ -27,7 +27,7 @@ _PRECISION = Precision(lambda _, given: working(given), run=1, compensates_scans
 
 
 def plan_for_gpu(graph: Graph, after_pass: AfterPass | None = None) -> Plan:
-    """Chains of row blocks and products of bytes are ways to use a CPU's cache and vectors."""
+    """A plan without tile-level fusion or bytewise products, which only pay on a CPU."""
     return Plan(graph, fuse, backend=BACKEND, bytewise=False, parts=_PARTS, after_pass=after_pass)
 
 

@@ -15,10 +15,11 @@ from fastpath.loopir.statements import Barrier
 from fastpath.loopir.values import Intrinsic, Ramp, Space, Value, apply, ceil_divide, load
 from fastpath.plan.costs import size_hint
 from fastpath.plan.indices import stride
+from fastpath.plan.loops import ordered_loops
 from refimpl.ir.dims import Dim, product
 from refimpl.ir.types import name_of
 from refimpl.loops.indices import Variable
-from refimpl.loops.instructions import Load, Sort, Store
+from refimpl.loops.instructions import Load, Sort
 from refimpl.loops.kernel import Kernel
 
 #: A member should have about this many steps of a pass.
@@ -75,9 +76,8 @@ class GroupPeers(Peers):
         return total
 
     def prefix(self, out: Builder, kind: str, x: Value, start: Value) -> tuple[Value, Value]:
-        so_far, whole = (
-            out.assign(f"{name}_{name_of(x.dtype)}", x) for name in ("so_far", "whole")
-        )
+        so_far = out.assign(f"so_far_{name_of(x.dtype)}", x)
+        whole = out.assign(f"whole_{name_of(x.dtype)}", x)
         for distance in self.group.distances:
             other = self.exchange(out, whole, distance)
             with out.when(~(Ramp(self.thread) & distance).equals(0)):
@@ -86,12 +86,11 @@ class GroupPeers(Peers):
         return so_far, whole
 
     def exchange(self, out: Builder, x: Value, distance: int) -> Value:
-        """The `x` of the thread whose number differs in this bit."""
+        """The `x` of thread `thread ^ distance`: by a warp shuffle, or through shared memory."""
         dtype = name_of(x.dtype)
         if distance < self.group.warp:
-            return out.assign(
-                f"other_{dtype}", Intrinsic(f"shuffle_{dtype}", (x, distance), x.dtype)
-            )
+            shuffled = Intrinsic(f"shuffle_{dtype}", (x, distance), x.dtype)
+            return out.assign(f"other_{dtype}", shuffled)
         slots = out.allocate(f"slots_{dtype}", x.dtype, self.group.block, Space.SHARED)
         out.store(slots, self.thread, x)
         out.add(Barrier())
@@ -106,21 +105,25 @@ class GroupPeers(Peers):
 
 def rows_of(kernel: Kernel) -> tuple[Variable, ...]:
     """The loops whose steps can go to different threads, in any order."""
-    combining = [it.index for it in kernel.all(Store) if it.combine]
-    ordered = [it for it in kernel.variables if not all(stride(index, it) for index in combining)]
-    starts = [it.loops[0].level for it in kernel.instructions if it.loops]
+    ordered = ordered_loops(kernel)
+    passes = (instruction.loops for instruction in kernel.instructions if instruction.loops)
+    starts = [loops[0].level for loops in passes]
     if not starts:
-        return tuple(it for it in kernel.variables if it not in ordered)
-    return kernel.variables[: min([*starts, *(it.level for it in ordered)])]
+        return tuple(loop for loop in kernel.variables if loop not in ordered)
+    return kernel.variables[: min([*starts, *(loop.level for loop in ordered)])]
 
 
 def choose_group(kernel: Kernel, rows: Sequence[Variable], count: Dim, target: Target) -> Group:
     """For a kernel with `count` rows, which these loops run over."""
-    passes = [it.loops for it in kernel.instructions if it.loops and it.loops[0].level == len(rows)]
-    lengths = [product(it.extent for it in loops) for loops in passes]
+    passes = [
+        instruction.loops
+        for instruction in kernel.instructions
+        if instruction.loops and instruction.loops[0].level == len(rows)
+    ]
+    lengths = [product(loop.extent for loop in loops) for loops in passes]
     length = max(map(size_hint, lengths), default=1)
     is_few = isinstance(count, int) and count * target.warp < target.threads
-    if is_few and not all(isinstance(it, int) for it in lengths):
+    if is_few and not all(isinstance(extent, int) for extent in lengths):
         length = max(length, target.threads // max(size_hint(count), 1))
 
     size, is_interleaved = power_of_two_from(length // _STEPS), False
@@ -140,7 +143,7 @@ def choose_group(kernel: Kernel, rows: Sequence[Variable], count: Dim, target: T
 
 
 def _has_inner_sort(kernel: Kernel, rows: Sequence[Variable]) -> bool:
-    return any(it.loops[0].level > len(rows) for it in kernel.all(Sort))
+    return any(sort.loops[0].level > len(rows) for sort in kernel.all(Sort))
 
 
 def _lie_side_by_side(kernel: Kernel, row: Variable, steps: Sequence[Variable]) -> bool:
@@ -151,9 +154,9 @@ def _lie_side_by_side(kernel: Kernel, row: Variable, steps: Sequence[Variable]) 
         return abs(step) if isinstance(step, int) else float("inf")
 
     votes = [
-        distance(it.index, row) < distance(it.index, step)
-        for it in kernel.all(Load)
+        distance(read.index, row) < distance(read.index, step)
+        for read in kernel.all(Load)
         for step in steps
-        if {row, step} <= it.result.variables
+        if {row, step} <= read.result.variables
     ]
     return 2 * sum(votes) > len(votes)

@@ -60,9 +60,9 @@ def ptx(instruction: str, after: str = "", is_pure: bool = True) -> Callable[...
     """Spelt out, an instruction is safe from the optimiser. With `.rn`, it is from ptxas too."""
 
     def emit(builder: Any, result: Any, *operands: Any) -> Any:
-        types = [it.type for it in operands]
+        types = [operand.type for operand in operands]
         places = ", ".join(f"${number}" for number in range(len(operands) + 1))
-        registers = "=" + ",".join(_REGISTERS[str(it)] for it in (result, *types))
+        registers = "=" + ",".join(_REGISTERS[str(kind)] for kind in (result, *types))
         text = f"{instruction} {places}{after};"
         code = ir.InlineAsm(ir.FunctionType(result, types), text, registers, not is_pure)
         return builder.call(code, operands, attrs=["readnone" if is_pure else "convergent"])
@@ -72,7 +72,10 @@ def ptx(instruction: str, after: str = "", is_pure: bool = True) -> Callable[...
 
 def external(name: str) -> Callable[..., Any]:
     def emit(builder: Any, result: Any, *operands: Any) -> Any:
-        module, signature = builder.module, ir.FunctionType(result, [it.type for it in operands])
+        module, signature = (
+            builder.module,
+            ir.FunctionType(result, [operand.type for operand in operands]),
+        )
         function = module.globals.get(name) or ir.Function(module, signature, name)
         return builder.call(function, operands)
 
@@ -199,7 +202,7 @@ def _define_conversions() -> None:
 
 
 def _narrow(method: str, bits: int, builder: Any, result: Any, *operands: Any) -> Any:
-    narrowed = (builder.trunc(it, ir.IntType(bits)) for it in operands)
+    narrowed = (builder.trunc(operand, ir.IntType(bits)) for operand in operands)
     return builder.zext(getattr(builder, method)(*narrowed), result)
 
 

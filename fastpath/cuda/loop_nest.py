@@ -32,6 +32,7 @@ _OWNER = Local("owner")
 
 
 def schedule_loop_nest(kernel: Kernel, target: Target) -> Function:
+    """A first draft counts the loads. If any is repeated, a second keeps it in shared memory."""
     function = (draft := _LoopNest(kernel, target, ())).schedule()
     repeated = [read for read, count in draft.reads.items() if count > 1]
     return _LoopNest(kernel, target, repeated).schedule() if repeated else function
@@ -52,8 +53,13 @@ class _LoopNest(GpuLowering):
         self.sorts: dict[int, MergeSort] = {}
 
     def count_owners(self, target: Target) -> int:
-        """Several threads may go through a scatter in order, if each stores only its own places."""
-        if not self.kernel.ordered or any(each.loops for each in self.kernel.instructions):
+        """How many threads share a scatter, whose steps must stay in order.
+
+        Each of these *owners* takes every step, but stores only where `index % owners` is its own
+        number. So no atomics are needed, and the result is deterministic.
+        """
+        has_passes = any(instruction.loops for instruction in self.kernel.instructions)
+        if not self.kernel.ordered or has_passes:
             return 1
         parts = self.rows, self.inner
         rows, steps = (size_hint(product(loop.extent for loop in part)) for part in parts)
@@ -75,9 +81,8 @@ class _LoopNest(GpuLowering):
                 row = out.let("row", row, below=self.count)
                 out.unflatten(row, [*counters, *((loop, loop.extent) for loop in self.rows)])
                 with out.when(is_live if group.size == 1 else None):
-                    self.nest(
-                        self.inner, effects, self.store_own, is_live if group.size > 1 else None
-                    )
+                    may_store = is_live if group.size > 1 else None
+                    self.nest(self.inner, effects, self.store_own, may_store)
         return self.finish()
 
     def store_own(self) -> None:
@@ -92,7 +97,7 @@ class _LoopNest(GpuLowering):
 
     @property
     def is_alone(self) -> bool:
-        """Whether a thread takes every step of a pass that starts here, as inside another."""
+        """Whether a pass that starts here is serial: in a group of one, or in a shared pass."""
         return self.group.size == 1 or bool(self.shared)
 
     def peers(self, loops: Loops) -> Peers:
@@ -118,27 +123,33 @@ class _LoopNest(GpuLowering):
         self.compute(goals)
         outer = self.outer_part(loops)
         with (
-            self.running(loops[0], goals) as has_scans,
+            self.sorts_and_scans(loops[0], goals) as has_scans,
             self.shared_out(outer, has_scans) as is_inside,
         ):
             return self.nest(loops[len(outer) :], goals, body, *tests, is_inside)
 
     def outer_part(self, loops: Loops) -> Loops:
         """The first loops, up to one that another pass starts in, or that a scan or a sort has."""
-        ends = {each.loops[0].parent for each in self.kernel.instructions if each.loops}
-        ends |= {each.loops[0] for each in self.kernel.all(Scan, Sort)}
+        passes = (instruction.loops for instruction in self.kernel.instructions)
+        ends = {inner[0].parent for inner in passes if inner}
+        ends |= {instruction.loops[0] for instruction in self.kernel.all(Scan, Sort)}
         return loops[: next((at + 1 for at, loop in enumerate(loops) if loop in ends), len(loops))]
 
     @contextmanager
     def shared_out(self, loops: Loops, together: bool) -> Iterator[Value | None]:
-        """Members take consecutive steps. To keep them `together`, the body gets the end's test."""
+        """A loop in which the group's members take consecutive steps.
+
+        Members that are past the end skip the body, unless they must stay `together` for a scan's
+        shuffles. Then they repeat the last step, and this gives the test for being inside.
+        """
         out, size, extent = self.out, self.group.size, product(loop.extent for loop in loops)
         with out.loop("step", 0, ceil_divide(extent, size)) as self.step:
             at = self.step * size + self.member
             is_inside = None if extent % size == 0 else Compare(at, "<", extent)
             with out.when(None if together else is_inside), self.inside(loops):
                 at = minimum(at, extent - 1) if together and is_inside else at
-                out.unflatten(out.let("at", at, below=extent), [(it, it.extent) for it in loops])
+                counters = [(loop, loop.extent) for loop in loops]
+                out.unflatten(out.let("at", at, below=extent), counters)
                 self.shared = loops
                 yield is_inside if together else None
                 self.shared = ()
@@ -159,18 +170,23 @@ class _LoopNest(GpuLowering):
             super().write(instruction)
 
     def is_in_a_row(self, read: Load) -> bool:
-        """A scan's members go on past the end of the row, where they have kept nothing."""
+        """Whether the load belongs to a shared pass over the row, and so may be kept.
+
+        One in a scan may not, since its members go on past the row's end, where nothing is kept.
+        """
         is_scanned = any(scan.loops == self.shared for scan in self.kernel.all(Scan))
         is_own = read.result.loop_level in self.shared and self.open == {*self.rows, *self.shared}
         return is_own and not is_scanned
 
     def write_read(self, instruction: Load) -> None:
-        """A thread reads back only what it kept itself, so this needs no barrier."""
+        """A repeated load is kept in shared memory the first time, and read from there later.
+
+        A thread reads back only what it kept itself, so this needs no barrier.
+        """
         out, block, result = self.out, self.group.block, instruction.result
         self.reads[read := (result.number, self.shared)] += 1
-        steps = bounds(ceil_divide(product(loop.extent for loop in self.shared), self.group.size))[
-            1
-        ]
+        extent = product(loop.extent for loop in self.shared)
+        _, steps = bounds(ceil_divide(extent, self.group.size))
         budget = _KEPT_BYTES if steps < float("inf") else _GUESSED_BYTES
         widths = (self.kernel.instructions[at].result.dtype.itemsize for at, _ in self.repeated)
         room = int(min(steps, budget // (block * max(sum(widths), 1))))

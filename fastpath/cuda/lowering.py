@@ -29,11 +29,11 @@ class GpuLowering(Lowering):
     def expression(self, instruction: ins.Instruction) -> Value:
         value = super().expression(instruction)
         if isinstance(instruction, ins.Load) and isinstance(value, Load):
-            return Load(value.access, all_of(value.mask, *self.has_room(instruction.index)))
+            return Load(value.access, all_of(value.mask, *self.nonempty_axes(instruction.index)))
         return value
 
     def write_store(self, store: ins.Store) -> None:
-        with self.out.when(*self.has_room(store.index)):
+        with self.out.when(*self.nonempty_axes(store.index)):
             super().write_store(store)
 
     def write_index(self, instruction: ins.IndirectIndexing, number: int) -> None:
@@ -49,8 +49,8 @@ class GpuLowering(Lowering):
             index = out.assign("checked", is_bad.select(0, index))
         out.add(Let(index_of(instruction), wrapped(instruction, index)))
 
-    def has_room(self, index: Dim) -> list[Value]:
-        """The tests that the axes which data indexes are not empty, so that 0 is inside them."""
+    def nonempty_axes(self, index: Dim) -> list[Value]:
+        """Tests that the axes indexed by data are not empty, since a bad index is replaced by 0."""
         chosen = {atom.number for atom in atoms(index) if isinstance(atom, Indirect)}
-        sizes = dict.fromkeys(it.size for it in self.checks if it.result.number in chosen)
+        sizes = dict.fromkeys(check.size for check in self.checks if check.result.number in chosen)
         return [Compare(0, "<", size) for size in sizes if not never_negative(size - 1)]

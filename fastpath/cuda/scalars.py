@@ -15,7 +15,7 @@ _COMPARISONS = ("eq", "lt", "le")
 
 
 def call(op: str, dtype: DType, *operands: object) -> str:
-    intrinsic = f"{op}_{name_of(_carrier(dtype))}"
+    intrinsic = f"{op}_{name_of(_register_dtype(dtype))}"
     if op in OPS and intrinsic not in INTRINSICS:
         raise UnsupportedError(f"{op}: CUDA has no intrinsic for this op on {dtype}")
     return f"{intrinsic}({', '.join(map(str, operands))})"
@@ -36,13 +36,14 @@ def _nan(value: Any, dtype: DType) -> str:
     return bitcast(literal(bits, bits.dtype), bits.dtype, dtype)
 
 
-def _carrier(dtype: DType) -> DType:
+def _register_dtype(dtype: DType) -> DType:
+    """A 16-bit float is held as its bits."""
     return _UINT16 if is_half(dtype) else dtype
 
 
 def stored(dtype: DType) -> DType:
     """The dtype of the intrinsics that move an element to and from memory."""
-    return UINT8 if dtype == BOOL else _carrier(dtype)
+    return UINT8 if dtype == BOOL else _register_dtype(dtype)
 
 
 def working(dtype: DType) -> DType:
@@ -72,7 +73,7 @@ def pointwise(op: str, dtype: DType, operands: Sequence[str]) -> str:
         if op in ("neg", "abs"):  # which keep a NaN's other bits
             sign = ("xor", "u16(32768)") if op == "neg" else ("and", "u16(32767)")
             return call(sign[0], _UINT16, *operands, sign[1])
-        result = pointwise(op, FLOAT32, [cast(it, dtype, FLOAT32) for it in operands])
+        result = pointwise(op, FLOAT32, [cast(operand, dtype, FLOAT32) for operand in operands])
         return result if op in _COMPARISONS else cast(result, FLOAT32, dtype)
     return (_on_floats if is_float(dtype) else _on_integers)(op, dtype, *operands)
 
@@ -98,11 +99,9 @@ def _on_integers(op: str, dtype: DType, *operands: str) -> str:
         case "neg":
             return native("sub", zero, x)
         case "abs":
-            return (
-                native("select", native("lt", x, zero), native("sub", zero, x), x)
-                if is_signed
-                else x
-            )
+            if not is_signed:
+                return x
+            return native("select", native("lt", x, zero), native("sub", zero, x), x)
         case "max" | "min":
             return native("select", native("lt", x, y), *((y, x) if op == "max" else (x, y)))
         case "multiply_add":
@@ -136,14 +135,13 @@ def _rounded_to_odd(x: str, dtype: DType) -> str:
     if dtype.itemsize == 4:
         x, dtype = cast(x, dtype, INT64), INT64
     short = call("truncated", dtype, x)
-    is_inexact = call(
-        "not", BOOL, call("eq", dtype, call(f"{name_of(dtype)}_of", FLOAT32, short), x)
-    )
+    widened = call(f"{name_of(dtype)}_of", FLOAT32, short)
+    is_inexact = call("not", BOOL, call("eq", dtype, widened, x))
     bits = call("or", _UINT32, bitcast(short, FLOAT32, _UINT32), cast(is_inexact, BOOL, _UINT32))
     return bitcast(bits, _UINT32, FLOAT32)
 
 
 def bitcast(x: str, old: DType, new: DType) -> str:
-    old, new = _carrier(old), _carrier(new)
+    old, new = _register_dtype(old), _register_dtype(new)
     is_cast = old == new or not (is_float(old) or is_float(new))
     return cast(x, old, new) if is_cast else call(f"bits_{name_of(new)}_of", old, x)

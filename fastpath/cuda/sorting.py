@@ -31,9 +31,8 @@ class MergeSort:
 
     def add(self) -> None:
         at = self.sort.variable.expr
-        self.out.store(
-            self.keys, self.start + at, variable_of(self.sort.value).cast(self.keys.dtype)
-        )
+        key = variable_of(self.sort.value).cast(self.keys.dtype)
+        self.out.store(self.keys, self.start + at, key)
         self.out.store(self.order, self.merged + at, Ramp(at))
 
     def merge(self) -> None:
@@ -55,10 +54,8 @@ class MergeSort:
         own_run = out.let("own_run", Ramp(place) & Ramp(-width))
         other_run = out.let("other_run", Ramp(own_run) ^ Ramp(width))
         least = out.let("least", minimum(other_run, self.length))
-        low, high = (
-            out.mutable("low", least),
-            out.mutable("high", minimum(other_run + width, self.length)),
-        )
+        low = out.mutable("low", least)
+        high = out.mutable("high", minimum(other_run + width, self.length))
         with out.repeat_while(Compare(low, "<", high)):
             middle = out.let("middle", (low + high) // 2)
             other = out.assign("other_key", self.key_of(self.item(middle)))

@@ -109,9 +109,8 @@ class _Emitter:
                 return f"{self.name_of(target)} = {index(number)}"
             case Store(access, source):
                 buffer, place = access.buffer, index(access.index)
-                return scalars.store(
-                    buffer.name, place, value(source), buffer.dtype, _suffix(buffer)
-                )
+                element = value(source)
+                return scalars.store(buffer.name, place, element, buffer.dtype, _suffix(buffer))
             case For(counter, _, stop, _, Kind.BLOCK):
                 return f"for {counter} in range(block_index(), {index(stop)}, block_count()):"
             case For(counter, start, stop, step):
@@ -137,9 +136,8 @@ class _Emitter:
                 return f"({self.index(left)} {relation} {self.index(right)})"
             case Load(access, mask):
                 buffer, zero = access.buffer, scalars.literal(0, value.dtype)
-                element = scalars.load(
-                    buffer.name, self.index(access.index), buffer.dtype, _suffix(buffer)
-                )
+                place = self.index(access.index)
+                element = scalars.load(buffer.name, place, buffer.dtype, _suffix(buffer))
                 return f"({element} if {self.value(mask)} else {zero})" if mask else element
             case Op(name, operands):
                 return scalars.pointwise(name, operands[-1].dtype, list(map(self.value, operands)))
@@ -158,7 +156,7 @@ class _Emitter:
         return self.value(argument) if isinstance(argument, Value) else self.index(argument)
 
     def index(self, index: Dim) -> str:
-        """A division of numbers that are not negative is far quicker than Python's."""
+        """Where no operand is negative, unsigned division replaces Python's slow floor division."""
         natural = {
             atom: Local(self.division(atom), atom.bounds()).expr
             for atom in atoms(index)

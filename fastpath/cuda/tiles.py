@@ -23,7 +23,7 @@ class Side:
 
     @property
     def extent(self) -> Dim:
-        return product(it.extent for it in self.loops)
+        return product(loop.extent for loop in self.loops)
 
     @property
     def tiles(self) -> Dim:

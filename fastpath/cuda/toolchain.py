@@ -23,7 +23,9 @@ def python_function(text: str, meaning: Callable[[str], Any]) -> Callable[..., N
     """The kernel that `text` defines, with `meaning(name)` for each of its intrinsics."""
     names: dict[str, Any] = {"__name__": "truefold", "inf": math.inf, "nan": math.nan}
     exec(text, names)
-    names |= {it: meaning(it) for it in names["kernel"].__code__.co_names if it in INTRINSICS}
+    names |= {
+        name: meaning(name) for name in names["kernel"].__code__.co_names if name in INTRINSICS
+    }
     return names["kernel"]
 
 
@@ -60,9 +62,10 @@ def _intrinsic(name: str) -> Any:
     from numba.cuda.extending import intrinsic
 
     record = INTRINSICS[name]
-    spelt = {it: dtype.name for it, dtype in DTYPES.items()} | {"bool": "boolean", "index": "int64"}
+    spelt = {short_name: dtype.name for short_name, dtype in DTYPES.items()}
+    spelt |= {"bool": "boolean", "index": "int64"}
     result, *operands = (
-        getattr(cuda.types, spelt.get(it, it)) for it in (record.result, *record.operands)
+        getattr(cuda.types, spelt.get(kind, kind)) for kind in (record.result, *record.operands)
     )
 
     def generate(context: Any, builder: Any, _: Any, arguments: Sequence[Any]) -> Any:

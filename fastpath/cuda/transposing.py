@@ -17,21 +17,22 @@ from refimpl.loops.kernel import Kernel
 
 
 def schedule_transpose(kernel: Kernel, target: Target) -> Function | None:
-    if kernel.ordered or any(it.loops for it in kernel.instructions):
+    if kernel.ordered or any(instruction.loops for instruction in kernel.instructions):
         return None
     length = max(target.warp, target.block // target.warp)
-    wide = [it for it in kernel.variables if size_hint(it.extent) >= length // 2]
-    sides = {it: Side("x", (it,), length) for it in wide}
-    along = next((it for it in sides.values() if it.is_contiguous_in(kernel.all(Store))), None)
+    wide = [loop for loop in kernel.variables if size_hint(loop.extent) >= length // 2]
+    sides = {loop: Side("x", (loop,), length) for loop in wide}
+    stores = kernel.all(Store)
+    along = next((side for side in sides.values() if side.is_contiguous_in(stores)), None)
     if along is None:
         return None
     loads = [
-        it
-        for it in kernel.all(Load)
-        if along.loops[0] in it.result.variables and not along.is_contiguous_in([it])
-        if is_affine(it.index) and it.mask is None
+        read
+        for read in kernel.all(Load)
+        if along.loops[0] in read.result.variables and not along.is_contiguous_in([read])
+        if is_affine(read.index) and read.mask is None
     ]
-    variable = next((it for it in wide if sides[it].is_contiguous_in(loads)), None)
+    variable = next((loop for loop in wide if sides[loop].is_contiguous_in(loads)), None)
     if variable is None:
         return None
     across, pitch = Side("y", (variable,), length), length + 1  # odd, to spread over the banks
@@ -39,7 +40,8 @@ def schedule_transpose(kernel: Kernel, target: Target) -> Function | None:
     del loads[SHARED_BYTES // (8 * length * pitch) :]
 
     scope, place = GpuLowering(kernel), across.step.expr * pitch + along.step.expr
-    out, others = scope.out, [it for it in kernel.variables if it not in along.loops + across.loops]
+    out = scope.out
+    others = [loop for loop in kernel.variables if loop not in along.loops + across.loops]
     tiles = {
         read.result: out.allocate(f"tile{at}", read.result.dtype, length * pitch, Space.SHARED)
         for at, read in enumerate(loads)

@@ -64,7 +64,8 @@ class _Evaluator:
     def __init__(self, function: Function, buffers: Sequence[Array], sizes: Sequence[int]) -> None:
         self.indices: dict[Atom, int] = dict(zip(function.sizes, sizes, strict=True))
         self.variables: dict[Var, Array] = {}
-        self.memory = {it.name: array for it, array in zip(function.buffers, buffers, strict=True)}
+        names = (buffer.name for buffer in function.buffers)
+        self.memory = dict(zip(names, buffers, strict=True))
         for own in function.locals:
             size = max(self.index(own.size), 0) * own.dtype.itemsize
             self.memory[own.name] = np.full(size, _FILLER, np.uint8)
@@ -95,9 +96,8 @@ class _Evaluator:
             case If(condition, otherwise):
                 self.run(statement.body if value(condition).item() else otherwise)
             case BoundsCheck(_, source, size, mask):
-                positions, wanted = np.broadcast_arrays(
-                    value(source), value(mask) if mask else True
-                )
+                is_unmasked = value(mask) if mask else True
+                positions, wanted = np.broadcast_arrays(value(source), is_unmasked)
                 is_bad = wanted & ((positions < -index(size)) | (positions >= index(size)))
                 if is_bad.any():
                     raise BadIndexError.of(positions[is_bad][0], index(size))
@@ -130,9 +130,8 @@ class _Evaluator:
                 return np.arange(count) < self.index(live)
             case Load(access, mask):
                 places, is_live = self.places(access)
-                return self.read(
-                    access.buffer, places, is_live & self.value(mask) if mask else is_live
-                )
+                wanted = is_live & self.value(mask) if mask else is_live
+                return self.read(access.buffer, places, wanted)
             case Gather(buffer, positions, mask):
                 return self.read(buffer, self.value(positions), self.value(mask))
             case Op("multiply_add", operands):
@@ -148,7 +147,9 @@ class _Evaluator:
             case Shuffle(first, second, picks):
                 return np.concatenate([self.value(first), self.value(second or first)])[list(picks)]
             case Intrinsic("same_memory", (Buffer() as first_buffer, Buffer() as second_buffer)):
-                starts = {self.array(each).ctypes.data for each in (first_buffer, second_buffer)}
+                starts = {
+                    self.array(buffer).ctypes.data for buffer in (first_buffer, second_buffer)
+                }
                 return np.array([len(starts) == 1])
         raise AssertionError(f"{value} cannot be evaluated")
 
@@ -181,8 +182,9 @@ class _Evaluator:
 
         def offsets(layout: Dim | Buffer, steps: Any) -> Array:
             steps = np.array(steps, np.int64)
-            is_table = isinstance(layout, Buffer)
-            return self.read(layout, steps, True) if is_table else steps * self.index(layout)  # type: ignore[arg-type]
+            if isinstance(layout, Buffer):
+                return self.read(layout, steps, True)
+            return steps * self.index(layout)
 
         down, across = offsets(matrix.rows, rows), offsets(matrix.columns, columns)
         return self.index(matrix.start) + down[:, None] + across

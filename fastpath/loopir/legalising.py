@@ -10,12 +10,17 @@ from refimpl.loops.legalisation import Native, has_corners, legalise
 
 
 def legalise_corners(function: Function, native: Native) -> Function:
-    """Each op of a kernel is a statement of its own. What a schedule adds meets no corner."""
+    """Guards each division, shift and cast to an integer that the device may leave undefined.
+
+    Only the outermost op of an assignment is looked at. Lowering gives each op of a kernel its own
+    assignment, and the nested expressions that schedules write need no guard.
+    """
     constants: dict[Value, Array] = {}
 
     def rule(statement: Statement) -> list[Statement] | None:
         match statement:
-            case Assign(target, Constant(bits)) if target.name.startswith("tmp"):  # which is SSA
+            # Only a kernel's temporaries are assigned once, and so are sure to stay constant.
+            case Assign(target, Constant(bits)) if target.name.startswith("tmp"):
                 constants[target] = bits.value.reshape(1)
                 return None
             case Assign(target, Op(name, operands)):

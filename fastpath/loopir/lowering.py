@@ -1,7 +1,15 @@
 """From a kernel to a nest of serial loops over scalars, which is where every schedule starts.
 
 Each value is placed in the outermost loop that has all of its variables, just before the first loop
-that needs it. A reduction is a loop of its own there, so a softmax is three passes over a row.
+that needs it. A reduction is a loop of its own there, so a softmax is three passes over a row:
+
+    for i in range(rows):
+        reduce m = max:  for j in range(n): accumulate(m, x[i, j])
+        reduce s = add:  for j in range(n): accumulate(s, exp(x[i, j] - m))
+        for j in range(n): y[i, j] = exp(x[i, j] - m) / s
+
+Placement is driven by demand. The *goals* of a loop nest are the instructions that it exists for,
+and at each level `compute` writes those of their dependencies whose loop variables are defined.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -37,13 +45,14 @@ def index_of(instruction: ins.IndirectIndexing) -> Indirect:
 
 
 class Lowering:
-    """A device's subclass says how it sorts, and may say who takes the steps of a loop."""
+    """A device's subclass provides sorting, and may share a loop's steps among threads."""
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.out = kernel, Builder()
         self.checks, self.stores = kernel.all(ins.IndirectIndexing), kernel.all(ins.Store)
-        #: The loops around the place that is being written, and the results that are in scope.
+        #: The loops around the place that is being written.
         self.open: set[Variable] = set()
+        #: The numbers of the instructions whose results are in scope there.
         self.ready: set[int] = set()
 
     def serial(self) -> Function:
@@ -56,7 +65,8 @@ class Lowering:
     def effects(self) -> list[Instruction]:
         """What the kernel's own loops must do though nothing uses it: checks, and stores."""
         levels = (None, *self.kernel.variables)
-        return [*(it for it in self.checks if it.result.loop_level in levels), *self.stores]
+        checks = (check for check in self.checks if check.result.loop_level in levels)
+        return [*checks, *self.stores]
 
     def nest(self, loops: Loops, goals: Sequence[Instruction], body: Callable[[], None]) -> None:
         """Writes these loops, and in them what `goals` need, and then `body`."""
@@ -65,7 +75,7 @@ class Lowering:
             return body()
         first = loops[0]
         with (
-            self.running(first, goals),
+            self.sorts_and_scans(first, goals),
             self.out.loop(first, 0, first.extent),
             self.inside([first]),
         ):
@@ -80,19 +90,25 @@ class Lowering:
         self.open, self.ready = outer
 
     @contextmanager
-    def running(self, variable: Variable, goals: Sequence[Instruction]) -> Iterator[bool]:
-        """Around a loop, for the sorts and scans along it. It gives whether there are scans."""
-        along = [each for each in self.needed(goals) if each.loops == (variable,)]
-        for sort in (each for each in along if isinstance(each, ins.Sort)):
-            self.sort(sort)
-        scans = tuple(each for each in along if isinstance(each, ins.Scan))
+    def sorts_and_scans(self, variable: Variable, goals: Sequence[Instruction]) -> Iterator[bool]:
+        """Goes around the loop over `variable`, and gives whether that loop has scans.
+
+        Its rows are sorted before it, and its scans' accumulators are in scope throughout it.
+        """
+        along = [needed for needed in self.needed(goals) if needed.loops == (variable,)]
+        for instruction in along:
+            if isinstance(instruction, ins.Sort):
+                self.sort(instruction)
+        scans = tuple(scan for scan in along if isinstance(scan, ins.Scan))
         peers = self.peers((variable,))
         with self.out.nested(lambda body: [Reduce(scans, peers, body=body)] if scans else body):
             yield bool(scans)
 
     def inputs(self, instruction: Instruction) -> list[Instruction]:
         """Its operands and, if it has loops, the checks that come before it in them."""
-        checks = (it.result for it in self.checks if it.result.loop_level in instruction.loops)
+        checks = (
+            check.result for check in self.checks if check.result.loop_level in instruction.loops
+        )
         earlier = (check.number for check in checks if check.number < instruction.result.number)
         return [self.kernel.instructions[number] for number in (*instruction.uses, *earlier)]
 
@@ -107,6 +123,7 @@ class Lowering:
         return [self.kernel.instructions[number] for number in sorted(found)]
 
     def is_due(self, instruction: Instruction) -> bool:
+        """Whether all of its loops are open, and it has not been written yet."""
         result = instruction.result
         return result.variables <= self.open and result.number not in self.ready
 
@@ -127,10 +144,12 @@ class Lowering:
             return True
         if not isinstance(other, REDUCTIONS) or other.loops != reduction.loops:
             return False
-        return self.is_due(other) and [it for it in self.needed([other]) if it.loops] == [other]
+        if not self.is_due(other):
+            return False
+        return [needed for needed in self.needed([other]) if needed.loops] == [other]
 
     def reduce(self, reductions: Sequence[Instruction]) -> None:
-        """One pass for them all."""
+        """Writes one loop nest that accumulates all of these reductions."""
         loops, peers = reductions[0].loops, self.peers(reductions[0].loops)
         goals = [goal for reduction in reductions for goal in self.inputs(reduction)]
         with self.out.nested(lambda body: [Reduce(tuple(reductions), peers, body=body)]):
@@ -138,7 +157,7 @@ class Lowering:
         self.ready.update(reduction.result.number for reduction in reductions)
 
     def peers(self, loops: Loops) -> Peers:
-        """Who shares a pass over these loops that starts here."""
+        """The threads that would share a reduction over these loops, if it started here."""
         return Peers()
 
     def sort(self, instruction: ins.Sort) -> None:
@@ -167,6 +186,7 @@ class Lowering:
                 self.give(instruction.result, self.expression(instruction))
 
     def give(self, result: Temp, value: Value) -> None:
+        """Defines an instruction's result as `value`."""
         self.out.assign(variable_of(result).name, value)
         self.ready.add(result.number)
 

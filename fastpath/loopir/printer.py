@@ -44,7 +44,7 @@ from refimpl.ir.types import is_float, name_of
 
 
 def format_function(function: Function) -> str:
-    """After the functions that it invokes."""
+    """The text of the functions that it invokes, and then its own."""
     calls = (statement for statement in walk(function.body) if isinstance(statement, Invoke))
     callees = (format_function(call.function) for call in calls)
     return "".join(f"{text}\n" for text in callees) + "\n".join(_Printer(function).lines()) + "\n"
@@ -104,18 +104,18 @@ class _Printer:
             case If(condition):
                 return f"if {text(condition)}"
             case Reduce(instructions, peers):
-                results = (f"tmp{it.result.number} = {it.op}({kind_of(it)})" for it in instructions)
+                results = (
+                    f"tmp{reduction.result.number} = {reduction.op}({kind_of(reduction)})"
+                    for reduction in instructions
+                )
                 return f"reduce {', '.join(results)}" + f" across {peers}" * bool(str(peers))
             case Accumulate(instruction, operands, live):
                 call = self.call("accumulate", f"tmp{instruction.result.number}", *operands)
                 return call if live is None else f"{call} in {text(live)} lanes"
             case Invoke(function, buffers, sizes, scratch, checks, is_inlined):
                 call = "call " * (not is_inlined) + self.call(function.name, *buffers, *sizes)
-                return (
-                    call
-                    + f" in {text(scratch)}" * bool(scratch)
-                    + f" checks {checks}" * bool(checks)
-                )
+                call += f" in {text(scratch)}" if scratch else ""
+                return f"{call} checks {checks}" if checks else call
         return self.record(statement)
 
     def text(self, part: Any) -> str:

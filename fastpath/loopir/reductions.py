@@ -23,7 +23,7 @@ from refimpl.ops.combining import identity
 
 
 class Peers:
-    """Those who share the steps of a reduction. This base is one who works alone."""
+    """The lanes or threads that share a reduction's steps. This base class is a lone thread."""
 
     lanes = 1
 
@@ -32,15 +32,15 @@ class Peers:
         return product(loop.extent for loop in loops)
 
     def combine(self, out: Builder, kind: str, x: Value) -> Value:
-        """The `x` of them all, combined."""
+        """An all-reduce: the `x` of every peer, combined by the op `kind`."""
         return x
 
     def prefix(self, out: Builder, kind: str, x: Value, start: Value) -> tuple[Value, Value]:
-        """For peers with consecutive steps: `x` combined up to one's own, and over them all."""
+        """The inclusive scan of `x` across the peers, and its total. `start` is the identity."""
         return x, x
 
-    def own(self, position: Value, index: Dim) -> Value:
-        """Each one's value of `index`, given the `position` that it had for the first lane."""
+    def own_position(self, position: Value, index: Dim) -> Value:
+        """Each peer's value of `index`. An argmax records only lane 0's, which is `position`."""
         return position
 
     def __str__(self) -> str:
@@ -71,7 +71,8 @@ class Precision:
 
     #: The accumulator's dtype, given the instruction and the dtype of its operands.
     dtype: Callable[[Instruction, DType], DType]
-    #: A sum takes so many steps at a time, and the sums of these runs are added without error.
+    #: A long sum is blocked into *runs* of this many steps. Each run is summed plainly, and the
+    #: runs' sums are added by compensated summation.
     run: int
     #: Whether the running sums of a scan are added in that way too.
     compensates_scans: bool
@@ -100,28 +101,44 @@ def expand_reductions(function: Function, precision: Precision) -> Function:
         for statement in block:
             match statement:
                 case Reduce(instructions=instructions, body=body):
-                    own = [_accumulator(out, each, statement, precision) for each in instructions]
-                    expand(body, {**active, **{each.number: each for each in own}})
-                    for accumulator in own:
+                    own = {
+                        reduction.result.number: _accumulator(out, reduction, statement, precision)
+                        for reduction in instructions
+                    }
+                    expand(body, {**active, **own})
+                    for accumulator in own.values():
                         accumulator.finish()
                 case Accumulate(instruction=instruction):
                     active[instruction.result.number].add(statement)
-                case For() if sums := [each for each in active.values() if each.runs(statement)]:
-                    length, stop = precision.run * statement.step, statement.stop
-                    with out.loop(f"run_{statement.counter}", statement.start, stop, length) as at:
-                        for accumulator in sums:
-                            accumulator.start_run()
-                        run = replace(statement, start=at, stop=minimum(at + length, stop))
-                        keep(run, active)
-                        for accumulator in sums:
-                            accumulator.end_run()
+                case For():
+                    expand_loop(statement, active)
                 case _:
                     keep(statement, active)
 
+    def expand_loop(loop: For, active: Mapping[int, _Accumulator]) -> None:
+        """The innermost loop of a long sum is split into runs."""
+        sums = [accumulator for accumulator in active.values() if accumulator.has_runs_in(loop)]
+        if not sums:
+            keep(loop, active)
+            return
+        length = precision.run * loop.step
+        with out.loop(f"run_{loop.counter}", loop.start, loop.stop, length) as first:
+            for accumulator in sums:
+                accumulator.start_run()
+            keep(replace(loop, start=first, stop=minimum(first + length, loop.stop)), active)
+            for accumulator in sums:
+                accumulator.end_run()
+
     def keep(statement: Statement, active: Mapping[int, _Accumulator]) -> None:
+        """Writes the statement as it is, but with its blocks expanded."""
         blocks: list[Block] = []
+
+        def set_aside(body: Block) -> Block:
+            blocks.append(body)
+            return ()
+
         for block in statement.blocks:
-            with out.nested(lambda body: blocks.append(body) or ()):  # type: ignore[func-returns-value]
+            with out.nested(set_aside):
                 expand(block, active)
         out.add(statement.with_blocks(*blocks))
 
@@ -142,7 +159,7 @@ def _step_in(block: Block, instruction: Instruction) -> Accumulate | None:
 
 
 class _Accumulator:
-    """For a reduction or a dot product. It writes its own start."""
+    """For a reduction or a dot product. Making one writes the code that initialises it."""
 
     def __init__(
         self, out: Builder, instruction: Instruction, scope: Reduce, precision: Precision
@@ -165,7 +182,7 @@ class _Accumulator:
         self.error = out.assign(f"error{self.number}", self.start) if is_compensated else None
         self.run = Var(f"run{self.number}", self.dtype, self.lanes)
 
-    def runs(self, loop: For) -> bool:
+    def has_runs_in(self, loop: For) -> bool:
         """Whether this is the loop to cut into runs."""
         is_innermost = self.has_runs and loop.counter == self.instruction.loops[-1]
         return is_innermost and _step_in(loop.body, self.instruction) is not None
@@ -174,19 +191,23 @@ class _Accumulator:
         self.out.update(self.run, self.start)
 
     def end_run(self) -> None:
-        self.take(self.run)
+        self.add_to_total(self.run)
 
     def add(self, step: Accumulate) -> None:
         operands = [operand.cast(self.dtype) for operand in step.operands]
         is_dot = isinstance(self.instruction, Dot)
         if self.error and not self.has_runs:
-            return self.take(apply("mul", *operands) if is_dot else operands[0])
+            return self.add_to_total(apply("mul", *operands) if is_dot else operands[0])
         total = self.run if self.has_runs else self.total
         new = apply("multiply_add" if is_dot else self.kind, *operands, total)
         return self.out.update(total, self.in_live_lanes(step, new, total))
 
     def in_live_lanes(self, step: Accumulate, new: Value, old: Value) -> Value:
-        """A branch, since it is the one that loads take, and LLVM then merges the two."""
+        """`new` in the live lanes, and `old` in the rest.
+
+        Only a partial vector pays for the select. Loads branch on the same condition, so LLVM
+        merges this branch with theirs.
+        """
         if step.live is None:
             return new
         result = self.out.assign(f"next{self.number}", new.splat(self.lanes))
@@ -194,7 +215,7 @@ class _Accumulator:
             self.out.update(result, LaneMask(step.live, self.lanes).select(result, old))
         return result
 
-    def take(self, term: Value) -> None:
+    def add_to_total(self, term: Value) -> None:
         """Adds to the total. Knuth's two-sum finds exactly what that addition loses."""
         out, total = self.out, self.total
         if not self.error:
@@ -207,7 +228,11 @@ class _Accumulator:
 
     @property
     def corrected(self) -> Value:
-        """The total. The error is not finite once the sum is not, and 0.0 would change a -0.0."""
+        """The total plus its rounding error.
+
+        An error of 0.0 is left out, since it would turn a total of -0.0 into 0.0. So is one that is
+        not finite, which would turn an infinite total into NaN.
+        """
         if not self.error:
             return self.total
         matters = ~self.error.equals(0) & (abs(self.error) < np.inf)
@@ -221,7 +246,7 @@ class _Accumulator:
 
 
 class _ScanAccumulator(_Accumulator):
-    """Its total is that of the steps before those that the peers now have.
+    """Its total is the carry: all steps before the ones that the peers are now at, combined.
 
     Dead lanes do no harm, since no live one follows them.
     """
@@ -230,7 +255,7 @@ class _ScanAccumulator(_Accumulator):
         x = step.operands[0].cast(self.dtype).splat(self.lanes)
         so_far, whole = self.peers.prefix(self.out, self.kind, x, self.start)
         self.give(apply(self.kind, self.corrected, so_far))
-        self.take(whole)
+        self.add_to_total(whole)
 
     def finish(self) -> None:
         pass
@@ -257,7 +282,7 @@ class _ArgAccumulator(_Accumulator):
 
     def finish(self) -> None:
         """The earliest step at which any peer met the winner."""
-        best, where = self.total, self.peers.own(self.where, self.now)
+        best, where = self.total, self.peers.own_position(self.where, self.now)
         if (winner := self.peers.combine(self.out, self.kind, best)) is not best:
             has_won = best.equals(winner) | ~best.equals(best)
             where = has_won.select(where, np.iinfo(where.dtype).max)

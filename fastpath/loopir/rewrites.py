@@ -30,14 +30,14 @@ def split(function: Function, counter: Atom, size: int, name: str) -> tuple[Func
     """
     outer = Local(name)
 
-    def strips(loop: For) -> Block:
+    def split_loop(loop: For) -> Block:
         first = loop.start + outer.expr * size
         is_even = (loop.stop - loop.start) % size == 0
         stop = first + size if is_even else minimum(first + size, loop.stop)
         inner = replace(loop, start=first, stop=stop)
         return (For(outer, 0, ceil_divide(loop.stop - loop.start, size), body=(inner,)),)
 
-    return at_loops(function, [counter], strips), outer
+    return at_loops(function, [counter], split_loop), outer
 
 
 def reorder(function: Function, order: Sequence[Atom]) -> Function:
@@ -53,7 +53,11 @@ def reorder(function: Function, order: Sequence[Atom]) -> Function:
 
 
 def parallelise(function: Function, counters: Sequence[Atom]) -> Function:
-    """Collapses these outer loops into one, whose steps are the units of work for threads."""
+    """Collapses these outer loops into one, whose steps are the units of work for threads.
+
+    Before: `for i in range(m): for j in range(n)`.
+    After: `for unit in parallel_range(m * n): i, j = unit // n, unit % n`.
+    """
 
     def collapsed(outermost: For) -> Block:
         (loops, body), out = _perfect_nest(outermost, counters), Builder()
@@ -75,10 +79,11 @@ def pack(
     pitch: int,
     copy: Callable[[Builder, For, For], None],
 ) -> Function:
-    """Has a load read a copy of its block in `packed`, whose rows are `pitch` apart.
+    """Redirects a load to a contiguous copy of the block that it reads, like TVM's `cache_read`.
 
-    The block is what it reads in the loop over `rows` and in the loop just inside that.
-    `copy(out, rows, columns)` is given those loops, and writes the statements that fill `packed`.
+    Before: `for i in rows: for j in columns: ... x[f(i, j)]`.
+    After: the copy, and then the same loops with `packed[(i - first_i) * pitch + j - first_j]`.
+    `copy(out, rows, columns)` is given the two loops, and writes the statements that fill `packed`.
     """
 
     def with_copy(outer: For) -> Block:
@@ -94,7 +99,7 @@ def pack(
 
 
 def prefetch(function: Function, load: Value, request: Prefetch) -> Function:
-    """Makes the request each time that `load` is done."""
+    """Puts `request` after each assignment of `load`."""
     return _at_loads(function, load, lambda statement: [statement, request])
 
 
@@ -119,9 +124,9 @@ def _at_loads(
     function: Function, load: Value, change: Callable[[Assign], Iterable[Statement]]
 ) -> Function:
     def rule(statement: Statement) -> Iterable[Statement] | None:
-        return (
-            change(statement) if isinstance(statement, Assign) and statement.value == load else None
-        )
+        if isinstance(statement, Assign) and statement.value == load:
+            return change(statement)
+        return None
 
     return rewrite(function, rule)
 
@@ -129,7 +134,7 @@ def _at_loads(
 def _perfect_nest(outermost: For, counters: Sequence[Atom]) -> tuple[dict[Atom, For], Block]:
     """These loops from the outside in, and one body with all that lay between them.
 
-    That only computes values and checks indices, so it may be repeated.
+    Code between the loops only computes values and checks indices, so it is safe to sink inward.
     """
     loops, body = {outermost.counter: outermost}, outermost.body
     while len(loops) < len(counters):

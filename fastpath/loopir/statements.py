@@ -25,7 +25,7 @@ class Statement:
 
 @dataclass(frozen=True)
 class Let(Statement):
-    """Sets an index, to another or to an int64 scalar. Like a variable, it may be set again."""
+    """Sets a named index to an index or an int64 scalar. Like a variable, it may be set again."""
 
     target: Atom
     value: Dim | Value
@@ -81,7 +81,7 @@ class Kind(Enum):
     PARALLEL = "parallel"
     #: Each step does `step` steps of the original loop, one in each SIMD lane.
     VECTOR = "vector"
-    #: A GPU's blocks take the steps in turn.
+    #: A grid-stride loop: of n blocks on a GPU, block b takes steps b, b + n and so on.
     BLOCK = "block"
     #: Each thread of a block takes one step.
     THREAD = "thread"
@@ -129,7 +129,7 @@ class Invoke(Statement):
     scratch: Buffer | None = None
     #: For each of its bounds checks, the number that the caller fails with.
     checks: tuple[int, ...] = ()
-    #: If not, it is compiled apart and called, and has no buffers or checks of its own.
+    #: A callee that is not inlined is compiled separately, and has no scratch or checks.
     is_inlined: bool = True
 
 
@@ -140,7 +140,7 @@ class Barrier(Statement):
 
 @dataclass(frozen=True)
 class Prefetch(Statement):
-    """Asks for `count` cache lines, `step` elements apart. No address is wrong for this."""
+    """Prefetches `count` cache lines, `step` elements apart. They may lie outside the buffer."""
 
     buffer: Buffer
     index: Dim
@@ -160,7 +160,10 @@ class Matrix:
 
 @dataclass(frozen=True)
 class TransposeTile(Statement):
-    """Fills a square of `target` with the transpose of `source[:rows, :columns]`, and filler."""
+    """Writes the transpose of `source[:rows, :columns]` to a square of `target`, `side` wide.
+
+    The rest of that square is overwritten with unspecified values.
+    """
 
     target: Matrix
     source: Matrix
@@ -192,7 +195,7 @@ class MultiplyTile(Statement):
     height: int
     vectors: int
     lanes: int
-    #: At each step, the first two columns of that row are prefetched.
+    #: What a later tile will read. Step k prefetches `upcoming[k, 0]` and `upcoming[k, 1]`.
     upcoming: Matrix | None
 
 
@@ -201,7 +204,7 @@ class Function:
     name: str
     buffers: tuple[Buffer, ...]
     sizes: tuple[Atom, ...]
-    #: The buffers that are its own.
+    #: The buffers that it allocates, in scratch or shared memory.
     locals: tuple[Buffer, ...]
     body: Block
 
@@ -211,7 +214,7 @@ class Function:
         return format_function(self)
 
     def trip_count(self, kind: Kind) -> Dim:
-        """That of its loop of this kind, or 1 if it has none."""
+        """The trip count of its loop of this kind, or 1 if it has none."""
         loops = (loop for loop in walk(self.body) if isinstance(loop, For) and loop.kind is kind)
         return next((loop.trip_count for loop in loops), 1)
 

@@ -35,6 +35,7 @@ class Space(Enum):
     PARAMETER = "parameter"
     #: Private to a thread on the CPU, and to a block on a GPU.
     SCRATCH = "scratch"
+    #: A GPU's on-chip shared memory.
     SHARED = "shared"
 
 
@@ -128,7 +129,7 @@ class Ramp(Value):
 
 @dataclass(frozen=True)
 class Compare(Value):
-    """Of two indices, by "<", "<=" or "=="."""
+    """A comparison of two indices, by "<", "<=" or "=="."""
 
     left: Dim
     relation: str
@@ -141,7 +142,7 @@ class Compare(Value):
 
 @dataclass(frozen=True)
 class LaneMask(Value):
-    """True in the first `live` lanes."""
+    """True in the first `live` lanes: the mask for a loop's tail."""
 
     live: Dim
     count: int

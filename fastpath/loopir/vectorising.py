@@ -4,7 +4,7 @@ Before: `for i in range(n): y[i] = x[i] * c`.
 After: `for i in range(0, n, 8): live = min(n - i, 8); y[i:i+live] = x[i:i+live] * c`.
 
 Only what changes with `i` becomes a vector. The loop need not be the innermost. If it belongs to a
-reduction, the lanes become that reduction's peers.
+reduction, each lane gets an accumulator, and a horizontal reduction combines them after the loop.
 """
 
 from collections.abc import Iterator
@@ -125,7 +125,8 @@ class _Widener:
             case Accumulate(instruction, operands):
                 operands, result = tuple(map(self.value, operands)), instruction.result
                 if self.counter in instruction.loops:  # then only a scan has a result for each lane
-                    live, lanes = self.live, self.lanes if isinstance(instruction, Scan) else 1
+                    live = self.live
+                    lanes = self.lanes if isinstance(instruction, Scan) else 1
                 else:
                     live, lanes = None, max(operand.lanes for operand in operands)
                 self.define(name := f"tmp{result.number}", Var(name, result.dtype, lanes))
@@ -218,20 +219,22 @@ class _Lanes(Peers):
     lanes: int
 
     def steps(self, loops: tuple[Variable, ...]) -> Dim:
-        counts = (ceil_divide(it.extent, self.lanes if it == self.counter else 1) for it in loops)
-        return dims.product(counts)
+        return dims.product(
+            ceil_divide(loop.extent, self.lanes if loop == self.counter else 1) for loop in loops
+        )
 
     def combine(self, out: Builder, kind: str, x: Value) -> Value:
         return horizontal(out, kind, x)
 
     def prefix(self, out: Builder, kind: str, x: Value, start: Value) -> tuple[Value, Value]:
+        """A Hillis-Steele scan: combine with the lane 1 back, then 2 back, then 4, and so on."""
         x, count = out.assign("prefix", x), self.lanes
         for shift in (1 << power for power in range(count.bit_length() - 1)):
             picks = [lane - shift if lane >= shift else count for lane in range(count)]
             x = out.assign("prefix", apply(kind, x.shuffle(picks, start), x))
         return x, x.shuffle([count - 1] * count)
 
-    def own(self, position: Value, index: Dim) -> Value:
+    def own_position(self, position: Value, index: Dim) -> Value:
         step = substitute(index, {self.counter: 1}) - substitute(index, {self.counter: 0})
         return position + (Ramp(0, self.lanes) * Ramp(step)).cast(position.dtype)
 

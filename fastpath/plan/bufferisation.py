@@ -135,7 +135,7 @@ def _may_fail_midway(kernel: Kernel) -> bool:
 def _meaning(launch: Launch, check: Instruction) -> Hashable:
     """Equal for two checks of the same index, in kernels that have the same loops."""
     instructions = launch.kernel.needed_for(check.result.number)
-    order = {each.result.number: position for position, each in enumerate(instructions)}
+    order = {instruction.result.number: at for at, instruction in enumerate(instructions)}
 
     def portable(argument: Hashable) -> Hashable:
         if isinstance(argument, Buffer):

@@ -39,13 +39,13 @@ from refimpl.loops.recorder import Recorder
 from refimpl.ops.movement import Broadcast, Reshape
 from refimpl.ops.sources import Constant
 
-#: Lowering recurses through fused nodes, and Numba's time grows faster than a kernel's length.
+#: Lowering recurses through fused nodes, and compile time grows faster than a kernel's length.
 _MAX_DEPTH, _MAX_NODES = 48, 160
 #: Each further result takes registers, and a stream of memory for the CPU to follow.
 _MAX_HORIZONTAL = 7
 #: Horizontal fusion looks at no more than this many of the values that a node reads.
 _MOST_SOURCES = 8
-#: The price up to which a value is computed again by each kernel that reads it.
+#: The price (in additions) up to which a value is computed again by each kernel that reads it.
 _CHEAP = 5
 #: The same for a large table that is made from vectors, such as a causal mask.
 _CHEAP_TABLE, _LARGE_TABLE = 16, 1 << 16
@@ -56,11 +56,14 @@ _CHEAP_OPERAND = 32
 @dataclass(eq=False)
 class _Kernel:
     group: Group
+    #: When it runs: the position of its root in the graph, and the root's stage.
     order: tuple[int, int]
     variables: tuple[Variable, ...]
     #: The patterns of its nodes so far.
     patterns: set[Pattern]
+    #: Nodes are lowered under this handler only to see at which indices they read their operands.
     probe: Recorder = field(default_factory=Recorder)
+    #: How many nodes are fused into it, views aside.
     size: int = 0
 
 
@@ -121,33 +124,32 @@ class _Fuser:
         return [kernel.group for kernel in sorted(self.kernels, key=lambda kernel: kernel.order)]
 
     def place(self, node: Node, position: int, demands: dict[_Demand, int]) -> None:
+        """Inlines the node in its consumers, or has another kernel store it, or else its own."""
         value, op = node.outputs[0], primitive_of(node)
         if not demands and value not in self.stored:
             return None
         if isinstance(op, Constant):
             return self.inline(node, demands if value.type.size == 1 else {})
 
-        willing = {
+        inlinable = {
             demand: depth
             for demand, depth in demands.items()
             if self.can_inline(node, demand, depth)
         }
-        may_vanish = value not in self.stored and len(willing) == len(demands)
+        may_vanish = value not in self.stored and len(inlinable) == len(demands)
         if may_vanish and self.is_worth_inlining(node, list(demands)):
             return self.inline(node, demands)
         # The first kernel to want the value may store it for the others, if it visits all of it.
-        first = min(
-            (demand.kernel for demand in demands), key=lambda kernel: kernel.order, default=None
-        )
+        consumers = (demand.kernel for demand in demands)
+        first = min(consumers, key=lambda kernel: kernel.order, default=None)
         match [demand for demand in demands if demand.kernel is first]:
-            case [only] if only in willing and only.loops == only.kernel.variables:
+            case [only] if only in inlinable and only.loops == only.kernel.variables:
                 is_in_time = only.kernel.order[0] < self.barrier and op.pattern is not Pattern.VIEW
                 if is_in_time and only.visits_each_once(value):
                     only.kernel.group.also_stored.add(value)
                     return self.inline(node, {only: demands[only]})
-        for other in filter(
-            None, map(self.kernel_with_key.get, self.horizontal_keys.get(node, ()))
-        ):
+        keys = self.horizontal_keys.get(node, ())
+        for other in filter(None, map(self.kernel_with_key.get, keys)):
             is_in_time = other.order[0] < self.barrier and (not first or other.order < first.order)
             has_room = other.size <= _MAX_NODES and len(other.group.horizontal) < _MAX_HORIZONTAL
             if is_in_time and has_room and value.type.size != 0:
@@ -184,13 +186,12 @@ class _Fuser:
         in_product = any(Pattern.CONTRACTION in demand.kernel.patterns for demand in demands)
         if in_product and value in self.widened:
             return True
-        # Demands that each want a piece may together cost little more than the whole.
+        # Demands that each want a slice may together compute at most 9/8 of the whole.
         wanted = sum(demand.steps for demand in demands)
+        overlap_is_small = never_negative(9 * value.type.size - 8 * wanted)
         limit = _CHEAP_TABLE if value in self.tables else 2 if repeats else _CHEAP
         is_cheap = self.prices[value] <= limit
-        return pattern is Pattern.POINTWISE and (
-            is_cheap or never_negative(9 * value.type.size - 8 * wanted)
-        )
+        return pattern is Pattern.POINTWISE and (is_cheap or overlap_is_small)
 
     def inline(self, node: Node, demands: dict[_Demand, int]) -> None:
         op = primitive_of(node)

@@ -1,12 +1,15 @@
-"""Reshaping a kernel's loops: split where an index divides by a size, merge where none can tell."""
+"""Reshaping a kernel's loops: split where an index divides by a size, merge where none can tell.
+
+`ordered_loops` tells the schedules which loops they must leave serial.
+"""
 
 from collections.abc import Iterator
 from typing import Any
 
-from fastpath.plan.indices import divisions, simplify
+from fastpath.plan.indices import divisions, simplify, stride
 from refimpl.ir.dims import Dim, Expr, as_atom, product, substitute
 from refimpl.loops.indices import Variable, steps_taken
-from refimpl.loops.instructions import Scan, Sort
+from refimpl.loops.instructions import Scan, Sort, Store
 from refimpl.loops.kernel import Kernel
 from refimpl.loops.protocol import WrapperHandler
 from refimpl.loops.recorder import Recorder
@@ -81,3 +84,11 @@ class _Renamer(WrapperHandler):
 
     def default(self, name: str, *arguments: Any) -> Any:
         return super().default(name, *map(self.rename, arguments))
+
+
+def ordered_loops(kernel: Kernel) -> set[Variable]:
+    """The loops in which two steps may store to one element, as those over a scatter's indices."""
+    combining = [store.index for store in kernel.all(Store) if store.combine]
+    return {
+        loop for loop in kernel.variables if not all(stride(index, loop) for index in combining)
+    }

@@ -30,12 +30,13 @@ from refimpl.passes.custom_kernels import choose_kernels
 from refimpl.passes.decomposition import decompose
 from refimpl.passes.folding import constant_fold
 
-#: It is told the name of each pass, and shown the plan as that pass left it.
+#: A callback that gets the name of each pass, and the plan as that pass left it.
 AfterPass = Callable[[str, "Plan"], None]
 
 
 class Plan(Steps):
-    #: It has the plan's weights, and gives the same plan again without `bytewise`.
+    #: The graph after folding, which holds the weights. Planning it with `bytewise=False` gives
+    #: this plan again.
     folded: Graph
     #: `graph` as callers see it. Kernels know the narrow dtypes only as bytes.
     typed: Graph
@@ -78,7 +79,7 @@ class Plan(Steps):
 
     @property
     def external_buffers(self) -> set[Value]:
-        """Those that are in no arena."""
+        """The inputs, constants and results, whose memory is not in an arena."""
         return {*self.graph.inputs, *self.constants, *self.result_buffers}
 
     def _multiply_bytewise(self) -> None:

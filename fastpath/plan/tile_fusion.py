@@ -1,6 +1,6 @@
 """Tile-level fusion: running a few consecutive kernels together, a block of rows at a time.
 
-A product may be far larger than its factors, as the scores of attention are. If only the next few
+A product may be far larger than its operands, as the scores of attention are. If only the next few
 kernels read it, and each of their rows needs only that row, then it need never exist whole. No op
 is known by name here, so this finds attention however it was spelt, and nearest neighbours too.
 """

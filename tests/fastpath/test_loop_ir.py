@@ -49,9 +49,10 @@ def serial(function, *arrays):
 
 
 def in_tiles(function, i, j):
-    function, band = split(function, i, 4, "band")
-    function, strip = split(function, j, 16, "strip")
-    function = parallelise(reorder(function, [band, strip, i, j]), [band, strip])
+    function, row_block = split(function, i, 4, "row_block")
+    function, column_block = split(function, j, 16, "column_block")
+    function = reorder(function, [row_block, column_block, i, j])
+    function = parallelise(function, [row_block, column_block])
     return vectorise(function, j, 8)
 
 

@@ -7,6 +7,9 @@ padded image is a GEMM too, whose rows and depth are several loops each.
 The sums of a *tile* fill the registers. The right operand is read as *panels*, which are as wide as
 a tile. A unit of work is a block of up to `mc` rows by `nc` panels. It takes `kc` steps of the
 depth at a time, so that what it reads again stays in cache.
+
+In BLAS's terms, rows, columns and depth are M, N and K, and a tile's height and width are mr and
+nr. Unlike BLIS's, `nc` counts panels and not columns.
 """
 
 from collections.abc import Collection
@@ -29,11 +32,11 @@ from refimpl.loops.instructions import Buffer, Dot, Load, Store
 from refimpl.loops.kernel import Kernel
 
 _SHORTEST_SIDE = 8
-#: Up to this many rows, a product waits for its right operand to come from memory.
+#: Up to this many rows, a product is bound by the memory traffic of its right operand.
 _FEW_ROWS = 12
 #: From this many rows, a packed panel repays its making: it is aligned, and spreads over the cache.
 _ROWS_TO_PACK_FOR = 32
-#: Blocks are whole multiples of a height that every tile's divides.
+#: A block's height is a multiple of `_BLOCK_UNIT`, so that it holds whole tiles.
 _BLOCK_UNIT, _TALLEST_BLOCK = 24, 384
 #: What a block of the left operand may take of L2, beside this panel and the next.
 _BLOCK_BYTES = 384 << 10
@@ -62,9 +65,9 @@ class Gemm:
     ) -> None:
         self.kernel, self.columns = kernel, columns
         (self.dot,) = kernel.all(Dot)
-        others = [it for it in kernel.variables if it != columns]
-        self.rows = Axis(tuple(it for it in others if it not in right.variables))
-        self.batch = Axis(tuple(it for it in others if it in right.variables))
+        others = [loop for loop in kernel.variables if loop != columns]
+        self.rows = Axis(tuple(loop for loop in others if loop not in right.variables))
+        self.batch = Axis(tuple(loop for loop in others if loop in right.variables))
         self.depth = Axis(self.dot.loops)
         self.has_few_rows = isinstance(self.rows.extent, int) and self.rows.extent <= _FEW_ROWS
 
@@ -76,7 +79,7 @@ class Gemm:
         if dtype == INT32 and narrow == {"int8", "uint8"} and self.depth.extents[-1] % GROUP == 0:
             left, right, self.group = left.before_cast, right.before_cast, GROUP
         self.left_dtype, self.right_dtype = (
-            it.dtype if self.group > 1 else self.dtype for it in (left, right)
+            operand.dtype if self.group > 1 else self.dtype for operand in (left, right)
         )
 
         self.lanes = target.vector_bytes // self.dtype.itemsize
@@ -93,7 +96,7 @@ class Gemm:
 
     def _with_packed_constants(self, right: Operand, constants: Collection[Buffer]) -> Operand:
         """`right`, reading from panels each constant that nothing else in the kernel reads."""
-        buffers, indices = [it.buffer for it in self.kernel.all(Load)], {}
+        buffers, indices = [load.buffer for load in self.kernel.all(Load)], {}
         is_read_by_tiles = right.is_in_memory(self.right_dtype)
         for load in right.loads:
             buffer, loops = load.buffer, load.result.variables
@@ -122,7 +125,7 @@ class Gemm:
 
     @property
     def right_is_in_place(self) -> bool:
-        """Whether tiles read the right operand where it lies: if it is as good as panels."""
+        """Whether tiles read the right operand where it lies, since packing would gain nothing."""
         if not self.right.is_in_memory(self.right_dtype):
             return False
         if self.packings:
@@ -153,8 +156,8 @@ class Gemm:
         if self.right_is_in_place:
             return nc, (4 if self.packings else 2) * RUN * self.group
         # Weights that are stored small often meet one row, when a model generates text.
-        is_open = not isinstance(self.rows.extent, int) and self.left_is_in_place
-        if self.has_few_rows or (is_open and self.packings):
+        may_have_one_row = not isinstance(self.rows.extent, int) and self.left_is_in_place
+        if self.has_few_rows or (may_have_one_row and self.packings):
             return nc, RUN // 4  # what is packed stays in L1
         return nc, 2 * RUN * self.group
 
@@ -170,7 +173,7 @@ class Gemm:
         mc = min(mc, rows) if isinstance(rows, int) else mc
         # Threads need several units each to finish together, though each block reads every panel.
         others = self.batch.extent * ceil_divide(self.panels, nc)
-        units = 3 * threads * minimum(threads - 1, 1)  # one thread needs no more than it has
+        units = 3 * threads * minimum(threads - 1, 1)  # 0 for a single thread
         wanted = (units + others - 1) // maximum(others, 1)
         blocks = maximum(ceil_divide(rows, mc), minimum(wanted, rows // (4 * self.height)))
         return Blocking(blocks, mc, nc, kc)

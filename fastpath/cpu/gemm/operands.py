@@ -22,7 +22,7 @@ class Axis:
 
     @property
     def extents(self) -> tuple[Dim, ...]:
-        return tuple(it.extent for it in self.loops)
+        return tuple(loop.extent for loop in self.loops)
 
     @property
     def extent(self) -> Dim:
@@ -30,10 +30,10 @@ class Axis:
 
     @property
     def position(self) -> Dim:
-        return flatten_index(tuple(it.expr for it in self.loops), self.extents)
+        return flatten_index(tuple(loop.expr for loop in self.loops), self.extents)
 
     def within(self, variables: frozenset[Variable]) -> "Axis":
-        return Axis(tuple(it for it in self.loops if it in variables))
+        return Axis(tuple(loop for loop in self.loops if loop in variables))
 
     def offset(self, index: Dim) -> Dim:
         """What these loops add to an affine index."""
@@ -81,9 +81,9 @@ class Operand:
     @property
     def loads(self) -> list[Load]:
         """Its loads with a fixed stride for each loop. The one with the most loops is first."""
-        loads = (it for it in self.instructions if isinstance(it, Load) and not it.mask)
-        strided = (it for it in loads if is_affine(it.index))
-        return sorted(strided, key=lambda it: -len(it.result.variables))
+        loads = (load for load in self.instructions if isinstance(load, Load) and not load.mask)
+        strided = (load for load in loads if is_affine(load.index))
+        return sorted(strided, key=lambda load: -len(load.result.variables))
 
     @property
     def dtype(self) -> DType:

@@ -22,12 +22,11 @@ def as_panels(
     """How to pack the constant read at `index`, and the index after that, if sizes are fixed."""
     loops = (*batch.loops, *depth.loops, columns)
     offset: Any = substitute(index, dict.fromkeys(loops, 0))
-    shape: Any = tuple(it.extent for it in loops)
-    strides: Any = tuple(stride(index, it) for it in loops)
-    if not all(isinstance(it, int) for it in (offset, *shape, *strides)):
+    shape: Any = tuple(loop.extent for loop in loops)
+    strides: Any = tuple(stride(index, loop) for loop in loops)
+    if not all(isinstance(size, int) for size in (offset, *shape, *strides)):
         return None
     panel = batch.position * ceil_divide(columns.extent, width) + PANEL.expr
-    # A panel starts at a multiple of `width` columns, so the last two terms cancel but for a lane.
-    place = (panel * depth.extent + depth.position) * width
-    place += columns.expr - PANEL.expr * width
+    column_in_panel = columns.expr - PANEL.expr * width
+    place = (panel * depth.extent + depth.position) * width + column_in_panel
     return Packing(offset, shape, strides, width, len(depth.loops), group), place

@@ -47,6 +47,7 @@ class _Span(NamedTuple):
     axis: Axis
     first: Dim
     length: Dim
+    #: A bound on `length`, which sizes scratch buffers.
     most: int
 
 
@@ -72,51 +73,45 @@ class _Loops(Lowering):
         blocks = out.let("blocks", self.blocking.row_blocks)
         tiles = out.let("tiles", ceil_divide(rows, self.height))
         with out.loop("unit", 0, units, kind=Kind.PARALLEL) as unit:
-            *batch, block, across = unflatten_index(
-                unit, (*gemm.batch.extents, blocks, column_blocks)
-            )
+            extents = (*gemm.batch.extents, blocks, column_blocks)
+            *batch, block, column_block = unflatten_index(unit, extents)
             for loop, step in zip(gemm.batch.loops, batch, strict=True):
                 out.set(loop.expr, step)
-            block, self.first_panel = (
-                out.let("block", block),
-                out.let("first_panel", across * self.blocking.nc),
-            )
+            block = out.let("block", block)
+            self.first_panel = out.let("first_panel", column_block * self.blocking.nc)
+            # The blocks of rows share the tiles evenly.
             top = out.let("top", block * tiles // blocks * self.height, below=rows)
-            count = out.let(
-                "count", minimum((block + 1) * tiles // blocks * self.height, rows) - top
-            )
+            bottom = minimum((block + 1) * tiles // blocks * self.height, rows)
+            count = out.let("count", bottom - top)
             self.block = _Span(self.rows, top, count, self.blocking.mc)
             with self.depth_blocks():
                 left = self.find_left() if gemm.left_is_in_place else self.pack_left()
                 with self.panels():
-                    self.tiles(
-                        left, self.find_panel() if gemm.right_is_in_place else self.pack_panel()
-                    )
-        sizes = dict.fromkeys(
-            [*self.kernel.symbols, *symbols_in(self.blocking.row_blocks, self.blocking.nc)]
-        )
+                    panel = self.find_panel() if gemm.right_is_in_place else self.pack_panel()
+                    self.tiles(left, panel)
+        blocking_sizes = symbols_in(self.blocking.row_blocks, self.blocking.nc)
+        sizes = dict.fromkeys([*self.kernel.symbols, *blocking_sizes])
         function = out.finish("kernel", map(buffer_of, self.kernel.buffers), sizes)
         return Schedule(function, estimate_work(self.kernel) // 32, gemm.packings)
 
     @contextmanager
     def depth_blocks(self) -> Iterator[None]:
+        """The loop over blocks of the depth. `front` is the first step of the block at hand."""
         depth, kc = self.depth.extent, self.blocking.kc
         if self.is_one_pass:
             self.steps = _Span(self.depth, 0, depth, kc)
             yield
             return
         with self.out.loop("front", 0, maximum(depth, 1), kc) as front:
-            self.steps = _Span(
-                self.depth, front, self.out.let("steps", minimum(depth - front, kc)), kc
-            )
+            length = self.out.let("steps", minimum(depth - front, kc))
+            self.steps = _Span(self.depth, front, length, kc)
             yield
 
     @contextmanager
     def panels(self) -> Iterator[None]:
         out, columns, first, nc = self.out, self.columns, self.first_panel, self.blocking.nc
-        with out.loop(
-            PANEL, first, first + 1 if nc == 1 else minimum(first + nc, self.gemm.panels)
-        ):
+        stop = first + 1 if nc == 1 else minimum(first + nc, self.gemm.panels)
+        with out.loop(PANEL, first, stop):
             out.set(columns.expr, PANEL.expr * self.width)
             rest = columns.extent if self.gemm.panels == 1 else columns.extent - columns.expr
             is_even = columns.extent % self.width == 0
@@ -127,7 +122,10 @@ class _Loops(Lowering):
         return in_lanes(self.out, self.columns, self.width, self.live)
 
     def find_left(self) -> Matrix:
-        """Where the left operand's block is."""
+        """The left operand's block, in place. An axis with no fixed stride gets a table of offsets.
+
+        That is how a convolution reads its windows without im2col.
+        """
         out, read = self.out, self.gemm.left.loads[0]
         start = read.index - self.rows.offset(read.index) - self.depth.offset(read.index)
         layouts: list[Dim | Buffer] = []
@@ -199,10 +197,8 @@ class _Loops(Lowering):
         across, first, live = Axis((self.columns,)), PANEL.expr * width, self.live or width
         with out.loop("edge", 0, live, side) as edge:
             columns = out.let("columns", minimum(live - edge, side))
-            with self.depth.vectors(out, self.steps.first, self.steps.length, side) as (
-                done,
-                taken,
-            ):
+            steps = self.steps
+            with self.depth.vectors(out, steps.first, steps.length, side) as (done, taken):
                 with (
                     across.steps(out, "column", first + edge, columns) as column,
                     in_lanes(out, self.depth.loops[-1], side, taken),
@@ -220,13 +216,11 @@ class _Loops(Lowering):
             return None
         buffer = buffer_of(read.buffer)
         if pitch == width:  # it follows this one in memory, and each tile fetches a stretch of it
-            pace = self.out.let(
-                "pace", (width * self.height - 1) // maximum(count, self.height) + 1
-            )
+            per_step = (width * self.height - 1) // maximum(count, self.height) + 1
+            pace = self.out.let("pace", per_step)
             stretch = self.steps.length * (width + first // self.height * pace)
-            return Matrix(
-                buffer, self.corner(read, panel, front) + stretch, pace, pace * gemm.group // 2
-            )
+            start = self.corner(read, panel, front) + stretch
+            return Matrix(buffer, start, pace, pace * gemm.group // 2)
         if gemm.right_is_transposed:  # each column is a stream, which the hardware follows
             return None
         if self.is_one_pass or self.blocking.nc != 1:
@@ -246,22 +240,15 @@ class _Loops(Lowering):
         room = (height if self.is_one_pass else self.blocking.nc * mc) * width
         sums = out.allocate("sums", gemm.dtype, room)
         is_last = Compare(front + self.steps.length, "==", self.depth.extent)
+        # A *thin* block of the depth is shorter than a run, so several of them add up to one.
         is_thin = not self.is_one_pass and self.blocking.kc < RUN
         with out.loop("first", 0, count, height) as first:
             rows = out.let("rows", minimum(count - first, height))
             place = ((PANEL.expr - self.first_panel) * mc + first) * width
             tile = 0 if self.is_one_pass else out.let("tile", place)
             done = front % RUN if is_thin else front
-            call = partial(
-                MultiplyTile,
-                Matrix(sums, tile, width),
-                left,
-                first,
-                panel,
-                rows,
-                self.steps.length,
-                done,
-            )
+            result = Matrix(sums, tile, width)
+            call = partial(MultiplyTile, result, left, first, panel, rows, self.steps.length, done)
             upcoming = self.upcoming(first)
             for tile_height, vectors in self.shapes(rows):
                 statement = call(tile_height, vectors, lanes, upcoming)
@@ -277,24 +264,25 @@ class _Loops(Lowering):
                 self.epilogue(load(sums, tile + row * width, width))
 
     def shapes(self, rows: Dim) -> Iterator[tuple[int, int]]:
-        """Each height and number of vectors that a tile may have, inside a branch for it."""
+        """Each height and number of vectors that a tile may have, since edge tiles are smaller.
+
+        The caller's code for each lands inside the branch that selects that shape.
+        """
         lanes, columns, most = self.gemm.lanes, self.columns.extent, self.width // self.gemm.lanes
         heights = _piece_sizes(self.rows.extent, self.height)
-        widths = _piece_sizes(
-            ceil_divide(columns, lanes) if isinstance(columns, int) else most, most
-        )
+        all_vectors = ceil_divide(columns, lanes) if isinstance(columns, int) else most
+        widths = _piece_sizes(all_vectors, most)
+        live_vectors = ceil_divide(self.live or self.width, lanes)
         for (lower, height), vectors in product(pairwise([0, *heights]), widths):
             with self.out.when(
                 Compare(lower, "<", rows) if lower else None,
                 Compare(rows, "<=", height) if height < heights[-1] else None,
-                Compare(ceil_divide(self.live or self.width, lanes), "==", vectors)
-                if widths[1:]
-                else None,
+                Compare(live_vectors, "==", vectors) if len(widths) > 1 else None,
             ):
                 yield height, vectors
 
     def add_finished_run(self, sums: Buffer, tile: Dim, rows: Dim, is_last: Value) -> Buffer:
-        """Several thin blocks of the depth make a run, which is added to the totals given here."""
+        """At the end of a run, adds the tile's sums to a buffer of totals. Gives that buffer."""
         out, width, front = self.out, self.width, self.steps.first
         totals = out.allocate("totals", sums.dtype, sums.size)
         ends_run = Compare((front + self.steps.length) % RUN, "==", 0)

@@ -107,6 +107,7 @@ class Lanes:
         return self.llvm("fabs") if is_float(self.dtype) else (self < 0).select(-self, self)
 
     def holding(self, value: Any, dtype: DType | None = None) -> Lanes:
+        """Wraps another LLVM value, with this builder and by default this dtype."""
         return Lanes(self.builder, value, dtype or self.dtype)
 
     def type_with(self, dtype: DType) -> Any:
@@ -122,17 +123,16 @@ class Lanes:
     def splat(self, count: int) -> Lanes:
         if self.count == count:
             return self
-        is_constant = isinstance(self.value, _Splat)
-        return (
-            self.holding(_Splat(self.value.lane, count))
-            if is_constant
-            else self.shuffle([0] * count)
-        )
+        if isinstance(self.value, _Splat):
+            return self.holding(_Splat(self.value.lane, count))
+        return self.shuffle([0] * count)
 
     def beside(self, *others: Any) -> list[Lanes]:
         """This vector and `others`, with the same number of lanes."""
-        vectors = [self, *(it if isinstance(it, Lanes) else self.number(it) for it in others)]
-        return [vector.splat(max(it.count for it in vectors)) for vector in vectors]
+        vectors = [self]
+        vectors += (other if isinstance(other, Lanes) else self.number(other) for other in others)
+        count = max(vector.count for vector in vectors)
+        return [vector.splat(count) for vector in vectors]
 
     def shuffle(self, picks: Iterable[int], other: Lanes | None = None) -> Lanes:
         """The chosen lanes, where those of `other` are numbered after this vector's."""
@@ -141,9 +141,8 @@ class Lanes:
         return self.holding(self.builder.shuffle_vector(self.value, (other or self).value, mask))
 
     def lane(self, position: Any) -> Any:
-        return self.builder.extract_element(
-            self.value, I32(position) if isinstance(position, int) else position
-        )
+        index = I32(position) if isinstance(position, int) else position
+        return self.builder.extract_element(self.value, index)
 
     def select(self, x: Any, y: Any) -> Lanes:
         """x where this mask is true, and y elsewhere."""
@@ -180,9 +179,8 @@ class Lanes:
         return self.llvm("fmuladd", factor, addend)
 
     def convert(self, instruction: str, dtype: DType) -> Lanes:
-        return self.holding(
-            getattr(self.builder, instruction)(self.value, self.type_with(dtype)), dtype
-        )
+        converted = getattr(self.builder, instruction)(self.value, self.type_with(dtype))
+        return self.holding(converted, dtype)
 
     def bits(self, kind: str = "i") -> Lanes:
         """The register's bits as integers, or as floats."""

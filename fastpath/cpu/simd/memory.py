@@ -60,7 +60,7 @@ def load(
     """`live` is None if all lanes are."""
     builder = memory.builder
     if step != 1:
-        return _load_every(memory, index, lanes, I64(lanes) if live is None else live, step)
+        return _strided_load(memory, index, lanes, I64(lanes) if live is None else live, step)
 
     def whole() -> Any:
         return builder.load(memory.at(index, lanes), align=1)
@@ -78,7 +78,7 @@ def load(
     return from_stored(builder, value, memory.dtype)
 
 
-def _load_every(memory: Memory, index: Any, lanes: int, live: Any, step: int) -> Lanes:
+def _strided_load(memory: Memory, index: Any, lanes: int, live: Any, step: int) -> Lanes:
     """Reads the gaps too, and then shuffles."""
     builder, span = memory.builder, (lanes - 1) * abs(step) + 1
     reach = builder.add(builder.mul(builder.sub(live, I64(1)), I64(abs(step))), I64(1))
@@ -93,7 +93,7 @@ def _load_every(memory: Memory, index: Any, lanes: int, live: Any, step: int) ->
 def store(memory: Memory, index: Any, lanes: int, live: Any, step: int, x: Lanes) -> None:
     builder, x = memory.builder, x.splat(lanes)
     if step != 1:
-        return _store_every(memory, index, I64(lanes) if live is None else live, step, x)
+        return _strided_store(memory, index, I64(lanes) if live is None else live, step, x)
     value, address = to_stored(x), memory.at(index, lanes)
     if live is None:
         return builder.store(value, address, align=1)
@@ -119,7 +119,7 @@ def _hidden(mask: Lanes) -> Any:
     return (mask & Lanes.of(builder, builder.trunc(one, ir.IntType(1)), mask.dtype)).value
 
 
-def _store_every(memory: Memory, index: Any, live: Any, step: int, x: Lanes) -> None:
+def _strided_store(memory: Memory, index: Any, live: Any, step: int, x: Lanes) -> None:
     """Stretches the vector, and masks out the gaps."""
     builder, lanes = memory.builder, x.count
     for part in range(step):
@@ -169,9 +169,8 @@ def scatter(memory: Memory, indices: Lanes, mask: Lanes, x: Lanes) -> None:
     indices, mask, x = indices.beside(mask, x)
     value = to_stored(x)
     name = f"llvm.masked.scatter.{mangled(value.type)}.v{mask.count}p0"
-    call(
-        memory.builder, name, ir.VoidType(), value, _addresses(memory, indices), I32(1), mask.value
-    )
+    addresses = _addresses(memory, indices)
+    call(memory.builder, name, ir.VoidType(), value, addresses, I32(1), mask.value)
 
 
 def prefetch(memory: Memory, index: Any, step: Any, count: int) -> None:

@@ -46,9 +46,8 @@ def _add_byte_products(total: Lanes, unsigned: Lanes, signed: Lanes) -> Lanes:
     target, lanes = compiling_for.get(), total.count
     if target.has("avx512vnni", "avx512vl") or (target.has("avxvnni") and lanes <= 8):
         name, operands = f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", (total, unsigned, signed)
-        return total.holding(
-            call(total.builder, name, total.value.type, *(it.value for it in operands))
-        )
+        values = (operand.value for operand in operands)
+        return total.holding(call(total.builder, name, total.value.type, *values))
     a, b = _as_shorts(unsigned, "uint16"), _as_shorts(signed, "int16")
     return total + _add_pairs(a & 0xFF, b << 8 >> 8) + _add_pairs(a >> 8, b >> 8)
 
@@ -63,9 +62,8 @@ def _add_pairs(a: Lanes, b: Lanes) -> Lanes:
     int32, bits = np.dtype("int32"), 16 * a.count
     extension, name = _PAIR_INSTRUCTIONS[bits]
     if compiling_for.get().has(extension):
-        return a.holding(
-            call(a.builder, name, ir.VectorType(I32, bits // 32), a.value, b.value), int32
-        )
+        sums = call(a.builder, name, ir.VectorType(I32, bits // 32), a.value, b.value)
+        return a.holding(sums, int32)
     products = a.convert("sext", int32) * b.convert("sext", int32)
     return products.shuffle(range(0, a.count, 2)) + products.shuffle(range(1, a.count, 2))
 

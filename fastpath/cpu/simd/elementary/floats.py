@@ -141,12 +141,17 @@ def _avx512(name: str, x: Lanes, *others: Any) -> Lanes:
     result = x
     for first in range(0, x.count, count):
         lanes = range(first, first + count)
-        given = [it.shuffle(lanes).value if isinstance(it, Lanes) else it for it in (x, *others)]
+        given = [
+            operand.shuffle(lanes).value if isinstance(operand, Lanes) else operand
+            for operand in (x, *others)
+        ]
         value = call(
             x.builder, full_name, given[0].type, *given, given[0], every_lane, usual_rounding
         )
         repeated = x.holding(value).shuffle(lane % count for lane in range(x.count))
-        result = result.shuffle((it + x.count * (it in lanes) for it in range(x.count)), repeated)
+        result = result.shuffle(
+            (lane + x.count * (lane in lanes) for lane in range(x.count)), repeated
+        )
     return result
 
 
