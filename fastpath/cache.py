@@ -178,5 +178,5 @@ def _compiler_version() -> str:
     for path in sorted([*root.glob("fastpath/**/*.py"), *root.glob("refimpl/**/*.py")]):
         digest.update(path.read_bytes())
     packages = "numba", "llvmlite", "numpy", "onnx", "ml_dtypes"
-    versions = [[it.version for it in distributions(name=name)] for name in packages]
+    versions = [[found.version for found in distributions(name=name)] for name in packages]
     return f"{digest.hexdigest()} {versions}"

@@ -32,7 +32,7 @@ def link(plan: Plan, target: Target, threads: int, progress: Progress = iter) ->
             for needed in (source, *source.callees):
                 if needed.text not in by_text:
                     workers.expect(by_text.setdefault(needed.text, needed))
-        # The longest are first, so that none of them is left for last.
+        # Longest first, so that no process is still compiling a long one when the rest are done.
         distinct = sorted(by_text.values(), key=lambda source: -len(source.text))
         workers.share(distinct)
         code = {source.text: kernel_code(source, target) for source in progress(distinct)}
@@ -55,8 +55,5 @@ def kernels_of(plan: Plan) -> Iterator[tuple[Kernel, TileFusion | None, frozense
     for launch in plan.launches:
         pairs = zip(launch.kernel.buffers, launch.values, strict=True)
         constants = frozenset(buffer for buffer, value in pairs if value in plan.constants)
-        yield (
-            launch.kernel,
-            launch.fusion if isinstance(launch, TileFusedLaunch) else None,
-            constants,
-        )
+        fusion = launch.fusion if isinstance(launch, TileFusedLaunch) else None
+        yield launch.kernel, fusion, constants

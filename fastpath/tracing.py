@@ -48,7 +48,7 @@ def jit(  # type: ignore[misc]
 
     def wrap(function: Function) -> Jitted:
         static = _static_names(function, numbers, names)
-        return Jitted(function, _Numba(device, threads, check), static, strict)
+        return Jitted(function, _Compiler(device, threads, check), static, strict)
 
     return wrap if function is None else wrap(function)
 
@@ -62,7 +62,7 @@ def explain(jitted: Function, /) -> Explanation:
 
 
 @dataclass(frozen=True)
-class _Numba(Target):
+class _Compiler(Target):
     device: str
     threads: int | None
     check: bool
@@ -103,7 +103,10 @@ def _static_names(function: Function, numbers: list[int], names: list[str]) -> f
         raise InputError(f"static_argnums count from 0, so cannot be {numbers}")
     static = frozenset([*names, *(positional[number] for number in numbers)])
     parameters = inspect.signature(function).parameters if static else {}
-    takes_any = any(it.kind in (it.VAR_KEYWORD, it.VAR_POSITIONAL) for it in parameters.values())
+    takes_any = any(
+        parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+        for parameter in parameters.values()
+    )
     if not takes_any and (unknown := static - parameters.keys()):
         raise InputError(f"static arguments {sorted(unknown)} are not among {list(parameters)}")
     return static

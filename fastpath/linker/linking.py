@@ -1,4 +1,8 @@
-"""From a plan and the code of its kernels to an image."""
+"""From a plan and the code of its kernels to an image.
+
+The bytecode is that of a register machine. Its registers are the *slots* of a *frame*, an array of
+int64 that holds every size, pointer and kernel address of one call.
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -105,7 +109,10 @@ class Linkage:
         return slot
 
     def _place_arguments(self) -> list[tuple[int, Value]]:
-        """Gives the results that no kernel writes: inputs, constants and earlier results."""
+        """Gives the inputs and the results their slots, and lists the results to copy at the end.
+
+        Those are the ones that no kernel writes: an input, a constant or a repeated result.
+        """
         out, copied = self._out, []
         for value in self.plan.graph.inputs:
             out.slot(value)
@@ -127,7 +134,7 @@ class Linkage:
         return set(hoisted)
 
     def _needs(self, launch: Launch, source: KernelSource) -> _Needs:
-        """A launch with an empty loop does not run at all."""
+        """What a launch needs. All of it is 0 if one of its loops is empty, so it does not run."""
         out = self._out
         extents = dict.fromkeys([1, *(variable.extent for variable in launch.kernel.variables)])
         runs = out.largest([out.combine(layout.MIN, map(out.size, extents))])
@@ -138,9 +145,9 @@ class Linkage:
         return _Needs(units, work, scratch_bytes)
 
     def _lay_out_memory(self, scope: int, needs: Sequence[_Needs]) -> None:
-        """A scope's arena has its slots, one after the other, and then each thread's scratch."""
+        """A scope's arena has its buffers, one after the other, and then each thread's scratch."""
         out, slots = self._out, self.plan.arenas.slots_in(scope)
-        scratches = [each.scratch_bytes for each in needs]
+        scratches = [need.scratch_bytes for need in needs]
         scratches = [size for size in scratches if out.scope_of(size) == scope]
         offsets = [out.size(0)]
         for slot in slots:
@@ -164,7 +171,10 @@ class Linkage:
         self._scratch[scope] = out.apply(layout.ADD, start, offsets[-1]), stride
 
     def _reserve_results(self, scope: int) -> None:
-        """Ask for the results whose shapes this scope settles. Their capacity is never enough."""
+        """Asks for the results whose shapes this scope settles.
+
+        Each RESERVE is given a capacity that never suffices, so the runner always stops for it.
+        """
         out, graph = self._out, self.plan.graph
         sizes = {
             slot: self._bytes(result)
@@ -175,9 +185,9 @@ class Linkage:
             out.emit(layout.RESERVE, slot, size, out.slot(("no room", scope), scope=scope))
 
     def _add_up_work(self, needs: Sequence[_Needs]) -> None:
-        """Work that depends on data is not known to be small."""
+        """Totals the launches' work. Any that depends on data counts as too large to be small."""
         out, total = self._out, self._out.size(0)
-        for work, count in Counter(each.work for each in needs).items():
+        for work, count in Counter(need.work for need in needs).items():
             known = out.size(layout.SMALL_WORK) if out.scope_of(work) else work
             total = out.apply(layout.ADD, total, out.apply(layout.MULTIPLY, known, out.size(count)))
         out.emit(layout.ADD, layout.TOTAL_WORK, total, out.size(0))
@@ -188,13 +198,15 @@ class Linkage:
             self.slot_of(value, source.packings.get(at)) for at, value in enumerate(launch.values)
         ]
         self._argument_lists += map(self._out.slot, source.sizes)
-        self._argument_lists += (self._out.slot(self._code[it.text]) for it in source.callees)
+        self._argument_lists += (
+            self._out.slot(self._code[callee.text]) for callee in source.callees
+        )
         scratch = self._scratch[self._out.scope_of(needs.scratch_bytes)]
         operands = self._out.slot(self._code[source.text]), start, needs.units, needs.work, *scratch
         return Instruction(layout.RUN, operands, launch)
 
     def _instructions(self, step: Step) -> list[Instruction]:
-        """A jump's target is still the number of a step."""
+        """The bytecode of a step that is no launch. `_assemble` resolves the targets of jumps."""
         if isinstance(step, Jump):
             unless = self.slot_of(step.unless) if step.unless else 0
             return [Instruction(layout.JUMP, (step.target, unless))]

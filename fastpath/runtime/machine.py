@@ -133,7 +133,10 @@ class Machine:
         workspace.sizes = sizes
 
     def advance(self, workspace: Workspace, results: list[Array], at: int, budget: int) -> int:
-        """`runner.run`, from what it last gave. It may replace a result. A failure is raised."""
+        """Continues a run, where `at` is what `runner.run` last gave. Gives 0 when it has ended.
+
+        If the run stops for memory, this allocates it, which may replace an array of `results`.
+        """
         if at > 0:
             at = self._run(workspace.address, at, budget, pool_for(self.threads))
         return at if at >= 0 else self._resume(workspace, results, ~at)
@@ -157,6 +160,7 @@ class Machine:
         return at + 1
 
     def _measure(self, workspace: Workspace, sizes: SizeValues) -> None:
+        """Runs the bytecode's prologue, which checks sizes and works out shapes and offsets."""
         workspace.frame[self._given_slots] = sizes
         if stopped := self._run(workspace.address, 0, 2**62, 0):
             self._fail(workspace.frame, ~stopped)

@@ -84,7 +84,7 @@ class Program(Executor):
 
     @property
     def code(self) -> str:
-        """The source that was generated for the kernels, and that Numba compiled."""
+        """The text of each kernel as it was compiled: its loop IR, after the schedule."""
         return listing(self._plan, [source.text for source in self._linkage.sources])
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:

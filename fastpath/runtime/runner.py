@@ -154,7 +154,10 @@ def _share_out(frame: int, instruction: int, pool: int, shares: int, chunks: int
 
 
 def _take_chunks(pool: int, thread: int) -> None:
-    """A cursor holds the end of a range above its next chunk, so that one addition claims it.
+    """Runs this thread's chunks, and then steals the others'.
+
+    A cursor is `end << 32 | next_chunk`, so one atomic addition both claims a chunk and reads the
+    end of its range.
 
     The launch is read only after a claim, since until that chunk is done the caller cannot move on.
     """

@@ -33,7 +33,7 @@ def translate(function: Callable[..., int], symbol: str) -> Any:
 def _definitions(module: ModuleType | None) -> dict[str, ast.FunctionDef]:
     assert module is not None
     statements = ast.parse(inspect.getsource(module)).body
-    return {each.name: each for each in statements if isinstance(each, ast.FunctionDef)}
+    return {node.name: node for node in statements if isinstance(node, ast.FunctionDef)}
 
 
 class _Function:
