@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from fastpath.cpu.cost_model import choose_lanes, estimate_work, far_pitch, has_masked_stores
 from fastpath.cpu.rows import worth_keeping
 from fastpath.cpu.sorting import sort_key, sort_row, sorted_position, sorting_room
 from fastpath.cpu.source import Schedule
 from fastpath.cpu.target import Target
-from fastpath.cpu.vectorisation import choose_lanes, estimate_work, far_pitch, has_masked_stores
 from fastpath.loopir.lowering import Lowering, buffer_of, variable_of
 from fastpath.loopir.rewrites import parallelise, prefetch, split
 from fastpath.loopir.statements import Function, If, Prefetch

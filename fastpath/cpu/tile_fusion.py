@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import reduce
 
+from fastpath.cpu.cost_model import estimate_work
 from fastpath.cpu.source import Schedule, scratch_offsets
-from fastpath.cpu.vectorisation import estimate_work
 from fastpath.loopir.builder import Builder
 from fastpath.loopir.lowering import buffer_of
 from fastpath.loopir.statements import Invoke, Kind

@@ -6,9 +6,9 @@ square of registers at a time, and the kernel then runs along the rows of the bl
 
 from functools import partial
 
+from fastpath.cpu.cost_model import estimate_work
 from fastpath.cpu.source import Schedule
 from fastpath.cpu.target import Target
-from fastpath.cpu.vectorisation import estimate_work
 from fastpath.loopir.builder import Builder
 from fastpath.loopir.lowering import Lowering, buffer_of
 from fastpath.loopir.rewrites import pack, parallelise, reorder, split

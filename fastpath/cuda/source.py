@@ -94,8 +94,11 @@ class _Emitter:
                 yield from self.block(statement.body)
                 continue
             yield f"    {self.statement(statement)}"
-            for number, inner in enumerate(filter(None, statement.blocks)):
-                yield from ["    else:"] * number
+            for number, inner in enumerate(statement.blocks):
+                if number and inner:
+                    yield "    else:"
+                if not (number or inner):
+                    yield "        pass"
                 yield from (f"    {line}" for line in self.block(inner))
 
     def statement(self, statement: Statement) -> str:

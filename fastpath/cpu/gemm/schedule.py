@@ -19,13 +19,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastpath.cpu.cost_model import estimate_work
 from fastpath.cpu.gemm.blocking import Gemm, as_gemm
 from fastpath.cpu.gemm.operands import Axis
 from fastpath.cpu.gemm.outlining import is_brief, outlined
 from fastpath.cpu.gemm.panels import PANEL
 from fastpath.cpu.source import Schedule
 from fastpath.cpu.target import Target
-from fastpath.cpu.vectorisation import estimate_work
 from fastpath.loopir.lowering import Lowering, buffer_of
 from fastpath.loopir.statements import RUN, Kind, Matrix, MultiplyTile, Prefetch, TransposeTile
 from fastpath.loopir.values import Buffer, Compare, Ramp, Value, ceil_divide, constant, load
