@@ -20,7 +20,7 @@ assert (f(x) == 1500).all()
 """
 
 
-def start(cache, ending="print('numba' in sys.modules)"):
+def start(cache, ending="print('fastpath.cpu.compilation' in sys.modules)"):
     environment = {**os.environ, "TRUEFOLD_CACHE": str(cache)}
     command = [sys.executable, "-c", SCRIPT + ending]
     return subprocess.Popen(
