@@ -58,6 +58,9 @@ W, FROZEN, ORDER = np.array([1.0, 0.0, 2.0]), np.array([3.0, 1.0, -1.0]), np.arr
 FROZEN.flags.writeable = False
 LOG, TABLE, LAYER, RNG = [], {"k": 1.0, "v": np.ones(3)}, Layer(), np.random.default_rng(0)
 
+def whole(v):  # NumPy leaves it to the platform what NaN and infinity become
+    return np.where(abs(v) < 1e9, v, 99).astype(int)
+
 def noted(v):
     LOG.append("noted")
     return v
@@ -126,7 +129,7 @@ FORMS = {
         {number} * {number} | {number} // {number} | float({vector}[0]) | max({number}, {number})
         math.floor({number}) | {vector}[{vector} > 0].sum() | {vector}[{vector} > 1].min()
         {vector}[:{int}].sum() | noted({number}) | getattr(LAYER, 'extra', 3.0) | TABLE.get('z', 1)
-        TABLE['z'] | {vector}[{vector}.argmax()] | {vector}[{vector}.astype(int)[0]]
+        TABLE['z'] | {vector}[{vector}.argmax()] | {vector}[whole({vector})[0]]
         """,
     "int": "{int} + 1 | {int} % 3 | -{int} | len(LOG) % 2 | int({vector}.argmin()) | {int} ** 2",
     "truth": """

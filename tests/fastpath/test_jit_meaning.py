@@ -452,6 +452,24 @@ def an_unbound_variable(jit):
     return outcome(jit(function), X)[0]
 
 
+@scenario
+def an_unbound_variable_that_a_handler_meets(jit):
+    seen = []
+
+    def function(x):
+        seen.append("start")
+        try:
+            if x[0] > 100:
+                y = x
+            return y
+        except Exception as error:
+            seen.append((type(error).__name__, str(error)))
+        return x
+
+    jitted = jit(function)
+    return [jitted(X) for _ in range(3)], seen
+
+
 # ---- Arguments and results
 
 

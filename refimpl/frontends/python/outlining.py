@@ -29,7 +29,7 @@ from refimpl.frontends.python.source import (
 BREAK, CONTINUE = 1, 2
 #: Parameters of outlined code: `BLOCK(n)` runs an inner block, and `CALLEE(f)` is called for `f`.
 BLOCK, CALLEE = "__truefold_block__", "__truefold_callee__"
-_EXIT = "__truefold_exit__"
+_EXIT, _AS_LOCALS = "__truefold_exit__", "__truefold_as_locals__"
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 #: A function that names one of these could tell that it had been taken apart.
@@ -115,7 +115,14 @@ class Outliner:
         return compile_like(self.code, function_of(self.function, body, self.function.args), ())
 
     def plain(self, statements: Sequence[Statement]) -> CodeType:
-        return self._outline([statement.with_exits for statement in statements], statements)
+        """Its parameter is a context manager, which each of its handlers' errors goes through."""
+        body = [clone(statement.with_exits) for statement in statements]
+        for node in list(scopes.own_nodes(*body)):
+            if isinstance(node, ast.Try | ast.With):
+                (guarded,) = parsed(node, f"with {_AS_LOCALS}: pass")
+                assert isinstance(guarded, ast.With)
+                guarded.body, node.body = node.body, [guarded]
+        return self._outline(body, statements, _AS_LOCALS)
 
     def traced(self, statements: Sequence[Statement]) -> CodeType:
         return self._outline(

@@ -70,6 +70,7 @@ class SplitFunction:
     ) -> None:
         self.session, self.outliner, self.module, self.callee = session, outliner, module, callee
         self._binder = outliner.binder()
+        self.as_locals = _AsLocals(outliner.variables - set(outliner.code.co_freevars))
         self._body = _Block(self, outliner.function.body, outliner.quoted, is_in_loop)
 
     def __call__(self, function: FunctionType, args: Any, kwargs: Any) -> Any:
@@ -78,20 +79,28 @@ class SplitFunction:
         frame: Frame = defaultdict(CellType)
         frame.update(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         frame.update((name, CellType(value)) for name, value in bind(*args, **kwargs).items())
-        try:
-            exit = self._body.run(frame)
-        except NameError as error:  # here every variable is a cell, which Python words otherwise
-            is_local = error.name in self.outliner.variables - set(function.__code__.co_freevars)
-            if is_local and type(error) is NameError and "free variable" in str(error):
-                message = f"cannot access local variable {error.name!r} where it is not associated"
-                message += " with a value"
-                raise UnboundLocalError(message).with_traceback(error.__traceback__) from None
-            raise
+        exit = self._body.run(frame)
         return exit and exit[0]
 
     def execute(self, code: CodeType, frame: Frame, *args: Any) -> Any:
         cells = tuple(map(frame.__getitem__, code.co_freevars))
-        return FunctionType(code, self.module, None, None, cells)(*args)
+        with self.as_locals:
+            return FunctionType(code, self.module, None, None, cells)(*args)
+
+
+class _AsLocals:
+    """Here every variable is a cell. If one is unbound, this raises what Python does for a local."""
+
+    def __init__(self, names: set[str]) -> None:
+        self._names = names
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        if kind is NameError and error.name in self._names and "free variable" in str(error):
+            text = f"cannot access local variable {error.name!r} where it is not associated"
+            raise UnboundLocalError(f"{text} with a value").with_traceback(traceback) from None
 
 
 class _Block:
@@ -203,7 +212,7 @@ class _Stretch:
         return outcome[0]
 
     def run_plain(self, frame: Frame) -> Any:
-        exit = self._owner.execute(self._plain, frame)
+        exit = self._owner.execute(self._plain, frame, self._owner.as_locals)
         _drop(frame, self._ended)
         return exit
 
