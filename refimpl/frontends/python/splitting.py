@@ -89,7 +89,7 @@ class SplitFunction:
 
 
 class _AsLocals:
-    """Here every variable is a cell. If one is unbound, this raises what Python does for a local."""
+    """Here every variable is a cell. For an unbound one, this raises what a local would."""
 
     def __init__(self, names: set[str]) -> None:
         self._names = names
