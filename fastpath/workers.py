@@ -6,6 +6,7 @@ one, and compiles whatever it does not find. So a worker that fails costs nothin
 
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import threading
@@ -57,6 +58,8 @@ class Workers(ExitStack):
 
 
 def _send(process: Any, order: bytes) -> None:
+    if hasattr(signal, "SIGPIPE"):  # which would end a program that has not chosen to ignore it
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
     with suppress(OSError), process.stdin:  # it may have ended already
         process.stdin.write(order)
 

@@ -18,8 +18,8 @@ from functools import partial
 from itertools import islice
 
 from fastpath.plan.costs import element_price, size_hint
-from fastpath.plan.indices import simplify, splits_to_affine
-from refimpl.ir.dims import Dim, never_negative, product
+from fastpath.plan.indices import divisions, simplify, splits_to_affine
+from refimpl.ir.dims import Dim, atoms, never_negative, product
 from refimpl.ir.graph import Graph, Node, Value
 from refimpl.ir.op import BindSize, Control, Pattern, Primitive
 from refimpl.loops.handlers import ops
@@ -41,6 +41,8 @@ from refimpl.ops.sources import Constant
 
 #: Lowering recurses through fused nodes, and compile time grows faster than a kernel's length.
 _MAX_DEPTH, _MAX_NODES = 48, 160
+#: Each reshape of a transpose may double the divisions in an index.
+_MAX_DIVISIONS = 32
 #: Each further result takes registers, and a stream of memory for the CPU to follow.
 _MAX_HORIZONTAL = 7
 #: Horizontal fusion looks at no more than this many of the values that a node reads.
@@ -161,6 +163,9 @@ class _Fuser:
         if depth > _MAX_DEPTH:
             return False
         if pattern is Pattern.VIEW:
+            found = (atom for index in demand.index for atom in atoms(index))
+            if sum(bool(divisions(atom.expr)) for atom in found) > _MAX_DIVISIONS:
+                return False
             return not demand.strided or _stays_strided(node, demand.index)
         if pattern is Pattern.STAGED or kernel.size > _MAX_NODES:
             return False

@@ -16,6 +16,7 @@ from llvmlite import ir
 
 from fastpath.cpu.simd.lanes import I64, choose, index_op
 from fastpath.runtime.intrinsics import Intrinsic
+from refimpl.errors import UnsupportedError
 
 _ARITHMETIC = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.LShift: "shl"}
 _ARITHMETIC |= {ast.RShift: "ashr", ast.BitAnd: "and_", ast.BitOr: "or_"}
@@ -32,7 +33,13 @@ def translate(function: Callable[..., int], symbol: str) -> Any:
 @cache
 def _definitions(module: ModuleType | None) -> dict[str, ast.FunctionDef]:
     assert module is not None
-    statements = ast.parse(inspect.getsource(module)).body
+    try:
+        statements = ast.parse(inspect.getsource(module)).body
+    except OSError:
+        raise UnsupportedError(
+            f"the fast path compiles {module.__name__} from its source, which this installation "
+            "lacks. Ship that file too, or ship an export of the model"
+        ) from None
     return {node.name: node for node in statements if isinstance(node, ast.FunctionDef)}
 
 

@@ -33,6 +33,8 @@ class Notes:
     provenance: object = None
     #: Why folding must leave the node to run at every call.
     veto: str = ""
+    #: Its indices were made to be in range, so no check of them need be kept.
+    has_valid_indices: bool = False
 
 
 @dataclass(frozen=True, eq=False, slots=True)

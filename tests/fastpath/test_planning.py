@@ -75,3 +75,19 @@ def test_a_long_chain_is_cut_into_kernels():
 def test_a_constant_of_one_element_is_a_literal_and_not_a_buffer():
     (launch,) = Plan(refimpl.trace(lambda x: x * np.float32([2.5]), ROWS)).launches
     assert len(launch.kernel.buffers) == 2 and "2.5" in str(launch.kernel)
+
+
+def test_a_long_chain_of_reshaped_transposes_is_cut_before_its_index_explodes():
+    def shuffled(x):
+        for _ in range(20):
+            x = x.T.reshape(64, 40)[::-1]
+        return x
+
+    x = np.arange(64 * 40.0).reshape(64, 40)
+    program = fastpath.compile(refimpl.trace(shuffled, x))
+    np.testing.assert_array_equal(program(x), shuffled(x))
+
+
+def test_a_selection_has_no_check_of_the_indices_that_it_made():
+    graph = refimpl.trace(lambda x: x[x > 0], np.ones(9))
+    assert [node.op.name for node in graph.nodes if node.regions] == []

@@ -148,7 +148,12 @@ class Lanes:
         """x where this mask is true, and y elsewhere."""
         x, y = x.beside(y) if isinstance(x, Lanes) else y.beside(x)[::-1]
         mask, x, y = self.beside(x, y)
-        return x.holding(self.builder.select(mask.value, x.value, y.value))
+        if mask.count > 1:
+            return x.holding(self.builder.select(mask.value, x.value, y.value))
+        # LLVM would make a branch of this, which data in no order would mispredict.
+        chosen = self.builder.select(mask.lane(0), x.lane(0), y.lane(0))
+        chosen.set_metadata("unpredictable", self.builder.module.add_metadata([]))
+        return Lanes.of(self.builder, chosen, x.dtype)
 
     def any(self) -> Any:
         packed = self.builder.bitcast(self.value, ir.IntType(self.count))

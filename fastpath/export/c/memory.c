@@ -86,7 +86,7 @@ static const word *instruction_at(word at) {
 }
 
 /* The run stopped at `*at`. If that was for memory, find it, and move `*at` to where it goes on.
- * Requests that work each other are all heard, so that the caller learns of them together. */
+ * Requests that follow each other are all heard, so that the caller learns of them together. */
 truefold_status resume(memory *self, word *at) {
     word *frame = self->frame, end = self->fixed_end;
     truefold_status outcome = TRUEFOLD_OK;

@@ -1,6 +1,7 @@
 """Sizes that depend on data, and the selections that have such sizes."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import count
 
 from refimpl.errors import UnsupportedError
@@ -61,7 +62,11 @@ def flat_nonzero(x: Tensor) -> Tensor:
     # Each position goes to its rank among those chosen, and the others to a spare slot at the end.
     slots = where(mask, ones.then(Cumulate("add", 0)) - 1, -1)
     room = ones.scalar(0).broadcast_to([found + 1])
-    return take_slice(room.then(Scatter(0, "set"), positions_along(mask, 0), slots), 0, 0, found)
+    builder, notes = x.builder, x.builder.notes
+    builder.notes = replace(notes, has_valid_indices=True)
+    chosen = room.then(Scatter(0, "set"), positions_along(mask, 0), slots)
+    builder.notes = notes
+    return take_slice(chosen, 0, 0, found)
 
 
 def nonzero(x: Tensor) -> list[Tensor]:

@@ -11,7 +11,7 @@ from functools import partial
 
 from refimpl.frontends.shared.assertions import assert_all
 from refimpl.ir.dims import Dim, never_negative, substitute
-from refimpl.ir.graph import Graph, Node, Value
+from refimpl.ir.graph import Graph, Node, Value, notes_of
 from refimpl.ir.op import Pattern, Primitive
 from refimpl.ops.along_axes import ArgReduce, Argsort
 from refimpl.ops.control import If
@@ -119,6 +119,6 @@ class _Checker(Rewriter):
 
 def _indices(node: Node) -> Iterator[tuple[Value, Dim]]:
     """Each index of a gather or a scatter, with the size of its axis."""
-    if isinstance(node.op, Indexed):
+    if isinstance(node.op, Indexed) and not notes_of(node).has_valid_indices:
         indices = node.inputs[2:] if isinstance(node.op, Scatter) else node.inputs[1:]
         yield from zip(indices, node.inputs[0].type.shape[node.op.axis :], strict=False)
