@@ -48,9 +48,14 @@ class DataZeroDivisionError(DataError, ZeroDivisionError):
     """The program that was read raises where a divisor is zero, and one is."""
 
 
+class ProgramRaisedError(DataError):
+    """The program that was read has reached a `raise` of its own."""
+
+
 #: What a check on data raises, by the built-in error that callers of the original program catch.
 DATA_ERRORS: dict[str, type[InputError]] = {
     "AssertionError": DataAssertionError,
+    "Exception": ProgramRaisedError,
     "IndexError": BadIndexError,
     "RuntimeError": DataError,
     "ValueError": InputError,

@@ -76,16 +76,27 @@ class Builder:
             values.update(zip(node.outputs, outputs, strict=True))
 
     @contextmanager
-    def aside(self) -> Iterator[list[Node]]:
+    def aside(self, resumed: Sequence[Node] = ()) -> Iterator[list[Node]]:
         """Nodes emitted in this block go to the list that it gives, and are then forgotten."""
         outer = self.nodes, set(self._checked)
-        self.nodes, self.depth = [], self.depth + 1
+        self.nodes, self.depth = list(resumed), self.depth + 1
+        self.producers.update((value, node) for node in resumed for value in node.outputs)
         try:
             yield self.nodes
         finally:
             for value in (value for node in self.nodes for value in node.outputs):
                 del self.producers[value]
             (self.nodes, self._checked), self.depth = outer, self.depth - 1
+
+    @contextmanager
+    def before_regions(self, nodes: list[Node], count: int) -> Iterator[None]:
+        """Nodes emitted in this block go to `nodes`, which `count` open regions will follow."""
+        inner = self.nodes, self.depth, self._checked
+        self.nodes, self.depth, self._checked = nodes, self.depth - count, set()
+        try:
+            yield
+        finally:
+            self.nodes, self.depth, self._checked = inner
 
     def _require(self, check: Check) -> None:
         claim = (check.left, check.relation, check.right)

@@ -159,8 +159,8 @@ class Control(Op, abstract=True):
 class Check(Op):
     """Stops the run unless `left relation right` holds between two sizes.
 
-    One that names an `error`, such as "IndexError", is `1 <= 0` and raises it whenever it is
-    reached. In an arm of an `if`, that is a check on data.
+    It raises `error`, such as "IndexError", if it names one. `1 <= 0` then raises whenever it is
+    reached, which in an arm of an `if` is a check on data.
     """
 
     left: Dim
@@ -174,26 +174,30 @@ class Check(Op):
         require(self.relation in ("==", "<="), f"unknown relation {self.relation!r}")
         if self.error:
             require(self.error in DATA_ERRORS, f"unknown error {self.error!r}")
-            require((self.left, self.relation, self.right) == (1, "<=", 0), "it must be 1 <= 0")
         return ()
 
     def verdict(self) -> bool | None:
         """True or False if that is so for all sizes, and otherwise None."""
+        if all(map(never_negative, self.slacks)):
+            return True
         if self.error:  # only a run shows whether it is reached
             return None
+        return False if any(never_negative(-1 - slack) for slack in self.slacks) else None
+
+    @property
+    def slacks(self) -> list[Dim]:
+        """It holds if none of these is negative."""
         slack = self.right - self.left
-        slacks = [slack, -slack] if self.relation == "==" else [slack]
-        if all(map(never_negative, slacks)):
-            return True
-        return False if any(never_negative(-1 - slack) for slack in slacks) else None
+        return [slack, -slack] if self.relation == "==" else [slack]
 
     def enforce(self, sizes: Mapping[Symbol, int]) -> None:
+        if self.with_sizes(sizes).verdict():
+            return
         if self.error:
             raise DATA_ERRORS[self.error](self.message)
-        if not self.with_sizes(sizes).verdict():
-            error = SizeError(f"{self.message}: {self.failure(sizes)}")
-            error.check, error.sizes = self, sizes
-            raise error
+        error = SizeError(f"{self.message}: {self.failure(sizes)}")
+        error.check, error.sizes = self, sizes
+        raise error
 
     def failure(self, sizes: Mapping[Symbol, int]) -> str:
         given = ", ".join(f"{name} = {sizes[name]}" for name in sorted(set(self.symbols())))

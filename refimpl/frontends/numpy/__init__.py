@@ -14,6 +14,8 @@ from refimpl.frontends.numpy import (  # noqa: F401 (each registers its function
     ufuncs,
     views,
 )
+from refimpl.frontends.numpy.mixed import accept_unions
 from refimpl.frontends.numpy.rehearsal import rehearse_every_call
 
 rehearse_every_call()
+accept_unions()

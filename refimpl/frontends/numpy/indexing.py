@@ -26,7 +26,7 @@ from refimpl.frontends.numpy.promotion import (
     to_tensor,
 )
 from refimpl.frontends.numpy.recording import Recording
-from refimpl.frontends.numpy.sizes import Size, as_size
+from refimpl.frontends.numpy.sizes import Size, as_size, bind, is_traced_int, polynomial_of, require_at_most
 from refimpl.frontends.numpy.tracer import Tracer, implements
 from refimpl.frontends.numpy.views import reshaped, through, traced
 from refimpl.frontends.shared import shapes
@@ -37,10 +37,11 @@ from refimpl.ir.op import Check, require
 from refimpl.ir.types import BOOL, INT64, DType, Shape, is_float, kind_of
 from refimpl.ops.indexed import Gather, Scatter
 from refimpl.ops.movement import Slice, Transpose
-from refimpl.ops.pointwise import Rem
+from refimpl.ops.pointwise import Bitcast, Rem
 from refimpl.ops.sources import Iota
 from refimpl.tensor import Tensor, apply, broadcast, maximum, minimum, source, where
 
+_OUT_OF_RANGE = "an index is out of range"
 _SCATTERS = {np.add: "add", np.subtract: "add", np.multiply: "mul"}
 _SCATTERS |= {np.maximum: "max", np.minimum: "min"}
 
@@ -195,7 +196,7 @@ def _select(recording: Recording, a: Tracer, key: Any) -> _Selection:
                 size = view.type.shape[axis]
                 assert_all(
                     (position >= -size) & (position < size),
-                    "an index is out of range",
+                    _OUT_OF_RANGE,
                     "IndexError",
                 )
     places = [at for at, item in enumerate(items) if _picks(item)]
@@ -222,9 +223,12 @@ def _view_and_arrays(
             kept.append(None)
         elif isinstance(item, slice):
             kept.append(axis := next(axes))
-            slices[axis] = _slice_of_sizes(item)
+            slices[axis] = _slice_of_sizes(item, a.type.shape[axis])
         elif item is Ellipsis:
             continue
+        elif recording.scopes and not is_advanced and _is_unknown(item) and is_traced_int(item):
+            axis = next(axes)
+            fixed[axis] = _position_as_size(item, a.type.shape[axis])
         elif is_advanced or _is_unknown(item):
             arrays[len(kept)] = _index_tensor(recording, item)
             kept.append(axis := next(axes))
@@ -237,13 +241,51 @@ def _view_and_arrays(
     whole = shapes.slice_op(a.type.shape, slices)
     starts = tuple(fixed.get(axis, start) for axis, start in enumerate(whole.starts))
     sizes = tuple(1 if axis in fixed else size for axis, size in enumerate(whole.sizes))
-    view = through(a, Slice(starts, whole.steps, sizes))
+    if recording.scopes:
+        starts, sizes = (tuple(map(recording.ranges.simplify, part)) for part in (starts, sizes))
+        view = Tracer(recording, a.view_of_memory.sliced(Slice(starts, whole.steps, sizes)))
+    else:
+        view = through(a, Slice(starts, whole.steps, sizes))
     return reshaped(view, tuple(1 if axis is None else sizes[axis] for axis in kept)), arrays
 
 
-def _slice_of_sizes(item: slice) -> slice:
-    start, stop = (None if it is None else as_size(it) for it in (item.start, item.stop))
-    return slice(start, stop, None if item.step is None else operator.index(item.step))
+def _slice_of_sizes(item: slice, size: Dim) -> slice:
+    step = 1 if item.step is None else operator.index(item.step)
+
+    def as_bound(bound: Any) -> Dim | None:
+        if not is_traced_int(bound):
+            return None if bound is None else operator.index(bound)
+        if (dim := polynomial_of(bound)) is not None:
+            return dim
+        # A size is never negative, so it is counted from the end at which the slice stops.
+        if step > 0:
+            return bind(bound, (size, "start"), lambda x: _clamped(_wrapped(x, size), size))
+        behind = bind(bound, (size, "end"), lambda x: _clamped(-_wrapped(x, size) + (size - 1), size))
+        return -1 - behind
+
+    return slice(as_bound(item.start), as_bound(item.stop), step)
+
+
+def _wrapped(position: Tensor, size: Dim) -> Tensor:
+    return where(position < 0, position + size, position)
+
+
+def _clamped(position: Tensor, size: Dim) -> Tensor:
+    return minimum(maximum(position, 0), size)
+
+
+def _position_as_size(index: Any, size: Dim) -> Dim:
+    """In a region, an index is a size, so that every access is a slice that can be analysed."""
+    if (dim := polynomial_of(index)) is not None:
+        return _checked_position(index.recording, dim, size)
+
+    def in_range(x: Tensor) -> Tensor:  # one unsigned comparison checks both ends
+        unsigned = _wrapped(x, size).then(Bitcast(np.dtype("uint64")))
+        return minimum(unsigned, size).then(Bitcast(INT64))
+
+    position = bind(index, (size, "index"), in_range)
+    require_at_most(index.recording, position + 1, size, _OUT_OF_RANGE, "IndexError")
+    return position
 
 
 def _expand(recording: Recording, key: Any, shape: Shape) -> list[Any]:
@@ -299,8 +341,11 @@ def _index_tensor(recording: Recording, item: Any) -> Tensor:
 def _checked_position(recording: Recording, position: Dim, size: Dim) -> Dim:
     if isinstance(position, int) and isinstance(size, int) and not -size <= position < size:
         raise BadIndexError.of(position, size)
+    failure = (_OUT_OF_RANGE, "IndexError") if recording.scopes else (f"index {position} is out of range",)
     for low, high in (-size, position), (position + 1, size):
-        recording.builder.emit_many(Check(low, "<=", high, f"index {position} is out of range"))
+        require_at_most(recording, low, high, *failure)
+    if recording.ranges.proves(position):
+        return position
     return shapes.from_the_front(position, size)
 
 

@@ -6,13 +6,16 @@ current value. Writing runs the path backwards, and gives the storage a new valu
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from refimpl.errors import TraceError
+from refimpl.frontends.numpy.recording import Location, NeedsPeelingError, Recording, Scope
 from refimpl.ir.dims import Expr, Symbol, substitute
+from refimpl.ir.graph import Value
 from refimpl.ir.types import Array, Shape
 from refimpl.ops.indexed import Gather, Scatter, UpdateSlice
 from refimpl.ops.movement import Broadcast, Movement, Reshape, Slice, Transpose, Window, concrete
@@ -23,42 +26,99 @@ _AMBIGUOUS = (
     "a reshape or an einsum may have given a view or a copy here, and it was written to. "
     "Add .copy() after it"
 )
+PATH_DEPENDENT = (
+    "only a run can tell whether two arrays are the same one, and one of them is written. "
+    "Assign a .copy() in the branch or the loop"
+)
 _CAPTURED = "this is a view of a real array. Pass that array as an argument, or write to a copy"
 
 
-@dataclass(eq=False)
 class Storage:
-    contents: Tensor
-    #: Whether NumPy is sure to have laid this memory out in row-major order.
-    row_major: bool = True
-    is_argument: bool = False
-    #: Whether NumPy would be using the memory of a real array, which a graph cannot write.
-    is_captured: bool = False
-    #: Storages that NumPy may or may not have put in the same memory, and whether one was written.
-    may_alias: list[Storage] = field(default_factory=list)
-    stale: bool = False
-    is_written: bool = False
-    #: In elements, if it is not row-major and they are known.
-    strides: list[int] | None = None
+    def __init__(
+        self,
+        contents: Tensor,
+        row_major: bool = True,
+        is_argument: bool = False,
+        is_captured: bool = False,
+    ) -> None:
+        #: Whether NumPy is sure to have laid this memory out in row-major order.
+        self.row_major = row_major
+        #: NumPy would be using the memory of an argument, or of a real array that no graph can write.
+        self.is_argument, self.is_captured = is_argument, is_captured
+        #: Storages that NumPy may or may not have put in the same memory.
+        self.may_alias: list[Storage] = []
+        #: Those that are the same memory on some paths through a branch or a loop.
+        self.overlaps: set[Storage] = set()
+        #: If an argument is among them: which one this is, and the loop or branch that joined them.
+        self.identity: Tensor | None = None
+        self.joined_at: Location = ()
+        #: It is stale once something that it may share memory with has been written.
+        self.stale = self.is_written = False
+        #: In elements, if it is not row-major and they are known.
+        self.strides: list[int] | None = None
+        #: Whether it may stand for a slice of something larger, though its axes are in order.
+        self.has_gaps = False
+        self._contents, scopes = contents, _open_scopes()
+        #: How many of `cond`'s and its kin's regions were open. Only in that one can it be written.
+        self.depth = contents.builder.depth - len(scopes)
+        #: How many scopes were open when it was made, and how many have met it since.
+        self.birth = self._level = 0 if is_argument else len(scopes)
 
-    def __post_init__(self) -> None:
-        #: How many regions were open when it was made. It can be written only in the same one.
-        self.depth = self.contents.builder.depth
+    @property
+    def contents(self) -> Tensor:
+        """A loop may yet write it, so there it starts as a value that can become a parameter."""
+        for scope in _open_scopes()[self._level :]:
+            outer = self._contents
+            if scope.is_loop and outer.rank:
+                self._contents = Tensor(outer.builder, Value(outer.type))
+            scope.storages[self], self._level = (outer, self._contents), self._level + 1
+        return self._contents
+
+    def leave(self, scope: Scope) -> Tensor:
+        """Goes back to its contents from before the scope, and gives those that it had there."""
+        last, self._contents = self._contents, scope.storages[self][0]
+        self._level -= 1
+        return last
+
+    @property
+    def aliases(self) -> set[Storage]:
+        return {self, *self.overlaps, *self.may_alias}
+
+    def overlap(self, others: Iterable[Storage]) -> None:
+        for other in set(others) - {self}:
+            self.overlaps.add(other)
+            other.overlaps.add(self)
 
     def write(self, contents: Tensor) -> None:
+        scopes = _open_scopes()
         if self.is_captured:
             raise TraceError(_CAPTURED)
-        if self.depth != contents.builder.depth:
+        is_in_loop = any(scope.is_loop for scope in scopes[self.birth :])
+        if self.depth != contents.builder.depth - len(scopes) or (is_in_loop and not contents.rank):
             raise TraceError(
                 "a branch or a loop can only write to arrays that it made. Write to a copy, "
                 "and return that"
             )
-        for alias in self.may_alias:
-            if alias is not self:
-                alias.stale = True
-                if alias.is_argument or alias.is_captured:
-                    raise TraceError(_AMBIGUOUS)
-        self.contents, self.is_written = contents, True
+        for alias in self.aliases - {self}:
+            if alias in self.may_alias and (alias.is_argument or alias.is_captured):
+                raise TraceError(_AMBIGUOUS)
+            # A loop that only swaps its arrays can tell at its end what became of an argument.
+            if alias.is_captured or (alias.is_argument and not any(s.is_loop for s in scopes)):
+                raise NeedsPeelingError(PATH_DEPENDENT, self.joined_at)
+            if not alias.stale and (recording := Recording.active()):
+                recording.spoilt.append(alias)
+            alias.stale = True
+        self.replace(contents)
+
+    def replace(self, contents: Tensor) -> None:
+        """A write whose effect on other storages has been seen to."""
+        _ = self.contents  # so that the open scopes know what it held
+        self._contents, self.is_written = contents, True
+
+
+def _open_scopes() -> list[Scope]:
+    recording = Recording.active()
+    return recording.scopes if recording else []
 
 
 @dataclass(eq=False)
@@ -87,7 +147,7 @@ class View:
 
     def read(self) -> Tensor:
         if self.storage.stale:
-            raise TraceError(_AMBIGUOUS)
+            raise TraceError(_AMBIGUOUS if self.storage.may_alias else PATH_DEPENDENT)
         tensor = self.storage.contents
         for view in self._path():
             contents, seen = view._cached or (None, tensor)
@@ -125,6 +185,30 @@ class View:
     def then(self, op: Movement | Bitcast | Pick | None, read_only: bool = False) -> View:
         read_only = read_only or self.is_read_only or isinstance(op, Broadcast | Window)
         return View(self.storage, self, op, read_only)
+
+    def sliced(self, op: Slice) -> View:
+        """`then(op)`, with the slice taken as near to the storage as can be.
+
+        A write to `a[i][j]` then replaces one element of `a`, and not a whole row.
+        """
+        if self.parent is None or self.is_read_only:
+            return self.then(op)
+        axes = list(zip(op.starts, op.steps, op.sizes, strict=True))
+        old, new = self.parent.read().shape, self.read().shape
+        match self.op:
+            case Slice(_, steps, _) as first:
+                strides = tuple(a * b for a, b in zip(steps, op.steps, strict=True))
+                return self.parent.sliced(Slice(first.position(op.starts), strides, op.sizes))
+            case Transpose(order) if order:
+                earlier = Slice(*zip(*(axes[axis] for axis in np.argsort(order)), strict=True))
+                return self.parent.sliced(earlier).then(self.op)
+            case Reshape() if old and _without_ones(old) == _without_ones(new):
+                pairs = list(zip(axes, new, strict=True))
+                if all(axis[2] == 1 for axis, size in pairs if size == 1):
+                    kept = (axis for axis, size in pairs if size != 1)
+                    axes = [(0, 1, 1) if size == 1 else next(kept) for size in old]
+                    return self.parent.sliced(Slice(*zip(*axes, strict=True))).then(Reshape(op.sizes))
+        return self.then(op)
 
     def reshaped(self, shape: Shape) -> View:
         """A view if NumPy would give one, and otherwise a copy."""
@@ -187,7 +271,7 @@ class View:
         is_symbolic = any(isinstance(size, Expr) for size in self.storage.contents.shape)
         is_whole = all(isinstance(view.op, Reshape | Bitcast | None) for view in self._path())
         is_known = self.storage.row_major or self.storage.strides is not None
-        return is_known and (is_whole or not is_symbolic)
+        return is_known and not self.storage.has_gaps and (is_whole or not is_symbolic)
 
     def _layout(self) -> Array:
         """An array with this view's strides, over memory that does not exist and is never read."""

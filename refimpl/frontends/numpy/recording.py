@@ -5,23 +5,30 @@ from __future__ import annotations
 import os
 import sys
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NoReturn
 
 from refimpl.errors import TraceError, TruefoldError, UnsupportedError, locate
 from refimpl.frontends.numpy.traps import TRAPS, errstate, has_traps
 from refimpl.ir.builder import Builder
-from refimpl.ir.dims import Symbol
+from refimpl.ir.dims import Dim, Symbol
+from refimpl.ir.graph import Node, Value
+from refimpl.ir.ranges import Ranges
 from refimpl.ir.types import Array, read_only_copy
 from refimpl.ops.precision import is_decided_by, names_given, stamp_node
 from refimpl.ops.sources import Constant
 from refimpl.tensor import Tensor, source
 
-#: Python numbers that are arguments, by name, and sizes.
-Unknowns = frozenset[str | Symbol]
+#: Where a loop or a branch is: its file, line and column.
+Location = tuple[Any, ...]
+#: What numbers are computed from: arguments by name, sizes, and the loops that carry them.
+Unknowns = frozenset[str | Symbol | Location]
+#: Data is no unknown whose value could be asked for, so it is at no location.
+FROM_DATA: Unknowns = frozenset([()])
 
 
 class NeedsValueError(TraceError):
@@ -30,6 +37,31 @@ class NeedsValueError(TraceError):
     def __init__(self, message: str, unknowns: Unknowns) -> None:
         super().__init__(message)
         self.unknowns = unknowns
+
+
+class PrefersValueError(NeedsValueError):
+    """The code would be better with their values. `jit` fixes them until it sees them change."""
+
+
+class NeedsPeelingError(TraceError):
+    """The loop at `location` might compile, if its first step were traced apart."""
+
+    def __init__(self, message: str, location: Location) -> None:
+        super().__init__(message)
+        self.location = location
+
+
+@dataclass
+class Scope:
+    """A branch's arm or a loop's body, while it is traced."""
+
+    is_loop: bool
+    #: The nodes that the branch or the loop is going to follow.
+    outer_nodes: list[Node]
+    #: For each outer storage that it has touched: its contents outside, and as it found them.
+    storages: dict[Any, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    #: The sizes that it has bound, by what they were made from.
+    sizes: dict[Hashable, Dim] = field(default_factory=dict)
 
 
 _OURS = ("refimpl.", "fastpath.", "numpy.", "contextlib")
@@ -59,6 +91,20 @@ class Recording:
         self.refusal: Exception | None = None
         #: The real arrays that traced ones are views of, and the bytes that were copied from each.
         self.viewed: list[tuple[Array, bytes]] = []
+        #: The regions that are open, the ranges of their counters, and whether there has been any.
+        self.scopes: list[Scope] = []
+        self.ranges, self.has_regions = Ranges(), False
+        #: The sizes that have been bound outside all regions, and what each bound size comes from.
+        self.bound_sizes: dict[Hashable, Dim] = {}
+        self.unknowns_of: dict[Symbol, Unknowns] = {}
+        #: The int arguments of the call being traced. They may become sizes, if their signs stay.
+        self.int_arguments: dict[Value, int] = {}
+        #: The names of the number arguments that have had one value so far.
+        self.steady: set[str] = set()
+        #: The storages that have been made unreadable, in order.
+        self.spoilt: list[Any] = []
+        #: The storages of the arguments that an array's identity may name.
+        self.arguments: list[Any] = []
         self.finished = False
         #: How many steps the user's code has taken, and whether one is under way.
         self.steps, self.is_in_step = 0, False
@@ -78,6 +124,18 @@ class Recording:
     @staticmethod
     def active() -> Recording | None:
         return _active.get()
+
+    @contextmanager
+    def outside(self, level: int) -> Iterator[None]:
+        """Within the block, only the outermost `level` regions are open."""
+        scopes = self.scopes
+        nodes = scopes[level].outer_nodes if level < len(scopes) else self.builder.nodes
+        constants, self._constants, self.scopes = self._constants, {}, scopes[:level]
+        try:
+            with self.builder.before_regions(nodes, len(scopes) - level):
+                yield
+        finally:
+            self._constants, self.scopes = constants, scopes
 
     def refuse(self, cause: str | TraceError, advice: str = "") -> NoReturn:
         error = TraceError(cause) if isinstance(cause, str) else cause

@@ -9,10 +9,12 @@ from refimpl.errors import InputError, TraceError, TruefoldError, locate
 from refimpl.frontends.numpy.arguments import positional_names, replace_leaves, walk
 from refimpl.frontends.numpy.dialects import dialect_of
 from refimpl.frontends.numpy.memory import Storage, View
+from refimpl.frontends.numpy.mixed import Mixed
 from refimpl.frontends.numpy.numbers import Number
 from refimpl.frontends.numpy.promotion import has_own_meaning, to_tensor
 from refimpl.frontends.numpy.recording import Recording
 from refimpl.frontends.numpy.tracer import Tracer
+from refimpl.frontends.python.flow.attempts import Attempt
 from refimpl.frontends.python.proxies import unwrapped
 from refimpl.frontends.python.snapshots import Snapshot
 from refimpl.frontends.shared.index_checks import keep_index_checks
@@ -47,6 +49,23 @@ def trace_call(
     input_type: Callable[[str, Any], TensorType | None],
 ) -> Graph:
     """As `trace`. A leaf for which `input_type` gives None is passed as it is."""
+    attempt = Attempt()
+    while True:
+        try:
+            return _trace_once(function, args, kwargs, input_type, attempt)
+        except Exception as error:
+            remedies = attempt.adjust, attempt.give_up_loop, attempt.give_up_region
+            if not any(remedy(error) for remedy in remedies):
+                raise
+
+
+def _trace_once(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    input_type: Callable[[str, Any], TensorType | None],
+    attempt: Attempt,
+) -> Graph:
     recording = Recording()
     storages: dict[Value, Storage] = {}
 
@@ -62,6 +81,8 @@ def trace_call(
         return Tracer(recording, View(storages[value]), isinstance(example, np.generic))
 
     def output(leaf: Any) -> Value:
+        if type(leaf) is Mixed:
+            return leaf.payload.value
         if not isinstance(leaf, Tracer | np.ndarray | np.generic | bool | int | float):
             raise TraceError(
                 f"a traced function returns arrays, not {type(unwrapped(leaf)).__name__}"
@@ -73,7 +94,7 @@ def trace_call(
     with recording:
         passed = [(name, replace_leaves(stand_in, name, it)) for name, it in given]
         before = _contents(passed)
-        outputs = map_leaves(output, Snapshot(recording).run(function, passed, len(args)))
+        outputs = map_leaves(output, Snapshot(recording, attempt).run(function, passed, len(args)))
     _require_unchanged(before, _contents(passed))
     updates = {
         value: storage.contents.value

@@ -15,11 +15,18 @@ from collections.abc import Callable, Hashable
 from types import CellType, CodeType, FunctionType
 from typing import Any, TypeVar
 
+import numpy as np
+
 from refimpl.errors import TraceError, locate
+from refimpl.frontends.numpy.mixed import Mixed, settled
 from refimpl.frontends.numpy.numbers import Number
 from refimpl.frontends.numpy.recording import Recording
 from refimpl.frontends.numpy.tracer import FUNCTIONS, LONG_LOOP, MAX_UNROLLED, Tracer, dispatch
 from refimpl.frontends.python import hooks, purity
+from refimpl.frontends.python.flow.attempts import Attempt
+from refimpl.frontends.python.flow.expressions import FLOW
+from refimpl.frontends.python.flow.stacks import Stack
+from refimpl.frontends.python.flow.statements import Flow, RaisedInRegion
 from refimpl.frontends.python.guards import Source
 from refimpl.frontends.python.membrane import Membrane
 from refimpl.frontends.python.proxies import Handle, Proxy, find, handle_of, unwrapped
@@ -40,8 +47,12 @@ class Wrapper:
 class Reader(Membrane):
     """One trace of Python code."""
 
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: Recording, attempt: Attempt) -> None:
         super().__init__(recording)
+        self.attempt, attempt.failed_at, attempt.unwatched = attempt, (), ""
+        self._flow = Flow(recording, attempt, self.origins)
+        #: That of the first function. Its code is the user's, even if it is installed.
+        self._package: str | None = None
         #: Which statement the trace is at, if it is of a stretch of statements.
         self.position = 0
         #: Whether NumPy has been called for real, and so the code may hold real arrays.
@@ -71,6 +82,7 @@ class Reader(Membrane):
         if replacement := _BUILT_INS.get(id(value)):
             return replacement(self, *args, **kwargs)
         if purity.is_numpys(value):
+            value, args = _without_stacks(value, args, kwargs)
             is_traced = any(issubclass(type(it), Tracer) for it in flatten((args, kwargs))[0])
             if value in FUNCTIONS and (is_traced or self.traces_creation(value)):
                 return dispatch(self.recording, value, args, kwargs)
@@ -157,9 +169,13 @@ class Reader(Membrane):
     def _with_hooks(self, function: FunctionType) -> CodeType:
         code = function.__code__
         hazard = hooks.hazard_in(code, code.co_filename, not self.recording.is_speculative)
-        if not hazard and not (self.recording.has_python and hooks.has_loop(code)):
+        package = purity.module_of(function).partition(".")[0]
+        self._package = package if self._package is None else self._package
+        is_users = package == self._package or not purity.is_library_file(code.co_filename)
+        is_users &= package not in ("refimpl", "fastpath")
+        if not (is_users or hazard or (self.recording.has_python and hooks.has_loop(code))):
             return code
-        if rewritten := hooks.with_hooks(code, code.co_filename):
+        if rewritten := hooks.with_hooks(code, code.co_filename, is_users):
             return rewritten
         if hazard:
             error = TraceError(hazard[0])
@@ -183,7 +199,7 @@ class Reader(Membrane):
             names["__import__"] = self._import
             names |= {hooks.STEP: self._at_loop_step, hooks.HANDLER: self.at_handler}
             names |= {hooks.SUBJECT: self._at_match, hooks.REFUSE: self.recording.refuse}
-            names[hooks.TRUTH] = self._at_truth
+            names[hooks.TRUTH], names[FLOW] = self._at_truth, self._flow
             names[hooks.POSITION] = functools.partial(setattr, self, "position")
             own: dict[str, Any] = {
                 name: module[name] for name in ("__name__", "__package__") if name in module
@@ -213,6 +229,8 @@ class Reader(Membrane):
     def at_handler(self) -> None:
         """A stand-in can cause an error that the real thing would not, such as a TypeError."""
         error = sys.exception()
+        if isinstance(error, RaisedInRegion):
+            self.recording.refuse("the function handles an error that it raises for some data")
         is_new = isinstance(error, Exception) and error is not self._outer_exception
         if self.recording.refusal and is_new:
             raise self.recording.refusal
@@ -221,6 +239,7 @@ class Reader(Membrane):
 
     def _at_truth(self, value: Any) -> Any:
         """No stand-in is the very object True."""
+        value = settled(value)
         return bool(value) if issubclass(type(value), Number) and value.__class__ is bool else value
 
     def _at_match(self, subject: Any) -> Any:
@@ -245,6 +264,8 @@ class Reader(Membrane):
         if type(value) is Proxy:
             return question(handle_of(value).kind)
         answer, others = question(value.__class__), self.recording.array_classes
+        if type(value) is Mixed and any(question(kind) != answer for kind in value.form.classes):
+            value.needs_value("its class")
         if type(value) is Tracer and any(question(kind) != answer for kind in others):
             self.recording.refuse("the function asks for the class of an array that is not NumPy's")
         return answer
@@ -301,6 +322,13 @@ class _Names(dict[str, Any]):
         return self[name]
 
 
+def _without_stacks(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, tuple[Any, ...]]:
+    """To NumPy, a list of rows is an array."""
+    if len(args) == 1 and type(args[0]) is Stack and function is np.stack:
+        return np.moveaxis, (args[0].as_array(needs_items=True), 0, kwargs.pop("axis", 0))
+    return function, tuple(it.as_array() if type(it) is Stack else it for it in args)
+
+
 def _is_genuine(error: Any) -> bool:
     is_common = isinstance(error, LookupError | StopIteration | ArithmeticError | AssertionError)
     return is_common or (type(error).__base__ is Exception and purity.is_mutable_class(type(error)))
@@ -330,6 +358,8 @@ def _attribute(reader: Reader, value: Any, name: str, /, *default: Any) -> Any:
 
 def _length(_: Reader, value: Any, /) -> Any:
     """A size that varies stays a symbol."""
+    if type(value) is Stack:
+        return value.length
     return value.shape[0] if type(value) is Tracer and value.ndim else len(value)
 
 

@@ -43,8 +43,17 @@ class Flattener:
             case ast.If(test):
                 statement.test = self._operand(test)
             case ast.For(iter=iterable):
-                statement.iter = self._operand(iterable)
+                statement.iter = self._header(iterable)
         self.statements.append(statement)
+
+    def _header(self, iterable: ast.expr) -> ast.expr:
+        """A call of `range` or its kin stays with its loop, which may then be compiled."""
+        match iterable:
+            case ast.Call(ast.Name("range" | "enumerate" | "reversed" | "zip"), args) if not _unpacks(args):
+                node = copy.copy(iterable)
+                node.args = list(map(self._header, args))
+                return node
+        return self._operand(iterable)
 
     def _augment(self, target: ast.expr, operator: ast.operator, value: ast.expr) -> None:
         place: Any = self._operation(target)

@@ -13,6 +13,7 @@ from typing import Any
 
 from refimpl.frontends.numpy.recording import line_name
 from refimpl.frontends.python import scopes
+from refimpl.frontends.python.flow.converting import Converter, is_convertible
 from refimpl.frontends.python.source import all_code, at, compile_like, definition_of, parsed
 
 #: Called at each step of a loop, with a key for that loop. It gives True.
@@ -99,11 +100,13 @@ def _assigns(name: str) -> str:
 
 
 @lru_cache(maxsize=512)
-def with_hooks(code: CodeType, filename: str) -> CodeType | None:
+def with_hooks(code: CodeType, filename: str, converts: bool) -> CodeType | None:
     """None if there is no source. Code objects of two files may be equal, hence `filename`."""
     if (function := definition_of(code)) is None:
         return None
     outer = {*code.co_freevars, *scopes.declared(ast.Global, ast.walk(function))}
+    if converts and is_convertible(function):
+        Converter(filename, function, set()).whole(function)
     AddHooks(filename, outer).generic_visit(function)
     return compile_like(code, function, code.co_freevars)
 

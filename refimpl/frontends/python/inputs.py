@@ -21,6 +21,8 @@ from refimpl.frontends.numpy.recording import Recording, Unknowns
 from refimpl.frontends.numpy.tracer import Tracer
 from refimpl.frontends.python import purity
 from refimpl.frontends.python.calls import Reader
+from refimpl.frontends.python.flow.attempts import Attempt
+from refimpl.frontends.python.flow.forms import UNBOUND
 from refimpl.frontends.python.guards import Source, exactly
 from refimpl.frontends.python.layouts import layout_of, may_overlap_itself
 from refimpl.frontends.python.target import Target
@@ -32,8 +34,6 @@ from refimpl.tensor import Tensor
 #: A source's path, and for a size, the axis.
 Place = tuple[str, int | None]
 
-#: What a variable without a value passes as. It is immutable, so it is its own stand-in.
-UNBOUND = b"\0unbound"
 #: Facts with so few possible values that each can be compiled.
 _FEW = {exactly(it) for it in (None, True, False, UNBOUND)}
 
@@ -47,6 +47,8 @@ class History:
     seen: defaultdict[Place, set[object]] = field(default_factory=lambda: defaultdict(set))
     #: The numbers and sizes whose values the code has needed.
     needed: set[Place] = field(default_factory=set)
+    #: Those that it would rather know, and that are compiled in until they change.
+    preferred: set[Place] = field(default_factory=set)
 
     def count(self, place: Place, fact: object) -> int:
         self.seen[place].add(fact)
@@ -54,6 +56,7 @@ class History:
 
     def may_vary(self, place: Place, fact: object, at_once: bool) -> bool:
         count = self.count(place, fact)
+        at_once &= place not in self.preferred
         return count > self.patience if _general(place) in self.needed else at_once or count > 1
 
     def need(self, places: set[Place]) -> bool:
@@ -80,8 +83,8 @@ class Input:
 
 
 class Guarded(Reader):
-    def __init__(self, history: History, target: Target, has_symbols: bool) -> None:
-        super().__init__(Recording(is_speculative=True))
+    def __init__(self, history: History, target: Target, has_symbols: bool, attempt: Attempt) -> None:
+        super().__init__(Recording(is_speculative=True), attempt)
         self.history, self.target, self._has_symbols = history, target, has_symbols
         self.inputs: list[Input] = []
         #: Inputs of the graph that are to become constants.
@@ -92,7 +95,7 @@ class Guarded(Reader):
         self.strided: dict[Storage, Array] = {}
         #: By path: the name of each thing that this trace depends on, and what it is.
         self.facts: dict[str, tuple[str, str]] = {}
-        self._places: defaultdict[str | Symbol, set[Place]] = defaultdict(set)
+        self._places: defaultdict[object, set[Place]] = defaultdict(set)
 
     def note(self, source: Source, fact: object, text: str) -> bool:
         self.history.count((source.path, None), fact)
@@ -124,6 +127,13 @@ class Guarded(Reader):
                 and issubclass(given.kind, np.ndarray)
             ):
                 self.guards.require(f"{given.variable}.flags.writeable")
+
+    def require_same_signs(self) -> None:
+        """Of the int arguments that have become sizes."""
+        for given in self.inputs:
+            if given.value in self.recording.bound_sizes:
+                is_negative = self.recording.int_arguments[given.value] < 0
+                self.guards.require(f"{given.variable}.item() {'<' if is_negative else '>='} 0")
 
     def places_of(self, unknowns: Unknowns) -> set[Place]:
         return {place for unknown in unknowns for place in self._places[unknown]}
@@ -159,6 +169,10 @@ class Guarded(Reader):
         self.inputs.append(Input(variable, tensor.value, np.ndarray if kind is int else kind))
         self.facts[source.path] = source.name, f"any {kind.__name__}"
         self._places[tensor.value.name].add((source.path, None))
+        if kind is int and self._has_symbols:
+            self.recording.int_arguments[tensor.value] = int(value)
+        if len(self.history.seen[source.path, None]) == 1:
+            self.recording.steady.add(tensor.value.name)
         number = Number(self.recording, tensor, frozenset([tensor.value.name]))
         self.origins[id(number)] = number, source
         return number

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from types import FunctionType, MethodType
 from typing import Any
 
-from refimpl.errors import InputError, TraceError
+from refimpl.errors import InputError, ProgramRaisedError, TraceError
 from refimpl.frontends.numpy.arguments import positional_names
 from refimpl.frontends.numpy.recording import Recording, line_name
 from refimpl.frontends.python import purity
@@ -118,6 +118,8 @@ class Jitted(Wrapper):
             self._session.compiled_runs += 1
             return result
         if self._session.is_strict:
+            if isinstance(result.error, ProgramRaisedError):
+                function(*args, **kwargs)  # which raises the function's own error
             raise result.error or TraceError(result.cause)
         plain = functools.partial(function, *args, **kwargs)
         split = functools.partial(self._split, result, is_in_loop, function, args, kwargs)

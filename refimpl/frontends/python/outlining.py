@@ -1,7 +1,7 @@
 """Outlining: any run of a function's statements, as a function of its own.
 
 The variables become cells that all such functions share. Each returns an *exit*, which says how it
-ended: None, `BREAK`, `CONTINUE`, or a tuple of the one value that the whole function returns.
+ended: see `flow/exits.py`.
 """
 
 from __future__ import annotations
@@ -17,6 +17,8 @@ from typing import Any
 
 from refimpl.frontends.python import hooks, scopes
 from refimpl.frontends.python.flattening import Flattener
+from refimpl.frontends.python.flow.converting import Converter, ExitsAsReturns, ExplicitSuper, Live
+from refimpl.frontends.python.flow.exits import BREAK, CONTINUE
 from refimpl.frontends.python.source import (
     at,
     clone,
@@ -26,34 +28,28 @@ from refimpl.frontends.python.source import (
     parsed,
 )
 
-BREAK, CONTINUE = 1, 2
 #: Parameters of outlined code: `BLOCK(n)` runs an inner block, and `CALLEE(f)` is called for `f`.
 BLOCK, CALLEE = "__truefold_block__", "__truefold_callee__"
 _EXIT, _AS_LOCALS = "__truefold_exit__", "__truefold_as_locals__"
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-#: A function that names one of these could tell that it had been taken apart.
-_INTROSPECTION = {"locals", "vars", "dir", "eval", "exec", "UnboundLocalError"}
-_SCOPES = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.Lambda
 
 
 class Statement:
     """One statement of a flattened block. It may be part of many stretches."""
 
-    def __init__(self, node: ast.stmt, position: int, add_hooks: hooks.AddHooks) -> None:
-        self.node, self._position, self._add_hooks = node, position, add_hooks
+    def __init__(self, node: ast.stmt, position: int) -> None:
+        self.node, self.position = node, position
         self.assigned, self.killed = scopes.assigned(node), scopes.killed(node)
         self.exposed, self.mentioned = scopes.exposed([node]), scopes.read(node) | self.assigned
+        #: The variables that may be read after it, and its form for tracing once that is known.
+        self.live: set[str] = set()
+        self.converted: list[ast.stmt] = []
 
     @cached_property
     def with_exits(self) -> ast.stmt:
-        node: ast.stmt = _Exits().visit(clone(self.node))
+        node: ast.stmt = ExitsAsReturns().visit(clone(self.node))
         return node
-
-    @cached_property
-    def with_hooks(self) -> list[ast.stmt]:
-        first = parsed(self.node, f"{hooks.POSITION}({self._position})")
-        return [*first, *self._add_hooks.visit(clone(self.with_exits))]
 
 
 class Outliner:
@@ -84,8 +80,10 @@ class Outliner:
             for node in nodes
             if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Del)
         }
-        first = [*function.args.posonlyargs, *function.args.args][:1]
-        _Simplify(first[0].arg if first else "").generic_visit(function)
+        ExplicitSuper.apply(function)
+        self._converter = Converter(code.co_filename, function, self._outer | self.quoted)
+        self._add_hooks = hooks.AddHooks(code.co_filename, self._outer)
+        _Simplify().generic_visit(function)
 
     @classmethod
     def of(cls, code: CodeType) -> Outliner | str:
@@ -94,7 +92,7 @@ class Outliner:
             return "it is a generator or a coroutine"
         if (function := definition_of(code)) is None:
             return "its source cannot be found, or has changed"
-        if names := scopes.read(function) & _INTROSPECTION - {*code.co_varnames}:
+        if names := scopes.looks_at_its_frame(function):
             return f"it uses {min(names)}"
         return cls(code, function)
 
@@ -105,8 +103,7 @@ class Outliner:
         flattener = Flattener(self._numbers, self.temporaries)
         for statement in statements:
             flattener.add(statement)
-        hooked = hooks.AddHooks(self.code.co_filename, self._outer)
-        return [Statement(it, position, hooked) for position, it in enumerate(flattener.statements)]
+        return [Statement(node, position) for position, node in enumerate(flattener.statements)]
 
     def binder(self) -> CodeType:
         """Code that takes the function's arguments, and gives them by name."""
@@ -125,9 +122,22 @@ class Outliner:
         return self._outline(body, statements, _AS_LOCALS)
 
     def traced(self, statements: Sequence[Statement]) -> CodeType:
-        return self._outline(
-            [node for statement in statements for node in statement.with_hooks], statements
-        )
+        body: list[ast.stmt] = []
+        for position in reversed(range(len(statements))):
+            first, rest = self._converted(statements[position]), statements[position + 1 :]
+            if body and scopes.exits_of(node := statements[position].node):
+                live = frozenset(statements[-1].live)
+                body = self._converter.followed_by(node, first, [own.node for own in rest], body, live)
+            else:
+                body = first + body
+        return self._outline(body, statements)
+
+    def _converted(self, statement: Statement) -> list[ast.stmt]:
+        if not statement.converted:
+            converted = self._converter.statement(statement.node, Live.everywhere(statement.live))
+            statement.converted = parsed(statement.node, f"{hooks.POSITION}({statement.position})")
+            statement.converted += [new for node in converted for new in self._add_hooks.visit(node)]
+        return statement.converted
 
     def opened(self, whole: Statement) -> tuple[CodeType, list[list[ast.stmt]]]:
         """Code that does only the statement's own work, and the blocks that it leaves to `BLOCK`.
@@ -143,7 +153,7 @@ class Outliner:
         for owner, field in places:
             blocks.append(getattr(owner, field))
             setattr(owner, field, [])
-        statement = _Exits().visit(_ThroughCallee().visit(statement))
+        statement = ExitsAsReturns().visit(_ThroughCallee().visit(statement))
         for number, (owner, field) in enumerate(places):
             text = f"if ({_EXIT} := {BLOCK}({number})) is not None:\n"
             if number == 0 and isinstance(statement, ast.For | ast.While):
@@ -166,23 +176,15 @@ class Outliner:
 
 
 def _blocks_of(statement: ast.stmt) -> list[tuple[ast.AST, str]]:
-    if isinstance(statement, _SCOPES | ast.TryStar):  # nothing may return from an `except*`
+    if isinstance(statement, scopes.SCOPES | ast.TryStar):  # nothing may return from an `except*`
         return []
     owners = statement, *getattr(statement, "handlers", ()), *getattr(statement, "cases", ())
     fields = "body", "orelse", "finalbody"
     return [(owner, field) for owner in owners for field in fields if getattr(owner, field, None)]
 
 
-class _InOneScope(ast.NodeTransformer):
-    def visit(self, node: ast.AST) -> Any:
-        return node if isinstance(node, _SCOPES) else super().visit(node)
-
-
-class _Simplify(_InOneScope):
+class _Simplify(scopes.InOneScope):
     """Removes what only makes sense in the function as a whole."""
-
-    def __init__(self, first_parameter: str) -> None:
-        self._first_parameter = first_parameter
 
     def visit_Global(self, node: ast.Global | ast.Nonlocal) -> ast.AST:
         return at(node, ast.Pass())
@@ -193,39 +195,9 @@ class _Simplify(_InOneScope):
         self.generic_visit(node)
         return at(node, ast.Assign([node.target], node.value) if node.value else ast.Pass())
 
-    def visit_Call(self, node: ast.Call) -> ast.AST:
-        match self.generic_visit(node):
-            case ast.Call(ast.Name("super"), []) if self._first_parameter:
-                names = "__class__", self._first_parameter
-                node.args = [at(node, ast.Name(name, ast.Load())) for name in names]
-        return node
 
-
-class _ThroughCallee(_InOneScope):
+class _ThroughCallee(scopes.InOneScope):
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
         node.func = at(node.func, ast.Call(ast.Name(CALLEE, ast.Load()), [node.func], []))
         return node
-
-
-class _Exits(_InOneScope):
-    def __init__(self) -> None:
-        self._is_in_loop = False
-
-    def visit_Return(self, node: ast.Return) -> ast.AST:
-        return at(node, ast.Return(ast.Tuple([node.value or ast.Constant(None)], ast.Load())))
-
-    def visit_Break(self, node: ast.Break | ast.Continue) -> ast.AST:
-        exit = BREAK if isinstance(node, ast.Break) else CONTINUE
-        return node if self._is_in_loop else at(node, ast.Return(ast.Constant(exit)))
-
-    visit_Continue = visit_Break
-
-    def visit_For(self, node: ast.For | ast.While) -> ast.AST:
-        node.orelse = list(map(self.visit, node.orelse))
-        was_in_loop, self._is_in_loop = self._is_in_loop, True
-        node.body = list(map(self.visit, node.body))
-        self._is_in_loop = was_in_loop
-        return node
-
-    visit_While = visit_For

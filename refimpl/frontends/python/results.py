@@ -11,8 +11,10 @@ import numpy as np
 
 from refimpl.errors import TraceError
 from refimpl.frontends.numpy.numbers import Number
+from refimpl.frontends.numpy.recording import NeedsValueError
 from refimpl.frontends.numpy.tracer import Tracer
 from refimpl.frontends.python import purity
+from refimpl.frontends.python.flow.returning import recipe_for
 from refimpl.frontends.python.inputs import Guarded
 from refimpl.frontends.python.layouts import UNKNOWN_LAYOUT, Layouts
 from refimpl.frontends.python.proxies import Proxy, attributes_of, handle_of
@@ -45,6 +47,9 @@ class Results:
         #: Whether Python code will go on with what is being built, and so may see its layout.
         self._is_variable = False
         self._sharers = Counter(array.alias_root for array in _arrays_in(returned, reader, set()))
+        if any(not storage.overlaps.isdisjoint(self._sharers) for storage in self._sharers if not storage.is_argument and not all(other.is_argument for other in storage.overlaps & self._sharers.keys())):
+            places = frozenset(storage.joined_at for storage in self._sharers)
+            raise NeedsValueError("only a run can tell whether two results are one array", places)
         self.variable = self._build(returned)
 
     def _build(self, value: Any) -> str:
@@ -62,6 +67,8 @@ class Results:
         if kind is Variable:
             self._reader.position, self._is_variable = value.position, True
             return self._build(value.value)
+        if recipe := recipe_for(value, self._arguments):
+            return f"{self._constant(recipe[0])}(*{self._build(recipe[1:])})"
         if issubclass(kind, Tracer):
             return self._traced(value)
         if kind is str and self._reader.has_called_numpy:  # it may show a real array
@@ -78,6 +85,11 @@ class Results:
             return f"({items})" if kind is tuple else f"[{items}]"
         real_kind = handle_of(value).kind if kind is Proxy else kind
         return f"{self._constant(_assemble)}({self._constant(real_kind)}, ({items}))"
+
+    def _arguments(self) -> list[Any]:
+        lifted = (stand_in for stand_in, _ in self._reader.origins.values())
+        by_storage = {x.view_of_memory.storage: x for x in lifted if type(x) is Tracer}
+        return [by_storage[storage] for storage in self._reader.recording.arguments]
 
     def _traced(self, tracer: Any) -> str:
         recording = self._reader.recording
@@ -100,6 +112,7 @@ class Results:
         """If anyone could tell a copy from a view, NumPy makes the view, by the user's own call."""
         memory, call = array.view_of_memory, array.made_by
         is_shared = array.alias_root.is_argument or self._sharers[array.alias_root] > 1
+        is_shared |= memory.storage.identity is not None
         is_seen = is_shared or self._is_variable or memory.is_read_only
         if array.alias_root.is_captured and array.recording.has_python:
             raise TraceError(_CONSTANT_VIEW)

@@ -15,6 +15,7 @@ import numpy as np
 
 from refimpl.errors import TraceError, locate
 from refimpl.frontends.numpy.recording import line_of
+from refimpl.frontends.numpy.views import traced
 from refimpl.frontends.python import purity
 from refimpl.frontends.python.calls import Reader, Wrapper
 from refimpl.frontends.python.guards import Source
@@ -42,6 +43,9 @@ class Snapshot(Reader):
         return returned
 
     def lift_numeric(self, value: Any, source: Source) -> Any:
+        if type(value) is np.ndarray and self.attempt.traces_all_arrays and value.dtype.kind in "biuf":
+            with self.recording.outside(0):
+                return self.register(value, source, traced(self.recording, value))
         if type(value) is np.ndarray:
             return self.register(value, source, read_only_view(value))
         return value if type(value) in (int, float) else None
@@ -56,6 +60,8 @@ class Snapshot(Reader):
         is_watched = type(value) in (ModuleType, FunctionType, BuiltinFunctionType)
         is_watched |= purity.is_numpys(value) or value is type or isinstance(value, Wrapper)
         is_watched |= _draws(value) or _is_users_object(value) or type(value) is functools.partial
+        if not is_watched and not isinstance(value, type):
+            self.attempt.unwatched = type(value).__name__
         return super().proxy(value, source) if is_watched else value
 
     def unguarded(self, cause: str, function: Callable[..., Any], /, *args: Any) -> Any:

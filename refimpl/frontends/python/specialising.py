@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from refimpl.errors import TraceError, TruefoldError
-from refimpl.frontends.numpy.recording import NeedsValueError, line_of
+from refimpl.frontends.numpy.recording import NeedsValueError, PrefersValueError, Unknowns, line_of
 from refimpl.frontends.numpy.traps import TRAPS, errstate, has_traps
 from refimpl.frontends.python.entries import MISS, Entry, Refusal, write_entry
 from refimpl.frontends.python.explaining import Journal
+from refimpl.frontends.python.flow.attempts import Attempt
 from refimpl.frontends.python.guards import Source
 from refimpl.frontends.python.inputs import Guarded, History
 from refimpl.frontends.python.results import NotDataError, Results
@@ -119,17 +120,19 @@ class Site:
     def _specialise(self, values: tuple[Any, ...]) -> Entry | Refusal:
         if len(self.entries) >= self._policy.limit:
             return Refusal(f"it has been compiled {len(self.entries)} times, at {self.where}")
-        has_symbols = True
+        has_symbols, attempt = True, Attempt()
         while True:
-            reader = Guarded(self._history, self.session.target, has_symbols)
+            reader = Guarded(self._history, self.session.target, has_symbols, attempt)
             try:
                 results, graph = self._trace(reader, values)
                 break
             except Exception as error:
                 unknowns = error.unknowns if isinstance(error, NeedsValueError) else frozenset()
-                may_get_further = self._history.need(reader.places_of(unknowns))
-                if not may_get_further and reader.recording.sizes and not unknowns:
+                may_get_further = self._learn_from(error, reader, unknowns)
+                has_used_symbols = reader.recording.sizes or reader.recording.bound_sizes
+                if not may_get_further and has_symbols and has_used_symbols and not unknowns:
                     may_get_further, has_symbols = True, False  # the symbols may be at fault
+                may_get_further = may_get_further or attempt.give_up_region(error)
                 if not may_get_further and (
                     self.session.is_strict or not reader.recording.has_python
                 ):
@@ -154,6 +157,14 @@ class Site:
         self.entries = (entry, *self.entries[:_REMEMBERED])
         return entry
 
+    def _learn_from(self, error: Exception, reader: Guarded, unknowns: Unknowns) -> bool:
+        """Whether another trace may get further. The remedies that cost the least come first."""
+        history, attempt, places = self._history, reader.attempt, reader.places_of(unknowns)
+        if isinstance(error, PrefersValueError) and not places <= history.preferred:
+            history.preferred |= places
+            return True
+        return attempt.adjust(error) or attempt.give_up_loop(error) or history.need(places)
+
     def _trace(self, reader: Guarded, values: tuple[Any, ...]) -> tuple[Results, Graph]:
         with reader.recording as recording:
             stand_ins = starmap(reader.lift, zip(values, self._sources, strict=True))
@@ -173,6 +184,7 @@ class Site:
             if storage.contents.value is not value
         }
         reader.require_writable()
+        reader.require_same_signs()
         graph = recording.builder.finish(tuple(results.outputs), updates)
         graph = remove_dead_code(keep_index_checks(_with_constants(graph, reader.frozen)))
         sizes = recording.sizes

@@ -14,11 +14,14 @@ from collections.abc import Callable, Sequence
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-from refimpl.frontends.numpy.recording import line_name
+from refimpl.frontends.numpy.recording import NeedsValueError, line_name
 from refimpl.frontends.python import scopes
 from refimpl.frontends.python.entries import Refusal
+from refimpl.frontends.python.flow.exits import Flag
+from refimpl.frontends.python.flow.forms import UNBOUND
+from refimpl.frontends.python.flow.state import contents
 from refimpl.frontends.python.guards import Source
-from refimpl.frontends.python.inputs import UNBOUND, Guarded
+from refimpl.frontends.python.inputs import Guarded
 from refimpl.frontends.python.outlining import Outliner, Statement
 from refimpl.frontends.python.results import Variable
 from refimpl.frontends.python.specialising import Policy, Session, Site
@@ -112,6 +115,8 @@ class _Block:
         self.statements = owner.outliner.flattened(statements)
         #: The variables that are live before each statement, and after the last.
         self.live = [own | live for own in _liveness(self.statements)]
+        for statement, after in zip(self.statements, self.live[1:], strict=True):
+            statement.live = after
         self._stretch = functools.cache(functools.partial(_Stretch, self))
         self._in_python = functools.cache(functools.partial(_InPython, self))
 
@@ -197,11 +202,14 @@ class _Stretch:
                 frame[name].cell_contents = value
         cells = tuple(map(frame.__getitem__, self._traced.co_freevars))
         exit = FunctionType(self._traced, reader.namespace(self._owner.module), None, None, cells)()
-        return exit, *(Variable(_contents(frame[name]), at) for name, at in self._outputs.items())
+        if type(exit) is Flag:
+            cause = "data decides whether the function goes on, and only Python can run the rest"
+            raise NeedsValueError(cause, frozenset([exit.origin]))
+        return exit, *(Variable(contents(frame[name]), at) for name, at in self._outputs.items())
 
     def attempt(self, frame: Frame) -> Any:
         """The exit, once compiled code has done the work, or else a refusal."""
-        outcome = self.site(tuple([_contents(frame[name]) for name in self._inputs]))
+        outcome = self.site(tuple([contents(frame[name]) for name in self._inputs]))
         if type(outcome) is Refusal:
             return outcome
         self._owner.session.compiled_runs += 1
@@ -258,13 +266,6 @@ def _headers(statement: ast.stmt) -> list[ast.AST]:
     if isinstance(statement, ast.For | ast.While):
         return [statement.target if isinstance(statement, ast.For) else statement.test]
     return []
-
-
-def _contents(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return UNBOUND
 
 
 def _drop(frame: Frame, names: list[str]) -> None:

@@ -22,12 +22,12 @@ def work_saved(graph: Graph, sizes: Mapping[Symbol, int]) -> float:
         return size if isinstance(size, int) else 0
 
     if any(
-        node.op.name in _ONLY_COMPILED or getattr(node.op, "precision", "") for node in graph.nodes
+        node.op.name in _ONLY_COMPILED or getattr(node.op, "precision", "") for node in graph.walk()
     ):
         return math.inf
     working = [
         node
-        for node in graph.nodes
+        for node in graph.walk()
         if node.op.pattern is not Pattern.VIEW
         and node.op.name not in ("update_slice", "scatter", "gather", "concat", "if")
         and any(value.type.rank for value in node.inputs)

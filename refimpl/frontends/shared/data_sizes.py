@@ -27,9 +27,9 @@ def scalars_of(x: Tensor) -> list[Tensor]:
     return [take_slice(flat, 0, at, at + 1).reshape(()) for at in range(length)]
 
 
-def bind_sizes(elements: Sequence[Tensor | Dim]) -> list[Dim]:
+def bind_sizes(elements: Sequence[Tensor | Dim], stem: str = "found") -> list[Dim]:
     """A new size for each int64 scalar among `elements`. A negative one raises in the run."""
-    return [_bind(element) if isinstance(element, Tensor) else element for element in elements]
+    return [_bind(size, stem) if isinstance(size, Tensor) else size for size in elements]
 
 
 def bind_positions(elements: Sequence[Tensor | Dim]) -> list[Dim]:
@@ -44,12 +44,12 @@ def bind_positions(elements: Sequence[Tensor | Dim]) -> list[Dim]:
     return [above - below for above, below in zip(sizes[::2], sizes[1::2], strict=True)]
 
 
-def _bind(scalar: Tensor) -> Dim:
+def _bind(scalar: Tensor, stem: str = "found") -> Dim:
     builder = scalar.builder
     declared = (dim for value in builder.inputs.values() for dim in value.type.shape)
     taken: set[Dim] = {atom.expr for dim in declared for atom in atoms(dim)}
     taken.update(bound.expr for bound in builder.bound_symbols)
-    size = next(it for number in count() if (it := symbol(f"found{number}")) not in taken)
+    size = next(it for number in count() if (it := symbol(f"{stem}{number}")) not in taken)
     builder.emit_many(BindSize(size), [scalar.value])
     return size
 

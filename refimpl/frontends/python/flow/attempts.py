@@ -1,0 +1,51 @@
+"""Tracing is optimistic. When it fails, this says what to try differently the next time."""
+
+from dataclasses import dataclass, field
+
+from refimpl.frontends.numpy.recording import Location, NeedsPeelingError, NeedsValueError
+from refimpl.frontends.python.flow.forms import RealArrayError
+
+
+@dataclass
+class Attempt:
+    #: The loops that are unrolled and the branches that need their condition, each with the cause.
+    in_python: dict[Location, str] = field(default_factory=dict)
+    #: The loops whose first step is traced apart, so that their variables' types can settle.
+    peeled: set[Location] = field(default_factory=set)
+    #: Whether arrays that follow from constants alone are traced, so that they can take traced ones.
+    traces_all_arrays: bool = False
+    #: Of the last trace: the innermost region that failed, and an object that it could not watch.
+    failed_at: Location = ()
+    unwatched: str = ""
+
+    _cause_of_tracing_all: str = ""
+
+    def adjust(self, error: Exception) -> bool:
+        """Tries what may cure this error at no cost. Gives whether there is any such thing left."""
+        if isinstance(error, NeedsPeelingError) and error.location not in self.peeled:
+            self.peeled.add(error.location)
+            return True
+        may_be_real = isinstance(error, RealArrayError) or "real array" in str(error)
+        if may_be_real and not self._cause_of_tracing_all:
+            self.traces_all_arrays, self._cause_of_tracing_all = True, str(error)
+            return True
+        if str(error) == self._cause_of_tracing_all:  # so that was no cure
+            self.traces_all_arrays = False
+        return False
+
+    def give_up_loop(self, error: Exception) -> bool:
+        """Leaves to Python the last loop or branch that a needed value came from, if there is one."""
+        unknowns = error.unknowns if isinstance(error, NeedsValueError) else ()
+        loops = {at for at in unknowns if isinstance(at, tuple) and at} - self.in_python.keys()
+        return self._give_up(max(loops, default=()), error)
+
+    def give_up_region(self, error: Exception) -> bool:
+        """Likewise for the region that the error was in."""
+        joined_at = error.location if isinstance(error, NeedsPeelingError) else ()
+        return self._give_up(joined_at, error) or self._give_up(self.failed_at, error)
+
+    def _give_up(self, at: Location, error: Exception) -> bool:
+        if not at or at in self.in_python:
+            return False
+        self.in_python[at] = str(error)
+        return True
