@@ -1,6 +1,8 @@
 """Functions that compare, choose, find or place elements, most of them written in NumPy itself."""
 
 import math
+import operator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from refimpl.frontends.numpy.promotion import (
     require_all,
     require_array,
     require_cast,
+    require_shape,
     result_dtype,
     to_tensor,
 )
@@ -123,6 +126,19 @@ def putmask(recording: Recording, a: Any, mask: Any, values: Any) -> None:
     np.copyto(a, cycled, where=traced(recording, mask).astype(bool).reshape(a.shape))
 
 
+@implements(np.place)
+def place(recording: Recording, arr: Any, mask: Any, vals: Any) -> None:
+    values = _values_for(recording, arr, vals)
+    if isinstance(vals, np.ndarray):
+        require_cast(vals.dtype, arr.dtype, "safe")
+    if isinstance(vals, Tracer) and vals.alias_root is arr.alias_root:
+        raise UnsupportedError("NumPy may read the values after it has written over them")
+    chosen = traced(recording, mask).astype(bool).flatten()
+    require_shape(recording, chosen.type.shape, (arr.type.size,), "the flattened mask")
+    placed = np.take(values, chosen.cumsum() - 1, mode="wrap")
+    np.copyto(arr, placed.reshape(arr.shape), where=chosen.reshape(arr.shape))
+
+
 @implements(np.fill_diagonal)
 def fill_diagonal(recording: Recording, a: Any, val: Any) -> None:
     values = _values_for(recording, a, val)
@@ -130,6 +146,24 @@ def fill_diagonal(recording: Recording, a: Any, val: Any) -> None:
         raise UnsupportedError("only the diagonal of a matrix can be filled")
     diagonal = writable_diagonal(a)
     diagonal[...] = _cycled(values, diagonal.size)
+
+
+def _triangle_indices(indices: Any, arr: Any, k: Any = 0) -> Any:
+    require(arr.ndim == 2, f"{arr.type} is not a matrix")
+    rows, columns = map(operator.index, arr.shape)
+    xp = arr.__array_namespace__()
+    return tuple(xp.array(line) for line in indices(rows, operator.index(k), columns))
+
+
+in_numpy(np.tril_indices_from)(partial(_triangle_indices, np.tril_indices))
+in_numpy(np.triu_indices_from)(partial(_triangle_indices, np.triu_indices))
+
+
+@in_numpy(np.diag_indices_from)
+def diag_indices_from(arr: Any) -> tuple[Any, ...]:
+    is_cube = arr.ndim >= 2 and all(size == arr.shape[0] for size in arr.shape)
+    require(is_cube, f"{arr.type} needs two axes or more, all of one size")
+    return (arr.__array_namespace__().arange(arr.shape[0]),) * arr.ndim
 
 
 @in_numpy(np.unravel_index)

@@ -9,6 +9,7 @@ import numpy as np
 
 from refimpl import tensor
 from refimpl.errors import UnsupportedError
+from refimpl.frontends.numpy import callbacks, editing, linalg  # noqa: F401 (they register)
 from refimpl.frontends.numpy.indexing import take
 from refimpl.frontends.numpy.promotion import (
     deliver,
@@ -17,6 +18,7 @@ from refimpl.frontends.numpy.promotion import (
     native_dtype,
     new_array,
     promoted,
+    require_all,
     require_cast,
     require_shape,
     result_dtype,
@@ -28,6 +30,7 @@ from refimpl.frontends.numpy.sizes import as_shape, as_size, present
 from refimpl.frontends.numpy.tracer import FUNCTIONS, Tracer, implements
 from refimpl.frontends.numpy.views import at_least, atleast_3d, in_numpy, traced
 from refimpl.frontends.shared import shapes
+from refimpl.frontends.shared.data_sizes import bind_sizes
 from refimpl.frontends.shared.shapes import normal_axes, normal_axis, take_slice
 from refimpl.ir import dims
 from refimpl.ir.op import require
@@ -92,6 +95,9 @@ def round_(recording: Recording, a: Any, decimals: int = 0, out: Any = None) -> 
     elif is_float(x.dtype):
         x = (x * scale).then(Rint()) / scale
     return deliver(recording, x, out, a)
+
+
+in_numpy(np.fix)(lambda x: np.trunc(x))
 
 
 @implements(np.nan_to_num)
@@ -171,6 +177,9 @@ def tile(recording: Recording, A: Any, reps: Any) -> Tracer:
 def repeat(recording: Recording, a: Any, repeats: Any, axis: Any = None) -> Tracer:
     x = to_tensor(recording, a)
     x, axis = (x.reshape([x.type.size]), 0) if axis is None else (x, normal_axis(axis, x.rank))
+    if isinstance(repeats, Tracer) and repeats.type.rank:
+        counts: Any = np.broadcast_to(repeats, present(recording, x.shape[axis]))
+        return take(recording, Tracer.of(recording, x), _repeated_positions(counts), axis)
     if np.ndim(repeats):
         positions = np.repeat(np.arange(operator.index(present(recording, x.shape[axis]))), repeats)
         return take(recording, Tracer.of(recording, x), positions, axis)
@@ -182,6 +191,16 @@ def repeat(recording: Recording, a: Any, repeats: Any, axis: Any = None) -> Trac
     )
     spread = x.reshape((*before, size, 1, *after)).broadcast_to((*before, size, count, *after))
     return Tracer.of(recording, spread.reshape((*before, size * count, *after)))
+
+
+def _repeated_positions(counts: Any) -> Any:
+    """Each position as often as its count says: the number of runs that have ended before it."""
+    counts = counts.astype(np.int64)
+    require_all((counts >= 0) & (counts < 2**31), "a count is negative, or too large")
+    (total,) = bind_sizes([counts.sum().tensor])
+    endings = counts.__array_namespace__().zeros(present(counts.recording, total + 1), np.int64)
+    np.add.at(endings, counts.cumsum(), 1)
+    return endings[:-1].cumsum()
 
 
 @implements(np.roll)

@@ -1,7 +1,7 @@
 """Products, diagonals and norms."""
 
 import operator
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,9 +22,12 @@ from refimpl.frontends.numpy.views import at_least, in_numpy, traced, writable_d
 from refimpl.frontends.shared import shapes
 from refimpl.frontends.shared.einsum import einsum as contract
 from refimpl.frontends.shared.shapes import normal_axes
-from refimpl.ir.dims import product
+from refimpl.ir.dims import product, substitute
 from refimpl.ir.op import Check, require
 from refimpl.ir.types import BOOL, INT64, is_float
+
+#: What a size is taken to be when nothing is known of it.
+_LARGE = 1000
 
 
 @implements(np.einsum)
@@ -107,25 +110,42 @@ def multi_dot(recording: Recording, arrays: Any) -> Any:
     ranks = [array.ndim for array in arrays]
     are_matrices = set(ranks[1:-1]) == {2} and {ranks[0], ranks[-1]} <= {1, 2}
     require(len(ranks) == 2 or are_matrices, "it needs two arrays, or a chain of matrices")
-    return reduce(np.dot, arrays)
+    if len(arrays) == 2:
+        return dot(*arrays)
+    rows = [matrix.type.shape[0] if matrix.type.rank == 2 else 1 for matrix in arrays]
+    edges = [*rows[:-1], *(*arrays[-1].type.shape, 1)[:2]]
+    sizes = [substitute(dim, recording.sizes) for dim in edges]
+    cuts = _cheapest_cuts([size if isinstance(size, int) else _LARGE for size in sizes])
+
+    def chain(start: int, stop: int) -> Any:
+        if stop - start == 1:
+            return arrays[start]
+        return dot(chain(start, cuts[start, stop]), chain(cuts[start, stop], stop))
+
+    return chain(0, len(arrays))
+
+
+def _cheapest_cuts(sizes: list[int]) -> dict[tuple[int, int], int]:
+    """The matrix chain ordering: for each run of factors, where its last product splits it.
+
+    Factor `i` has `sizes[i]` rows and `sizes[i + 1]` columns.
+    """
+    costs = {(start, start + 1): 0 for start in range(len(sizes) - 1)}
+    cuts = {}
+    for length in range(2, len(sizes)):
+        for start in range(len(sizes) - length):
+            stop = start + length
+            area = sizes[start] * sizes[stop]
+            costs[start, stop], cuts[start, stop] = min(
+                (costs[start, cut] + costs[cut, stop] + area * sizes[cut], cut)
+                for cut in range(start + 1, stop)
+            )
+    return cuts
 
 
 @in_numpy(np.linalg.vecdot, arrays=2)
 def vecdot(x1: Any, x2: Any, *, axis: int = -1) -> Any:
     return np.vecdot(np.moveaxis(x1, axis, -1), np.moveaxis(x2, axis, -1))
-
-
-@in_numpy(np.linalg.matrix_power)
-def matrix_power(a: Any, n: Any) -> Any:
-    require(a.ndim > 1 and a.shape[-1] == a.shape[-2], f"{a.type} is not square")
-    if (n := operator.index(n)) < 0:
-        raise UnsupportedError("an inverse cannot be traced")
-    if n < 2:
-        return (
-            a if n else np.zeros_like(a) + a.__array_namespace__().eye(a.shape[-1], dtype=a.dtype)
-        )
-    half = matrix_power(a, n // 2)
-    return half @ half @ a if n % 2 else half @ half
 
 
 @in_numpy(np.kron, arrays=2)
@@ -187,9 +207,11 @@ def vector_norm(x: Any, *, axis: Any = None, keepdims: Any = False, ord: Any = 2
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Any:
     axes = normal_axes(axis, x.ndim)
     require(axis is None or len(axes) in (1, 2), "it needs one axis or two")
-    is_euclidean = ord is None or (ord == "fro" and len(axes) == 2)
+    is_euclidean = ord is None or (ord in ("fro", "f") and len(axes) == 2)
     if is_euclidean or len(axes) == 1:
         return vector_norm(x, axis=axes, keepdims=keepdims, ord=2 if is_euclidean else ord)
+    if len(axes) == 2 and ord in (2, -2, "nuc"):
+        raise UnsupportedError(f"the norm of order {ord} needs singular values, and so LAPACK")
     if len(axes) != 2 or ord not in (1, -1, np.inf, -np.inf):
         raise UnsupportedError(f"the norm of order {ord} over {len(axes)} axes cannot be traced")
     sums = vector_norm(x, axis=axes[int(abs(ord) != 1)], keepdims=True, ord=1)

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -144,10 +145,6 @@ def squeeze(recording: Recording, a: Any, axis: Any = None) -> Tracer:
     return reshaped(x, kept) if axes else x
 
 
-FUNCTIONS[np.atleast_1d] = lambda recording, a: at_least(1, traced(recording, a))
-FUNCTIONS[np.atleast_2d] = lambda recording, a: at_least(2, traced(recording, a))
-
-
 def at_least(rank: int, a: Tracer) -> Tracer:
     return a if a.ndim >= rank else reshaped(a, (1,) * (rank - a.ndim) + a.type.shape)
 
@@ -258,9 +255,36 @@ def unstack(x: Any, *, axis: int = 0) -> tuple[Any, ...]:
     return tuple(np.moveaxis(x, axis, 0))
 
 
-@in_numpy(np.atleast_3d)
 def atleast_3d(a: Any) -> Any:
     return a if a.ndim > 2 else at_least(2, a)[..., None]
+
+
+def _for_each(function: Callable[[Tracer], Tracer], recording: Recording, *arys: Any) -> Any:
+    results = tuple(function(traced(recording, a)) for a in arys)
+    return results[0] if len(results) == 1 else results
+
+
+FUNCTIONS[np.atleast_1d] = partial(_for_each, partial(at_least, 1))
+FUNCTIONS[np.atleast_2d] = partial(_for_each, partial(at_least, 2))
+FUNCTIONS[np.atleast_3d] = partial(_for_each, atleast_3d)
+
+
+@in_numpy(np.ascontiguousarray)
+def ascontiguousarray(a: Any, dtype: Any = None) -> Tracer:
+    x, memory = at_least(1, a), a.view_of_memory
+    if dtype is not None and np.dtype(dtype) != a.dtype:
+        return Tracer.of(a.recording, x.astype(dtype).tensor)
+    if memory.is_contiguous:
+        return x
+    flat = memory.raveled()  # which copies just when this does
+    return Tracer(a.recording, flat.reshaped(x.type.shape))
+
+
+@in_numpy(np.rollaxis)
+def rollaxis(a: Any, axis: int, start: int = 0) -> Any:
+    require(-a.ndim <= start <= a.ndim, f"start {start} is out of range for rank {a.ndim}")
+    axis, start = normal_axis(axis, a.ndim), start + a.ndim * (start < 0)
+    return np.moveaxis(a, axis, start - (axis < start))
 
 
 @in_numpy(np.rot90)
