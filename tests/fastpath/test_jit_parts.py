@@ -34,7 +34,7 @@ def line_of(function, offset):
 
 def test_the_stretches_around_a_call_are_compiled(compiled):
     def solve(a, b):
-        return np.sin(np.linalg.solve(np.exp(a), b))
+        return np.sin(np.linalg.tensorsolve(np.exp(a), b))
 
     def outer(a, b):
         return np.tanh(solve(a, b))
@@ -103,7 +103,7 @@ EFFECTS = [
     (lambda x, rng=np.random.default_rng(0): x + rng.normal(), 0, "rng.normal"),  # noqa: B008
     (lambda x: x + random.random(), 0, "random.random"),
     (lambda x: HISTORY.append(1), 0, "changes HISTORY"),
-    (lambda x: np.linalg.inv(np.diag(x)), 0, "inv"),
+    (lambda x: np.linalg.pinv(np.diag(x)), 0, "pinv"),
     (assigns_a_global, 2, "assignment to GAIN"),
     (assigns_an_attribute, 2, "changes assigns_an_attribute.last"),
 ]

@@ -87,6 +87,14 @@ np.linalg.matmul(x, m), np.linalg.outer(v, i), np.linalg.tensordot(m, m), np.kro
 np.linalg.multi_dot([x[0], m, m[0]]), [np.linalg.matrix_power(m, n) for n in (0, 1, 3)]
 np.cross(x[..., :3], v[:3]), np.linalg.cross(x, x[::-1], axis=1), np.diag(v, -1), np.diag(m, 2)
 np.diagflat(m[:2]), np.diagonal(x, -1), np.linalg.diagonal(x, offset=1), np.diagonal(m, 9)
+a = m + 40 * np.eye(4); np.linalg.inv(a), np.linalg.solve(a, x.mT), np.linalg.cholesky(a)
+a = m[:2, :2] + 40 * np.eye(2); np.linalg.det(a), tuple(np.linalg.slogdet(a))
+np.delete(v, 1), np.delete(x, [0, 2], 2), np.insert(v, 1, 9), np.insert(v, i, 7), np.trim_zeros(i)
+np.block([[m, m], [m, m]]), m[np.ix_(i, i)], np.extract(v > 0, v), np.ascontiguousarray(m.T)
+np.apply_along_axis(lambda row: row - row[0], 1, x), np.piecewise(v, [v < 0], [np.abs, 3])
+np.rollaxis(x, 2), np.fix(v), np.ediff1d(v), np.unwrap(v), np.polyder(v), np.vander(v, 3)
+np.triu_indices_from(m, 1), np.tril_indices_from(m), np.diag_indices_from(m), np.repeat(v, i)
+np.place(x, x > 0, v); x
 np.trace(x, 1, 1, 2), np.linalg.trace(x), np.linalg.norm(x), np.linalg.vector_norm(x, axis=(0, 2))
 [np.linalg.norm(x, it, 1) for it in (0, 1, 2, 3, -1, np.inf, -np.inf)], np.linalg.matrix_norm(x)
 [np.linalg.norm(x, it, (2, 1), True) for it in ("fro", 1, -1, np.inf, -np.inf)]

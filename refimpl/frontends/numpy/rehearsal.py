@@ -27,6 +27,8 @@ _NOT_REHEARSED = {
     *(np.zeros, np.ones, np.empty, np.full, np.eye, np.identity, np.tri, np.arange, np.indices),
     # They would warn that one element is too few.
     *(np.var, np.std, np.nanvar, np.nanstd, np.cov, np.corrcoef),
+    # They would call the user's function again.
+    *(np.apply_along_axis, np.piecewise),
     # Operands that do not fit each other can crash it.
     (np.ufunc, "at"),
 }
@@ -108,7 +110,7 @@ def _conformed(result: Any, expected: Any) -> Any:
     """`result`, with each value of rank 0 a scalar or an array, as in `expected`."""
     if isinstance(result, list | tuple) and isinstance(expected, list | tuple):
         return (
-            type(result)(map(_conformed, result, expected))
+            getattr(result, "_make", type(result))(map(_conformed, result, expected))
             if len(result) == len(expected)
             else result
         )
