@@ -9,6 +9,7 @@ import random
 import re
 import warnings
 from functools import partial
+from unittest import mock
 
 import numpy as np
 
@@ -16,6 +17,7 @@ import refimpl
 from refimpl.frontends.numpy.recording import Recording
 from refimpl.frontends.numpy.tracer import FUNCTIONS, Tracer, dispatch
 from refimpl.frontends.numpy.ufuncs import RULES
+from refimpl.frontends.python.snapshots import Snapshot
 
 DTYPES = ["f8", "f8", "f4", "f4", "f2", "i8", "i4", "i1", "u1", "u8", "?"]
 SHAPES = [(), (1,), (3,), (3,), (4,), (0,), (2, 3), (2, 3), (3, 3), (3, 1), (1, 3), (0, 3), (2, 0)]
@@ -27,7 +29,19 @@ OPTIONS = {
     "axis": [None, 0, 0, 1, -1, -1, 2, (0, 1), (1, 0), (0,), (), [0], True],
     "axes": [None, 0, 1, 2, -1, (0, 1), (1, 0), (-1, -2), (2, 0, 1), (0, 0), ([0], [0]), ()],
     "axis1 axis2 axisa axisb axisc source destination": [0, 1, -1, -2, 2],
-    "shape dimensions dims": [-1, 3, 6, (), (3, 2), (2, 3), (-1, 1), (1, -1), (2, 2, 3), (-2,), 0],
+    "shape dimensions dims": [
+        -1,
+        3,
+        6,
+        (),
+        (3, 2),
+        (2, 3),
+        (-1, 1),
+        (1, -1),
+        (2, 2, 3),
+        (-2,),
+        0,
+    ],
     "dtype to": [None, "f8", "f4", "f2", "i8", "i1", "u1", "?", ">f4", ">u2"],
     "order": ["C", "F", "K", "A", None, "c", "x"],
     "casting": ["no", "safe", "same_kind", "unsafe"],
@@ -43,12 +57,15 @@ OPTIONS = {
     "N M num minlength start_or_stop step": [0, 1, 2, 3, 6, -1],
     "kth shift reps repeats window_shape": [0, 1, 2, -1, 5, (1, 2), [2], (2, 0, 1), ()],
     "indices_or_sections": [0, 1, 2, 3, -1, [1], [2, 1], [], 1.5],
+    "trim": ["fb", "f", "b", "x"],
+    "obj": [0, 1, -1, 3, -5, [0], [2, 0], [1, 1], [], [True, False, True], slice(1, None)],
     "pad_width": [0, 1, 4, (1, 2), ((0, 1), (2, 0)), ((1,), (2,)), -1],
     "stat_length": [None, 0, 1, (2, 1), -1],
     "reflect_type": ["even", "odd"],
     "range": [None, (0, 4), (1, 1), (3, 0), (0, np.inf), (-0.5, 2.5)],
     "keepdims subok stable endpoint retstep sparse equal_nan wrap writeable optimize right invert "
-    "include_initial assume_unique overwrite_input returned rowvar bias density": [True, False],
+    "include_initial assume_unique overwrite_input returned rowvar bias density "
+    "upper increasing": [True, False],
 }
 OPTIONS = {name: values for names, values in OPTIONS.items() for name in names.split()}
 INDICES = ["indices", "ind", "sorter"]
@@ -316,7 +333,7 @@ def leaves(tree):
 def outline(tree):
     """The types of the containers and of the leaves, as `isinstance` sees them."""
     if isinstance(tree, tuple | list):
-        return type(tree)(map(outline, tree))
+        return getattr(tree, "_make", type(tree))(map(outline, tree))
     is_scalar = isinstance(tree, np.generic)
     return f"{tree.dtype} scalar" if is_scalar else tree.__class__.__name__
 
@@ -398,8 +415,10 @@ def _traced(call):
         return ()
 
     arguments = [operands[name] for name in names]
-    graph = refimpl.trace(function, *arguments)
-    refimpl.trace(writing, *arguments)
+    # The membrane would hide the tracers from the code above, and refuse its notes as effects.
+    with mock.patch.object(Snapshot, "run", lambda _, f, named, count: f(*dict(named).values())):
+        graph = refimpl.trace(function, *arguments)
+        refimpl.trace(writing, *arguments)
     outputs = iter(refimpl.run(graph, *arguments))
     values = [next(outputs) if isinstance(leaf, Tracer) else leaf for leaf in results]
     return facts, values + list(operands.values())
