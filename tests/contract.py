@@ -39,6 +39,8 @@ def evaluate_fused(graph):
 class LoopInterpreter(KernelInterpreter):
     """Runs the loop IR of each launch in its evaluator, as scheduled for three threads."""
 
+    _opens_regions = False
+
     def __init__(self, graph, target=None):
         super().__init__(plan := Plan(graph))
         sources = generate_all(plan, target or host())

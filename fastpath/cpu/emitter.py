@@ -30,6 +30,7 @@ from fastpath.loopir.statements import (
     Matrix,
     MultiplyTile,
     Prefetch,
+    Require,
     Scatter,
     Statement,
     Store,
@@ -39,6 +40,7 @@ from fastpath.loopir.statements import (
 )
 from fastpath.loopir.values import (
     Access,
+    AnyLane,
     Buffer,
     Cast,
     Compare,
@@ -150,6 +152,12 @@ class _Emitter:
                 self.scope[self.name_of(target)] = value(source).lane(0)
             case Let(target, int() | Expr() as number):
                 self.scope[self.name_of(target)] = index(number)
+            case Store(access, source, Value() as mask):
+                place, lanes = self.access(access)[:2], value(source).splat(access.lanes)
+                memory.masked_store(*place, value(mask), lanes)
+            case Require(number, condition):
+                with builder.if_then(builder.not_(value(condition).lane(0)), likely=False):
+                    builder.ret(I64(self.failure(number)))
             case Store(access, source):
                 memory.store(*self.access(access), value(source))
             case Scatter(buffer, indices, mask, source):
@@ -298,6 +306,8 @@ class _Emitter:
                 return Lanes.of(builder, truth, BOOL)
             case LaneMask(live, count):
                 return first_lanes(builder, self.index(live), count)
+            case AnyLane(mask):
+                return Lanes.of(builder, self.value(mask).any(), BOOL)
             case Load(access, mask):
                 return memory.load(*self.access(access), self.value(mask) if mask else None)
             case Gather(buffer, indices, mask):

@@ -7,6 +7,7 @@ from functools import partial
 from fastpath.cpu.external import write_external
 from fastpath.cpu.gemm.schedule import schedule_gemm
 from fastpath.cpu.loop_nest import schedule_loop_nest
+from fastpath.cpu.region import schedule_region
 from fastpath.cpu.source import THREADS, KernelSource, Schedule, scratch_offsets
 from fastpath.cpu.target import Target
 from fastpath.cpu.tile_fusion import schedule_tile_fusion
@@ -15,6 +16,7 @@ from fastpath.loopir.legalising import legalise_corners
 from fastpath.loopir.reductions import Precision, expand_reductions, kind_of
 from fastpath.loopir.statements import Function, Invoke, Kind, Statement, rewrite
 from fastpath.plan.blocks import TileFusion
+from fastpath.plan.regions.fusing import RegionKernel
 from refimpl.ir.dims import Dim
 from refimpl.ir.types import FLOAT64, DType, accumulator_dtype, is_float
 from refimpl.loops.external import ExternalKernel
@@ -55,9 +57,12 @@ def schedule(
     threads: Dim = THREADS.expr,
 ) -> Schedule:
     """The first schedule that suits the kernel."""
+    # The whole's own loop is the parallel one, so each part runs on a single thread.
+    schedule_part = partial(schedule, fusion=None, constants=(), target=target, threads=1)
+    if isinstance(kernel, RegionKernel):
+        expand = partial(expand_reductions, precision=_PRECISION)
+        return schedule_region(kernel, target, schedule_part, expand)
     if fusion:
-        # The fusion's own loop is the parallel one, so each part runs on a single thread.
-        schedule_part = partial(schedule, fusion=None, constants=(), target=target, threads=1)
         return schedule_tile_fusion(kernel, fusion, schedule_part)
     tiled = schedule_gemm(kernel, constants, target, threads) or schedule_transpose(kernel, target)
     return tiled or schedule_loop_nest(kernel, target)

@@ -13,13 +13,14 @@ from fastpath.export.weights import WeightsFile
 from fastpath.linker.linking import Linkage
 from fastpath.plan.memory import ALIGNMENT
 from fastpath.runtime import layout
+from fastpath.runtime.image import cause_of
 from fastpath.runtime.native import runtime_code
 from refimpl.debugging.names import launch_name, printable, sources_of
 from refimpl.debugging.stepping import Stepper, Watcher
-from refimpl.ir.graph import Value
-from refimpl.ir.op import BindSize, Check
+from refimpl.ir.graph import Node, Value
 from refimpl.ir.types import TensorType, type_of
 from refimpl.loops.lowering import Launch
+from refimpl.loops.steps import Swap
 
 
 def c_string(text: str) -> str:
@@ -59,6 +60,8 @@ class Description:
         self._stepper = Stepper(self._plan.typed, Watcher())
         #: Buffers take turns at an address. These numbers tell the debug printer which is there.
         self._buffer_numbers: dict[Value, int] = {}
+        swaps = (step for step in self._plan.steps if isinstance(step, Swap))
+        self._swapped = {value for swap in swaps for value in swap.values}
 
     @property
     def objects(self) -> list[ObjectCode]:
@@ -157,16 +160,15 @@ class Description:
             return _braces(at, check, f"TRUEFOLD_{status}", *texts)
 
         for at, node in self._image.checks.items():
-            if isinstance(op := node.op, BindSize):
-                cause = f"the data makes size {op.size} negative"
-            else:
-                assert isinstance(op, Check)
-                cause = f"{op.message}: {op.left} {op.relation} {op.right} does not hold"
-            yield fault(at, 0, "BAD_SIZE", f"{op.name}: {cause}", node.source)
+            yield fault(at, 0, "BAD_SIZE", f"{node.op.name}: {cause_of(node)}", node.source)
         for at, culprits in self._image.blame.items():
             status = "KERNEL_FAILED" if at in self._image.external_calls else "BAD_INDEX"
-            for check, (title, source) in enumerate(culprits, 1):
-                yield fault(at, check, status, f"{title}: ", source)
+            for check, culprit in enumerate(culprits, 1):
+                if isinstance(culprit, Node):
+                    cause = f"{culprit.op.name}: {cause_of(culprit)}"
+                    yield fault(at, check, "BAD_SIZE", cause, culprit.source)
+                else:
+                    yield fault(at, check, status, f"{culprit[0]}: ", culprit[1])
 
     def _launch(self, at: int, launch: Launch) -> str:
         """What the debug printer needs."""
@@ -197,4 +199,4 @@ class Description:
         numbers, buffer = self._buffer_numbers, self._plan.aliases.get(value, value)
         number = numbers.setdefault(buffer, len(numbers) + 1)
         is_in_place = slot - self._image.first_result in self._image.in_place
-        return self._value(name, value.type, slot, buffer=0 if is_in_place else number)
+        return self._value(name, value.type, slot, buffer=0 if is_in_place or buffer in self._swapped else number)

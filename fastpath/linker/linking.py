@@ -19,10 +19,11 @@ from fastpath.plan.planning import Plan
 from fastpath.runtime import layout
 from fastpath.runtime.image import Image, interface_of
 from refimpl.ir.dims import Expr
-from refimpl.ir.graph import Value
+from refimpl.ir.graph import Node, Value
+from refimpl.ir.op import BindSize, Check
 from refimpl.loops.external import ExternalLaunch
 from refimpl.loops.lowering import Launch
-from refimpl.loops.steps import Bind, Guard, Jump, Step
+from refimpl.loops.steps import Bind, Guard, Jump, Step, Swap
 
 
 class _Needs(NamedTuple):
@@ -31,6 +32,10 @@ class _Needs(NamedTuple):
     units: int
     work: int
     scratch_bytes: int
+
+
+def _culprit(node: Node) -> Node | tuple[str, str]:
+    return node if isinstance(node.op, Check | BindSize) else (node.op.title, node.source)
 
 
 class Linkage:
@@ -92,7 +97,7 @@ class Linkage:
             shape_slots=shape_slots,
             checks={at: step.node for at, step in steps.items() if isinstance(step, Guard | Bind)},
             blame={
-                at: [(node.op.title, node.source) for node in launch.indexers]
+                at: list(map(_culprit, launch.indexers))
                 for at, launch in self.launches.items()
                 if launch.indexers
             },
@@ -210,6 +215,8 @@ class Linkage:
         if isinstance(step, Jump):
             unless = self.slot_of(step.unless) if step.unless else 0
             return [Instruction(layout.JUMP, (step.target, unless))]
+        if isinstance(step, Swap):
+            return [Instruction(layout.SWAP, tuple(map(self.slot_of, step.values)))]
         if isinstance(step, Guard):
             return [] if step in self._hoisted else [self._check(step)]
         assert isinstance(step, Bind)

@@ -22,6 +22,7 @@ from fastpath.loopir.statements import (
     Matrix,
     MultiplyTile,
     Prefetch,
+    Require,
     Scatter,
     Statement,
     Store,
@@ -30,6 +31,7 @@ from fastpath.loopir.statements import (
 )
 from fastpath.loopir.values import (
     Access,
+    AnyLane,
     Buffer,
     Cast,
     Compare,
@@ -44,7 +46,7 @@ from fastpath.loopir.values import (
     Value,
     Var,
 )
-from refimpl.errors import BadIndexError
+from refimpl.errors import BadIndexError, InputError
 from refimpl.ir.dims import Atom, Dim, Expr, substitute
 from refimpl.ir.op import OPS
 from refimpl.ir.types import Array, is_float
@@ -83,8 +85,12 @@ class _Evaluator:
                 self.indices[target] = value(source).item()
             case Let(target, int() | Expr() as number):
                 self.indices[target] = index(number)
-            case Store(access, source):
-                self.write(access.buffer, *self.places(access), value(source))
+            case Store(access, source, mask):
+                places, is_live = self.places(access)
+                self.write(access.buffer, places, is_live & (value(mask) if mask else True), value(source))
+            case Require(number, condition):
+                if not value(condition).item():
+                    raise InputError(f"check {number} of the function fails")
             case Scatter(buffer, indices, mask, source):
                 self.write(buffer, value(indices), value(mask), value(source))
             case For(counter, start, stop, step):
@@ -128,6 +134,8 @@ class _Evaluator:
                 return np.array([_RELATIONS[relation](self.index(left), self.index(right))])
             case LaneMask(live, count):
                 return np.arange(count) < self.index(live)
+            case AnyLane(mask):
+                return self.value(mask).any(keepdims=True)
             case Load(access, mask):
                 places, is_live = self.places(access)
                 wanted = is_live & self.value(mask) if mask else is_live

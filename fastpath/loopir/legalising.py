@@ -18,8 +18,10 @@ def legalise_corners(function: Function, native: Native) -> Function:
     constants: dict[Value, Array] = {}
 
     def rule(statement: Statement) -> list[Statement] | None:
+        if isinstance(statement, Assign):
+            constants.pop(statement.target, None)
         match statement:
-            # Only a kernel's temporaries are assigned once, and so are sure to stay constant.
+            # Only a kernel's temporaries are set just before their uses, and so are sure to stay.
             case Assign(target, Constant(bits)) if target.name.startswith("tmp"):
                 constants[target] = bits.value.reshape(1)
                 return None

@@ -93,8 +93,8 @@ class _Printer:
             case Assign(target, value):
                 lanes = f"x{target.lanes}" * (target.lanes > 1)
                 return f"{target.name}: {name_of(target.dtype)}{lanes} = {text(value)}"
-            case Store(access, value):
-                return f"{text(access)} = {text(value)}"
+            case Store(access, value, mask):
+                return f"{text(access)} = {text(value)}" + (f" where {text(mask)}" if mask else "")
             case For(counter, start, stop, step, kind):
                 limits = (start, stop, step) if step != 1 else (start, stop)[start == 0 :]
                 name = "range" if kind is Kind.SERIAL else f"{kind.value}_range"

@@ -143,7 +143,7 @@ def expand_reductions(function: Function, precision: Precision) -> Function:
         out.add(statement.with_blocks(*blocks))
 
     expand(function.body, {})
-    return out.finish(function.name, function.buffers, function.sizes)
+    return replace(function, locals=tuple(out.locals.values()), body=tuple(out.statements))
 
 
 def _accumulator(

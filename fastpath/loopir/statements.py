@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from enum import Enum
-from typing import Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from fastpath.loopir.values import Access, Buffer, Value, Var, ceil_divide
 from refimpl.ir.dims import Atom, Dim, Symbol
@@ -41,6 +41,7 @@ class Assign(Statement):
 class Store(Statement):
     access: Access
     value: Value
+    mask: Value | None = None
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,14 @@ class BoundsCheck(Statement):
     index: Value
     size: Dim
     mask: Value | None
+
+
+@dataclass(frozen=True)
+class Require(Statement):
+    """The function fails with this number unless the scalar `condition` holds."""
+
+    number: int
+    condition: Value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -207,6 +216,8 @@ class Function:
     #: The buffers that it allocates, in scratch or shared memory.
     locals: tuple[Buffer, ...]
     body: Block
+    #: The sizes of a graph that it binds itself.
+    inner_sizes: tuple[Atom, ...] = ()
 
     def __repr__(self) -> str:
         from fastpath.loopir.printer import format_function
@@ -229,7 +240,7 @@ class Function:
     def name_of(self, atom: Atom) -> str:
         """A graph's sizes are numbered, so that no text of the user's reaches generated code."""
         if type(atom) is Symbol:
-            return f"size{self.sizes.index(atom)}"
+            return f"size{(*self.sizes, *self.inner_sizes).index(atom)}"
         if isinstance(atom, Indirect):
             return f"index{atom.number}"
         return atom.name.upper() if isinstance(atom, Symbol) else repr(atom)
@@ -241,6 +252,29 @@ def walk(block: Block) -> Iterator[Statement]:
         yield statement
         for inner in statement.blocks:
             yield from walk(inner)
+
+
+def _fields(part: Any) -> Iterable[Any]:
+    if type(part) is tuple:
+        return part
+    return vars(part).values() if isinstance(part, Statement | Value | Access | Matrix) else ()
+
+
+def parts_of(root: Any) -> Iterator[Any]:
+    """Every statement, value, access, buffer and index in `root`, but none of a callee's."""
+    pending = [root]
+    while pending:
+        yield (part := pending.pop())
+        pending += _fields(part)
+
+
+def map_parts(part: Any, change: Callable[[Any], Any]) -> Any:
+    """With each outermost part replaced for which `change` gives something other than None."""
+    if (changed := change(part)) is not None:
+        return changed
+    if not (fields := [map_parts(field, change) for field in _fields(part)]):
+        return part
+    return tuple(fields) if type(part) is tuple else type(part)(**dict(zip(vars(part), fields, strict=True)))
 
 
 Rule: TypeAlias = Callable[[Statement], Iterable[Statement] | None]

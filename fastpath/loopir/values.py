@@ -157,6 +157,17 @@ class LaneMask(Value):
 
 
 @dataclass(frozen=True)
+class AnyLane(Value):
+    """Whether any lane of a mask is true."""
+
+    mask: Value
+
+    @property
+    def dtype(self) -> DType:
+        return BOOL
+
+
+@dataclass(frozen=True)
 class Access:
     """The elements of a buffer at `index`, `index + step` and so on, one for each lane."""
 

@@ -44,7 +44,7 @@ from fastpath.loopir.values import (
     ceil_divide,
 )
 from refimpl.ir import dims
-from refimpl.ir.dims import Apply, Atom, Dim, atoms, never_negative, polynomial, substitute, terms
+from refimpl.ir.dims import Apply, Atom, Dim, Symbol, atoms, never_negative, polynomial, substitute, terms
 from refimpl.ir.types import INT64
 from refimpl.loops.indices import Variable
 from refimpl.loops.instructions import Scan
@@ -60,7 +60,7 @@ def vectorise(
 
     def widened(loop: For) -> Block:
         out, live = Builder(), None
-        if not (_is_multiple(loop.start, lanes) and _is_multiple(loop.stop, lanes)):
+        if not (is_multiple(loop.start, lanes) and is_multiple(loop.stop, lanes)):
             live = out.let("live", dims.minimum(loop.stop - counter.expr, lanes))
         with in_lanes(out, counter, lanes, live, has_masked_stores):
             out.add(*loop.body)
@@ -81,17 +81,17 @@ def in_lanes(
 
     A schedule may write vectors of its own there too.
     """
-    return out.nested(_Widener(counter, lanes, live, has_masked_stores).block)
+    return out.nested(Widener(counter, lanes, live, has_masked_stores).block)
 
 
-def _is_multiple(index: Dim, size: int) -> bool:
+def is_multiple(index: Dim, size: int) -> bool:
     match dims.as_atom(index):
         case Apply(function="min" | "max", left=left, right=right):
-            return _is_multiple(left, size) and _is_multiple(right, size)
+            return is_multiple(left, size) and is_multiple(right, size)
     return index % size == 0
 
 
-class _Widener:
+class Widener:
     def __init__(
         self, counter: Atom, lanes: int, live: Dim | None, has_masked_stores: bool
     ) -> None:
@@ -112,10 +112,11 @@ class _Widener:
             case Let(target, source):
                 value = self.value(source if isinstance(source, Value) else Ramp(source))
                 if value.lanes > 1:
-                    self.indices[target] = variable = self.define(f"at_{target}", value)
+                    self.indices[target] = variable = self.define(self.name_for(target), value)
                     yield Assign(variable, value)
                 else:
-                    yield statement
+                    self.indices.pop(target, None)
+                    yield Let(target, value if isinstance(source, Value) else source)
             case Store(access, value):
                 yield self.store(access, self.value(value))
             case BoundsCheck(number, index, size, mask):
@@ -133,6 +134,10 @@ class _Widener:
                 yield Accumulate(instruction, operands, live)
             case _:
                 yield statement.with_blocks(*map(self.block, statement.blocks))
+
+    def name_for(self, index: Atom) -> str:
+        """The name of a graph's size is the user's text, which stays out of code."""
+        return f"at_size{len(self.vectors)}" if type(index) is Symbol else f"at_{index}"
 
     def define(self, name: str, value: Value) -> Var:
         self.vectors[name] = variable = Var(name, value.dtype, value.lanes)

@@ -22,7 +22,7 @@ from refimpl.loops.instructions import (
 )
 from refimpl.loops.kernel import Kernel
 from refimpl.loops.lowering import Launch
-from refimpl.loops.steps import Bind, Jump, Step
+from refimpl.loops.steps import Bind, Jump, RegionLaunch, Step, Swap
 
 
 def only_copies(kernel: Kernel) -> bool:
@@ -42,10 +42,11 @@ class InPlaceBufferisation:
         self._written = {value for launch in launches for value in launch.writes}
         #: For each buffer that is updated in place, the buffer that it finally becomes.
         self.aliases: dict[Value, Value] = {}
+        swapped = {value for step in steps if isinstance(step, Swap) for value in step.values}
         for time, step in reversed(list(enumerate(steps))):
-            match _copied(step):
+            match copy_of(step):
                 case old, new if old not in external and self._first_use[new] == time:
-                    if self._may_replace(old, new, time):
+                    if old not in swapped and self._may_replace(old, new, time):
                         self.aliases[old] = self.aliases.get(new, new)
 
     def updates_in_place(
@@ -72,17 +73,17 @@ class InPlaceBufferisation:
         return found, first_overwrite
 
     def _first_change(self, old: Value, new: Value, time: int) -> int:
-        return time + 1 if _copied(self._steps[time]) == (old, new) else time
+        return time + 1 if copy_of(self._steps[time]) == (old, new) else time
 
     def _may_replace(self, old: Value, new: Value, time: int) -> bool:
         """Whether `new`, which is first written at this time, spoils nothing still to be read."""
         time, last_use = self._first_change(old, new, time), self._last_use.get(old, -1)
         return last_use < time or (
-            last_use == time and _is_elementwise_update(self._steps[time], old, new)
+            last_use == time and is_elementwise_update(self._steps[time], old, new)
         )
 
 
-def _copied(step: Step) -> tuple[Value, Value] | None:
+def copy_of(step: object) -> tuple[Value, Value] | None:
     """The original and the copy, if the step makes a whole one."""
     if not isinstance(step, Launch) or not only_copies(step.kernel):
         return None
@@ -91,7 +92,7 @@ def _copied(step: Step) -> tuple[Value, Value] | None:
     return (old, new) if old.type.size == new.type.size == count else None
 
 
-def _is_elementwise_update(step: Step, old: Value, new: Value) -> bool:
+def is_elementwise_update(step: Step, old: Value, new: Value) -> bool:
     """Whether each element of `old` is read only by the iteration that writes it in `new`."""
     if type(step) is not Launch:
         return False
@@ -113,7 +114,9 @@ def _risks(steps: Sequence[Step]) -> Iterator[int]:
             yield time
         elif isinstance(step, Launch):  # a guard outside all regions is checked before the run
             meanings = {_meaning(step, check) for check in _checks(step.kernel)}
-            if isinstance(step, ExternalLaunch) or _may_fail_midway(step.kernel):
+            if isinstance(step, RegionLaunch):
+                yield from [time] * bool(step.indexers)
+            elif isinstance(step, ExternalLaunch) or _may_fail_midway(step.kernel):
                 yield time
             elif not meanings <= passed:
                 yield time - 1

@@ -19,6 +19,7 @@ from itertools import islice
 
 from fastpath.plan.costs import element_price, size_hint
 from fastpath.plan.indices import divisions, simplify, splits_to_affine
+from fastpath.plan.regions.overwrites import Overwrites
 from refimpl.ir.dims import Dim, atoms, never_negative, product
 from refimpl.ir.graph import Graph, Node, Value
 from refimpl.ir.op import BindSize, Control, Pattern, Primitive
@@ -95,14 +96,15 @@ class _Demand:
         return self.steps == value.type.size and not self.masked and in_order
 
 
-def fuse(graph: Graph, stored: Collection[Value]) -> list[Group]:
+def fuse(graph: Graph, stored: Collection[Value], is_region: bool) -> list[Group]:
     """Groups, in an order that can run, that store these values of a graph of primitives."""
-    return _Fuser(graph, stored).groups()
+    return _Fuser(graph, stored, is_region).groups()
 
 
 class _Fuser:
-    def __init__(self, graph: Graph, stored: Collection[Value]) -> None:
+    def __init__(self, graph: Graph, stored: Collection[Value], is_region: bool) -> None:
         self.graph, self.stored = graph, stored
+        self.overwrites = Overwrites(graph if is_region else None)
         self.prices = _prices_if_fused(graph)
         self.tables = _large_tables(graph)
         self.widened = _widened_values(graph)
@@ -153,6 +155,7 @@ class _Fuser:
         keys = self.horizontal_keys.get(node, ())
         for other in filter(None, map(self.kernel_with_key.get, keys)):
             is_in_time = other.order[0] < self.barrier and (not first or other.order < first.order)
+            is_in_time &= self.overwrites.allows(value, other.order[0])
             has_room = other.size <= _MAX_NODES and len(other.group.horizontal) < _MAX_HORIZONTAL
             if is_in_time and has_room and value.type.size != 0:
                 return self.fuse_horizontally(node, other)
@@ -160,7 +163,7 @@ class _Fuser:
 
     def can_inline(self, node: Node, demand: _Demand, depth: int) -> bool:
         kernel, value, pattern = demand.kernel, node.outputs[0], primitive_of(node).pattern
-        if depth > _MAX_DEPTH:
+        if depth > _MAX_DEPTH or not self.overwrites.allows(value, kernel.order[0]):
             return False
         if pattern is Pattern.VIEW:
             found = (atom for index in demand.index for atom in atoms(index))
@@ -221,7 +224,8 @@ class _Fuser:
         pattern = primitive_of(node).pattern
         for number, stage in enumerate(stages_of(node, lambda *_: None, lambda *_: None)):
             index, variables = loops_over(stage.shape)
-            kernel = _Kernel(Group(node, number), (position, number), variables, {pattern})
+            group = Group(node, number, updates_in_place=self.overwrites.is_safe_in_place(node))
+            kernel = _Kernel(group, (position, number), variables, {pattern})
             self.kernels.append(kernel)
             self.kernel_with_key |= dict.fromkeys(self.horizontal_keys.get(node, ()), kernel)
             read = partial(self.read, kernel, 0, False, pattern is Pattern.CONTRACTION)

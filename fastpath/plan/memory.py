@@ -14,7 +14,7 @@ from fastpath.plan.costs import size_hint
 from refimpl.ir.dims import Dim
 from refimpl.ir.graph import Value
 from refimpl.ir.types import Array
-from refimpl.loops.steps import Step
+from refimpl.loops.steps import Step, Swap
 
 ALIGNMENT = 64
 
@@ -56,6 +56,9 @@ def plan_arenas(
     """Slots for the values of `steps`, but for `external` buffers. Aliases share one slot."""
     uses = [dict.fromkeys(aliases.get(value, value) for value in step.values) for step in steps]
     last_use = {value: time for time, used in enumerate(uses) for value in used}
+    swaps = (step for step in steps if isinstance(step, Swap))
+    #: Their addresses move, so no other value may count on them.
+    swapped = {value for swap in swaps for value in swap.values}
     slot_of: dict[Value, Slot] = {}
     slots: list[Slot] = []
     free_in: dict[int, list[Slot]] = defaultdict(list)
@@ -63,14 +66,15 @@ def plan_arenas(
         values = [value for value in used if value not in external]
         for value in (value for value in values if value not in slot_of):
             size, scope = value.type.size * value.type.dtype.itemsize, scope_of(*value.type.shape)
-            if not (free := free_in[scope]):
+            if not (free := [] if value in swapped else free_in[scope]):
                 slots.append(Slot(scope))
                 free.append(slots[-1])
             # The most recently freed of the best fits, since that one may still be in the cache.
             slot_of[value] = best = min(reversed(free[-64:]), key=lambda slot: _misfit(slot, size))
             free.remove(best)
             best.sizes.add(size)
-        for slot in (slot_of[value] for value in values if last_use[value] == time):
+        ending = (value for value in values if last_use[value] == time and value not in swapped)
+        for slot in map(slot_of.__getitem__, ending):
             free_in[slot.scope].append(slot)
     shared = {old: slot_of.get(new, new) for old, new in aliases.items()}
     return Arenas({**slot_of, **shared}, slots)

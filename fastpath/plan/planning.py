@@ -19,16 +19,21 @@ from fastpath.plan.loops import tidy_loops
 from fastpath.plan.memory import Arenas, plan_arenas
 from fastpath.plan.narrow import as_bytes, with_dtypes_of
 from fastpath.plan.partial_results import split_long_reductions
+from fastpath.plan.regions.checks import with_fewer_checks
+from fastpath.plan.regions.coalescing import coalesced, swappable
+from fastpath.plan.regions.fusing import with_regions_fused
+from fastpath.plan.regions.structure import flat, mapped, nested
 from fastpath.plan.tile_fusion import fuse_with_tiles
 from refimpl.composites.convolution import Conv
 from refimpl.ir.graph import Graph, Value
 from refimpl.locks import cached_property
 from refimpl.loops.lowering import Launch
-from refimpl.loops.steps import Grouping, Steps
+from refimpl.loops.steps import Assembler, Grouping, Jump, Steps
 from refimpl.ops.precision import stamp
 from refimpl.passes.custom_kernels import choose_kernels
 from refimpl.passes.decomposition import decompose
 from refimpl.passes.folding import constant_fold
+from refimpl.passes.pruning import prune_regions
 
 #: A callback that gets the name of each pass, and the plan as that pass left it.
 AfterPass = Callable[[str, "Plan"], None]
@@ -50,12 +55,13 @@ class Plan(Steps):
         backend: str = "fastpath",
         bytewise: bool = True,
         parts: int = 32,
+        fuses_regions: bool = True,
         after_pass: AfterPass | None = None,
     ) -> None:
         """The defaults suit a CPU. A long reduction is cut into at most so many `parts`."""
         self._source, self._grouping = graph, grouping
         self._backend, self._bytewise, self._parts = backend, bytewise, parts
-        self.graph, self.steps = graph, []
+        self.graph, self.steps, self._fuses_regions = graph, [], fuses_regions
         #: For each buffer that is updated in place, the buffer that it finally becomes.
         self.aliases: dict[Value, Value] = {}
         #: By position, the results that may be written straight into the inputs that they update.
@@ -107,6 +113,31 @@ class Plan(Steps):
             for step in self.steps
         ]
 
+    def _hoist_checks(self) -> None:
+        self.steps = flat(with_fewer_checks(nested(self.steps)))
+
+    def _coalesce_copies(self) -> None:
+        read_only = {*self.graph.inputs, *self.constants}
+        self.steps = flat(coalesced(nested(self.steps), self.result_buffers, read_only))
+
+    def _swap_buffers(self) -> None:
+        """The caller's memory stays where it is, so a result that is swapped is copied at the end."""
+        if not self._fuses_regions or not any(isinstance(step, Jump) for step in self.steps):
+            return
+        block = nested(self.steps)
+        swaps = swappable(block, self.result_buffers, {*self.graph.inputs, *self.constants})
+        self.steps = flat(mapped(block, lambda item: [swaps.get(id(item), item)]))
+        swapped = {value for swap in swaps.values() for value in swap.values}
+        for position, buffer in enumerate(self.result_buffers):
+            if buffer in swapped:
+                self.result_buffers[position] = copy = Value(buffer.type)
+                writer = next(step for step in self.steps if isinstance(step, Launch) and buffer in step.writes)
+                Assembler(self, writer.nodes[0], ()).copy(copy, buffer)
+
+    def _fuse_regions(self) -> None:
+        if self._fuses_regions and any(isinstance(step, Jump) for step in self.steps):
+            self.steps = flat(with_regions_fused(nested(self.steps), self.external_buffers))
+
     def _bufferise(self) -> None:
         found = InPlaceBufferisation(self.steps, self.external_buffers)
         self.aliases = found.aliases
@@ -132,12 +163,17 @@ PASSES: dict[str, Callable[[Plan], None]] = {
     "choose-layouts": _on_graph(choose_layouts),
     "narrow-as-bytes": _on_graph(as_bytes),
     "fold": _on_graph(constant_fold),
+    "prune-regions": _on_graph(prune_regions),
     "multiply-bytewise": Plan._multiply_bytewise,
     "choose-custom-kernels": Plan._choose_kernels,
     "split-reductions": Plan._split_reductions,
     "fuse": Plan._fuse,
     "remove-bounds-checks": Plan._remove_bounds_checks,
     "tidy-loops": Plan._tidy_loops,
+    "hoist-checks": Plan._hoist_checks,
+    "coalesce-copies": Plan._coalesce_copies,
+    "swap-buffers": Plan._swap_buffers,
+    "fuse-regions": Plan._fuse_regions,
     "bufferise": Plan._bufferise,
     "plan-memory": Plan._plan_memory,
 }

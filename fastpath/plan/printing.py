@@ -4,11 +4,13 @@ from collections.abc import Iterator
 
 from fastpath.plan.memory import Slot
 from fastpath.plan.planning import Plan
+from fastpath.plan.regions.fusing import RegionKernel
+from fastpath.plan.regions.structure import flat
 from refimpl.debugging.names import launch_name, printable
 from refimpl.ir.graph import Value
 from refimpl.ir.printer import format_graph
 from refimpl.loops.printer import format_kernel
-from refimpl.loops.steps import Bind, Guard, Jump, Step
+from refimpl.loops.steps import Bind, Guard, Jump, Step, Swap
 
 
 def format_plan(plan: Plan) -> str:
@@ -35,6 +37,13 @@ def format_plan(plan: Plan) -> str:
     return "\n".join([*lines, f"{len(plan.steps)}: return {returned}"])
 
 
+def format_region(kernel: RegionKernel) -> str:
+    """The steps of a region that is one kernel. Its temporaries are numbered as a plan's are."""
+    names = dict(zip(kernel.parameters, map(repr, kernel.buffers), strict=True))
+    names |= {value: f"%{number}" for number, value in enumerate(kernel.temporaries)}
+    return "\n".join(f"{at}: {_format_step(step, names)}" for at, step in enumerate(flat(kernel.block)))
+
+
 def _format_step(step: Step, names: dict[Value, str]) -> str:
     match step:
         case Jump():
@@ -43,6 +52,8 @@ def _format_step(step: Step, names: dict[Value, str]) -> str:
             )
         case Guard(check=check):
             return f"check {check.left} {check.relation} {check.right}"
+        case Swap():
+            return f"swap {' and '.join(map(names.__getitem__, step.values))}"
         case Bind():
             return f"bind {step.symbol} = {names[step.values[0]]}"
     arguments = ", ".join(names[value] for value in step.values)

@@ -57,9 +57,9 @@ class _Joined(Group):
         return TileFusedLaunch(**vars(whole), fusion=fusion)
 
 
-def fuse_with_tiles(graph: Graph, stored: Collection[Value]) -> list[Group]:
+def fuse_with_tiles(graph: Graph, stored: Collection[Value], is_region: bool) -> list[Group]:
     """The groups of `fuse`, with one for each run of them that is better done in blocks."""
-    groups = fuse(graph, stored)
+    groups = fuse(graph, stored, is_region)
     fuser, replacements = _TileFuser(groups, graph, stored), dict[Group, Group | None]()
     for first in (group for group in groups if group not in replacements and _products(group)):
         found = [

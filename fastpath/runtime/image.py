@@ -6,6 +6,7 @@ from fastpath.cpu.code import ObjectCode
 from fastpath.runtime import layout
 from refimpl.ir.dims import Symbol
 from refimpl.ir.graph import Graph, Node
+from refimpl.ir.op import BindSize, Check
 from refimpl.ir.types import Array
 
 
@@ -35,8 +36,9 @@ class Image:
     shape_slots: list[list[int]]
     #: By instruction, the `check` or `bind_size` that each EQUAL or AT_MOST stands for.
     checks: dict[int, Node]
-    #: For each launch that can fail, the op and the source of each of its checks.
-    blame: dict[int, list[tuple[str, str]]]
+    #: For each launch that can fail, each of its checks: a `check` or a `bind_size`, or else the op
+    #: and the source of an index.
+    blame: dict[int, list[Node | tuple[str, str]]]
     #: The launches of custom ops' kernels, which fail with a status and not with an index.
     external_calls: list[int]
     #: By position, the results that may be written straight into the inputs that they update.
@@ -46,6 +48,14 @@ class Image:
     def first_result(self) -> int:
         """The slot of the first result's address."""
         return layout.ARGUMENTS + len(self.interface.inputs)
+
+
+def cause_of(node: Node) -> str:
+    """Why a `check` or a `bind_size` has failed, for where the values of its sizes are not known."""
+    if isinstance(op := node.op, BindSize):
+        return f"the data makes size {op.size} negative"
+    assert isinstance(op, Check)
+    return op.message if op.error else f"{op.message}: {op.left} {op.relation} {op.right} does not hold"
 
 
 def interface_of(graph: Graph) -> Graph:

@@ -7,13 +7,14 @@ each size and each address. Instructions name slots, so the bytecode itself neve
 # An instruction starts with its opcode.
 OPCODE, INSTRUCTION_WORDS = 0, 7
 RUN, JUMP, STOP, COPY, LOAD, RESERVE, EQUAL, AT_MOST = range(8)
-ADD, MULTIPLY, DIVIDE, MODULO, MIN, MAX = range(8, 14)
+ADD, MULTIPLY, DIVIDE, MODULO, MIN, MAX, SWAP = range(8, 15)
 # RUN launches a kernel. ARGUMENT_LIST is where its list of slots starts, among ARGUMENT_LISTS.
 FUNCTION, ARGUMENT_LIST, UNITS, WORK, SCRATCH, SCRATCH_STRIDE = range(1, 7)
 # JUMP goes to the instruction TARGET. UNLESS points to a bool, or is 0 to jump always.
 TARGET, UNLESS = range(1, 3)
 # Arithmetic sets the slot TARGET from these, and EQUAL and AT_MOST fail unless they hold of them.
 # COPY moves RIGHT bytes from LEFT to TARGET, and LOAD sets TARGET to the int64 at LEFT.
+# SWAP exchanges the slots LEFT and TARGET.
 # RESERVE needs LEFT bytes at TARGET, whose capacity is RIGHT. If that is too little the runner
 # stops, and its caller finds the memory and resumes it.
 LEFT, RIGHT = range(2, 4)

@@ -10,13 +10,14 @@ import numpy as np
 from fastpath.cpu.loader import LoadedCode
 from fastpath.plan.memory import aligned_bytes
 from fastpath.runtime import layout
-from fastpath.runtime.image import Image
+from fastpath.runtime.image import Image, cause_of
 from fastpath.runtime.native import entry, runner
 from fastpath.runtime.thread_pool import pool_for
-from refimpl.errors import BadIndexError, KernelError, TruefoldError, locate
+from refimpl.errors import DATA_ERRORS, BadIndexError, InputError, KernelError, TruefoldError, locate
 from refimpl.interpreter.evaluation import evaluate_node
 from refimpl.interpreter.executor import Commit
 from refimpl.ir.dims import Symbol
+from refimpl.ir.graph import Node
 from refimpl.ir.op import BindSize
 from refimpl.ir.types import Array, DType
 from refimpl.locks import run_atomically
@@ -174,8 +175,12 @@ class Machine:
             known = {symbol: size for symbol, size in sizes.items() if size >= 0}
             raise MemoryError(f"the sizes {known} need more memory than there can be")
         found, size = frame[[layout.BAD_INDEX, layout.AXIS_SIZE]]
+        if isinstance(culprit := image.blame[at][frame[layout.FAILED_CHECK] - 1], Node):
+            failure = DATA_ERRORS.get(getattr(culprit.op, "error", ""), InputError)(cause_of(culprit))
+            locate(failure, culprit.op.name, culprit.source)
+            raise failure
         error: TruefoldError = BadIndexError.of(found, size)
         if at in image.external_calls:
             error = KernelError(f"its kernel failed with status {found}")
-        locate(error, *image.blame[at][frame[layout.FAILED_CHECK] - 1])
+        locate(error, *culprit)
         raise error

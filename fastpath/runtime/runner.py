@@ -108,6 +108,9 @@ def _apply(frame: int, opcode: int, instruction: int) -> bool:
             move_bytes(get(frame, target), left, right)
     elif opcode == layout.LOAD:
         put(frame, target, get(left, 0))
+    elif opcode == layout.SWAP:
+        put(frame, get(instruction, layout.LEFT), get(frame, target))
+        put(frame, target, left)
     elif opcode == layout.ADD:
         put(frame, target, left + right)
         return not sum_overflows(left, right)

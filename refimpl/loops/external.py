@@ -25,6 +25,9 @@ class ExternalKernel(Kernel):
     def writes(self) -> tuple[Buffer, ...]:
         return self.buffers[len(self.node.inputs) :]
 
+    def describe(self) -> str:
+        return f"the compiled function of {self.node.op.title}"
+
     @cached_property
     def symbols(self) -> tuple[Symbol, ...]:
         values = (*self.node.inputs, *self.node.outputs)

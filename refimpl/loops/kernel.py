@@ -33,6 +33,10 @@ class Kernel:
 
     __repr__ = __str__
 
+    def describe(self) -> str:
+        """What it does, if it has no instructions to say that."""
+        return ""
+
     def find(self, *ops: str) -> list[Instruction]:
         """The instructions that call these methods of a handler, in order."""
         return [instruction for instruction in self.instructions if instruction.op in ops]

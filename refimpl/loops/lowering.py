@@ -32,6 +32,8 @@ class Group:
     also_stored: set[Value] = field(default_factory=set)
     #: Those that the root does not need, and that are fused horizontally: they have its loops.
     horizontal: list[Value] = field(default_factory=list)
+    #: Whether the root is an update that reads no element of its operand after writing it.
+    updates_in_place: bool = False
 
     def lower(self, simplify: Callable[[Dim], Dim]) -> Launch:
         """Record the kernel, passing every index through `simplify`."""
@@ -49,6 +51,7 @@ class Launch:
     indexers: tuple[Node, ...]
     #: The graph's own value for each of `values`, which in a region are stand-ins.
     originals: tuple[Value, ...] = ()
+    updates_in_place: bool = False
 
     @property
     def reads(self) -> list[Value]:
@@ -92,7 +95,7 @@ def stages_of(node: Node, read: Reader, write: Writer) -> list[Stage]:
     return [stage for stage in stages if 0 not in stage.shape]
 
 
-def unfused_groups(graph: Graph, stored: Collection[Value]) -> Iterator[Group]:
+def unfused_groups(graph: Graph, stored: Collection[Value], _: bool) -> Iterator[Group]:
     """A kernel for each stage of each primitive that has operands or makes its own elements."""
     for node in graph.nodes:
         if isinstance(node.op, Primitive) and node.op.name != "constant":
@@ -132,7 +135,7 @@ class _Lowering:
         kernel = self.recorder.finish(variables, tuple(self.buffers.values()))
         indexers = (origins[index.result.number] for index in kernel.all(IndirectIndexing))
         nodes = tuple(dict.fromkeys(origins))
-        return Launch(kernel, tuple(self.buffers), nodes, tuple(indexers))
+        return Launch(kernel, tuple(self.buffers), nodes, tuple(indexers), (), self.group.updates_in_place)
 
     def read(self, value: Value, index: Index) -> Scalar:
         if value.type.size == 0:  # only ever asked for under a false mask or in an empty loop

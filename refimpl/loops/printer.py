@@ -5,7 +5,6 @@ from typing import Any
 
 from refimpl.ir.dims import Dim
 from refimpl.ir.types import name_of
-from refimpl.loops.external import ExternalKernel
 from refimpl.loops.indices import Indirect
 from refimpl.loops.kernel import Kernel
 from refimpl.loops.protocol import DefaultHandler
@@ -36,7 +35,7 @@ def format_kernel(kernel: Kernel, name: str = "kernel") -> str:
     formatter = KernelFormatterHandler()
     kernel.replay(formatter)
     buffers = ", ".join(f"{buffer}: {name_of(buffer.dtype)}" for buffer in kernel.buffers)
-    if isinstance(kernel, ExternalKernel):
-        return f"{name}({buffers}):\n    the compiled function of {kernel.node.op.title}"
+    if description := kernel.describe():
+        return "\n    ".join([f"{name}({buffers}):", *description.splitlines()])
     header = f"{name}({buffers}) over {format_loops(kernel.variables)}:"
     return "\n    ".join([header, *formatter.getvalue().splitlines()])

@@ -26,6 +26,9 @@ class Jump:
     target: int = -1
     #: The values that must be whole when the jump is made.
     values: tuple[Value, ...] = ()
+    #: The loop that it enters, if it does, and whether that loop's first operand is 0.
+    loop: Node | None = None
+    starts_at_zero: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,9 +49,23 @@ class Bind:
     values: tuple[Value, ...]
 
 
-Step: TypeAlias = Launch | Jump | Guard | Bind
-#: Chooses the kernels of a graph that store the given values.
-Grouping: TypeAlias = Callable[[Graph, Collection[Value]], Iterable[Group]]
+@dataclass(frozen=True)
+class Swap:
+    """Two buffers of one size exchange their memory. That is a copy whose source is then dead."""
+
+    values: tuple[Value, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RegionLaunch(Launch):
+    """One kernel that does all of these steps, whose jumps are among themselves."""
+
+    steps: Sequence[Step]
+
+
+Step: TypeAlias = Launch | Jump | Guard | Bind | Swap
+#: Chooses the kernels of a graph that store the given values, told whether it is a region.
+Grouping: TypeAlias = Callable[[Graph, Collection[Value], bool], Iterable[Group]]
 
 
 class Steps:
@@ -91,7 +108,8 @@ class Steps:
         readers = (node for node in graph.nodes if isinstance(node.op, Control | BindSize))
         stored = (*graph.results, *(value for node in readers for value in node.inputs))
         groups: dict[Node, list[Group]] = {}
-        for group in self._grouping(graph, {reshaped.get(value, value) for value in stored}):
+        whole = {reshaped.get(value, value) for value in stored}
+        for group in self._grouping(graph, whole, graph is not self.graph):
             groups.setdefault(group.root, []).append(group)
         for node in graph.nodes:
             if isinstance(node.op, Check):
@@ -99,7 +117,8 @@ class Steps:
             elif isinstance(node.op, BindSize):
                 self.steps.append(Bind(node, node.op.symbol, tuple(buffers(node.inputs))))
             elif isinstance(node.op, Control):
-                node.op.lower(Assembler(self, node), buffers(node.outputs), buffers(node.inputs))
+                operands = buffers(node.inputs)
+                node.op.lower(Assembler(self, node, operands), buffers(node.outputs), operands)
             elif node.op.name == "constant":
                 self.constants[buffer(node.outputs[0])] = node.op.attributes["value"]
                 self.constant_ops[buffer(node.outputs[0])] = node.op
@@ -125,8 +144,10 @@ class Steps:
 class Assembler:
     """What the `lower` of a control op may do. Values here are only places in memory."""
 
-    def __init__(self, owner: Steps, node: Node) -> None:
+    def __init__(self, owner: Steps, node: Node, operands: Sequence[Value]) -> None:
         self.steps, self.region, self.node = owner.steps, owner.region, node
+        first = owner.constants.get(operands[0]) if operands else None
+        self._starts_at_zero = first is not None and not first.any()
 
     def jump(self, unless: Value | None = None) -> Jump:
         """A jump forward, to where `land` is called."""
@@ -141,7 +162,7 @@ class Assembler:
         """Repeat the block, which is given `go_on_if(truth)`. `keeping` is whole throughout."""
         exits: list[Jump] = []
         start = len(self.steps) + 1
-        self.steps.append(Jump(None, start, tuple(keeping)))
+        self.steps.append(Jump(None, start, tuple(keeping), self.node, self._starts_at_zero))
         yield lambda truth: exits.append(self.jump(unless=truth))
         self.steps.append(Jump(None, start, tuple(keeping)))
         for jump in exits:

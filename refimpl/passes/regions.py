@@ -4,13 +4,14 @@ The code runs on the enclosing builder, as any other does. Its nodes are then cu
 values that they read become operands.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from refimpl.ir.builder import Builder
 from refimpl.ir.graph import Graph, Node, Value
 from refimpl.ir.types import TensorType
 from refimpl.ops.control import Scan
+from refimpl.ops.sources import Constant, Size
 from refimpl.passes.dead_code import remove_dead_code
 from refimpl.tensor import Tensor
 
@@ -37,16 +38,22 @@ def record_region(
     return OpenRegion(parameters, nodes, results)
 
 
-def close_regions(*regions: OpenRegion) -> tuple[list[Graph], list[Value]]:
-    """A graph for each region, and the outer values that all of them take after their own."""
-    captured = list(dict.fromkeys(value for region in regions for value in region.captured()))
+def close_regions(*regions: OpenRegion, producers: Mapping[Value, Node] | None = None) -> tuple[list[Graph], list[Value]]:
+    """A graph for each region, and the outer values that all of them take after their own.
+
+    A number or a size among the outer `producers` is made again inside, where passes can see it.
+    """
+    read = dict.fromkeys(value for region in regions for value in region.captured())
+    made = (node for value in read if not value.type.rank and (node := (producers or {}).get(value)))
+    literals = {node.outputs[0]: node for node in made if isinstance(node.op, Constant | Size)}
+    captured = [value for value in read if value not in literals]
     graphs = []
     for region in regions:
         builder, outer = Builder(), [*region.parameters, *captured]
         values = {
             value: builder.input(f"x{number}", value.type) for number, value in enumerate(outer)
         }
-        builder.copy_nodes(region.nodes, values)
+        builder.copy_nodes([*literals.values(), *region.nodes], values)
         graphs.append(
             remove_dead_code(builder.finish(tuple(values[value] for value in region.results)))
         )

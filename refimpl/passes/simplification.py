@@ -15,8 +15,9 @@ import numpy as np
 from refimpl.ir.graph import Graph, Node, Value
 from refimpl.ir.op import Op, Pattern
 from refimpl.ops.control import If
+from refimpl.ops.indexed import UpdateSlice
 from refimpl.ops.movement import Broadcast, Concat, Movement, Reshape, Slice, Transpose
-from refimpl.ops.pointwise import Add, Bitcast, Cast, Div, Mul, Pointwise, Sub
+from refimpl.ops.pointwise import Add, Bitcast, Cast, Div, Mul, Pointwise, Select, Sub
 from refimpl.ops.sources import Constant
 from refimpl.ops.transcendental import Pow
 from refimpl.passes.dead_code import remove_dead_code
@@ -121,6 +122,18 @@ def _neutral_operand(s: Simplifier, op: Op, x: Value, y: Value) -> Value | None:
     return y if isinstance(op, Add | Mul) and s.is_all(x, neutral) else None
 
 
+def _same_either_way(s: Simplifier, op: Select, truth: Value, x: Value, y: Value) -> Value | None:
+    """select(c, x, x) -> x."""
+    return x if x is y else None
+
+
+def _writes_what_is_there(s: Simplifier, op: UpdateSlice, x: Value, new: Value) -> Value | None:
+    """update_slice(x, slice(x)) -> x, at the same place. `a[i] += b` ends with such a write."""
+    part = s.made_by(new, Slice)
+    is_same = part and part.inputs[0] is x and (part.op.starts, part.op.steps) == (op.starts, op.steps)
+    return x if is_same else None
+
+
 def _square(s: Simplifier, op: Pow, x: Value, y: Value) -> Value | None:
     """pow(x, 2) -> x * x, which is how pow is defined there."""
     return s.emit(Mul(), x, x) if s.is_all(y, 2) else None
@@ -169,5 +182,7 @@ RULES: list[tuple[Any, Callable[..., Value | None]]] = [
     (Movement, _view_of_uniform),
     (Add | Sub | Mul | Div, _neutral_operand),
     (Pow, _square),
+    (Select, _same_either_way),
+    (UpdateSlice, _writes_what_is_there),
     (Pointwise, _compute_before_repeating),
 ]

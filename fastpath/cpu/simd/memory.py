@@ -104,6 +104,10 @@ def store(memory: Memory, index: Any, lanes: int, live: Any, step: int, x: Lanes
             return _masked_store(memory, index, first_lanes(builder, live, lanes), value)
 
 
+def masked_store(memory: Memory, index: Any, mask: Lanes, x: Lanes) -> None:
+    _masked_store(memory, index, mask, to_stored(x))
+
+
 def _masked_store(memory: Memory, index: Any, mask: Lanes, value: Any) -> None:
     name, address = f"llvm.masked.store.{mangled(value.type)}.p0", memory.at(index, mask.count)
     may_narrow = isinstance(memory.stored_type, ir.IntType) and memory.dtype.itemsize < 8

@@ -85,7 +85,7 @@ def join_arms(recording: Recording, at: Location, truth: Tensor, *arms: Traced) 
             results = [*_packed(recording, forms, arm.values), *aliases.identities(arm.values)]
             results += [storage.contents for storage in written]
         regions.append(OpenRegion([], resumed.nodes, [x.value for x in results]))
-    graphs, captured = close_regions(*regions)
+    graphs, captured = close_regions(*regions, producers=recording.builder.producers)
     results = _emit(recording, source, If(*graphs), [truth.value, *captured])
     values = _unpacked(recording, forms, results)
     aliases.apply(values, results)
@@ -211,7 +211,7 @@ class Loop:
                 truths.append(next(tensors).equals(0))
             goes_on = truths[0] & truths[1] if truths[1:] else truths[0] if truths else recording.constant(np.True_)
         regions = OpenRegion(inputs, test, [goes_on.value]), OpenRegion(inputs, nodes, outputs)
-        graphs, captured = close_regions(*regions)
+        graphs, captured = close_regions(*regions, producers=recording.builder.producers)
         operands = [x.value for x in (*first, *(storages[own][0] for own in written))]
         return _emit(recording, source, While(*graphs), operands + captured)
 

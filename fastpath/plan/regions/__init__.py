@@ -1,0 +1,1 @@
+"""Making loops and branches fast: fewer checks, no copies, and one kernel for small work."""
