@@ -3,6 +3,7 @@
 from refimpl.composites import (
     convolution,
     dense,
+    fourier,
     normalisation,
     overridable,
     pooling,
@@ -13,6 +14,7 @@ from refimpl.composites import (
 __all__ = [
     "convolution",
     "dense",
+    "fourier",
     "normalisation",
     "overridable",
     "pooling",

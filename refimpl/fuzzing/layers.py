@@ -6,8 +6,10 @@ from refimpl.composites import dense, normalisation, pooling, quantisation
 from refimpl.composites.composite import Composite
 from refimpl.composites.convolution import Conv
 from refimpl.composites.narrow import convert
+from refimpl.composites.pairs import Pair
 from refimpl.composites.statistics import Mean, Softmax
 from refimpl.frontends.shared import shapes
+from refimpl.frontends.shared.fourier import fft
 from refimpl.fuzzing.data import has_extra_dtypes
 from refimpl.fuzzing.draft import Draft, step
 from refimpl.fuzzing.primitives import matrix_transpose, results_of, some_precision, weights
@@ -48,6 +50,13 @@ def _scale_and_bias(draft: Draft, x: Tensor, shape: tuple[Dim, ...]) -> list[Ten
 @step(1.5)
 def mean(draft: Draft, x: Tensor) -> Tensor:
     return _layer(draft, Mean(draft.axes(x)), draft.as_float(x))
+
+
+@step(0.2)
+def fourier_transform(draft: Draft, x: Tensor) -> Tensor:
+    x = draft.as_float(x).widened()
+    spectrum = fft(Pair(x, draft.operand(x.dtype, x.shape)), draft.axis(x), draft.chance(0.3))
+    return draft.pick(*spectrum.parts)
 
 
 @step(2.5)

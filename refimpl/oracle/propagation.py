@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from refimpl.composites.composite import Composite
+from refimpl.composites.fourier import Fft
 from refimpl.errors import BadIndexError
 from refimpl.interpreter.evaluation import decomposition, evaluate_node, walk
 from refimpl.ir.graph import Graph, Node
@@ -20,7 +21,7 @@ from refimpl.ops.movement import Movement
 from refimpl.ops.pointwise import Pointwise, Select
 from refimpl.ops.precision import narrows
 from refimpl.ops.rounding import RoundTo
-from refimpl.oracle import selections, sums
+from refimpl.oracle import fourier, selections, sums
 from refimpl.oracle.algorithm_tolerance import (
     as_function,
     narrowed_functions,
@@ -64,6 +65,8 @@ def _estimate_node(
     op = node.op.with_sizes(sizes)
     if isinstance(op, BindSize):
         return []
+    if isinstance(op, Fft):
+        return fourier.transformed(model, op, *operands)
     if isinstance(op, Composite):
         parts = decomposition(
             op, tuple(TensorType(operand.dtype, operand.shape) for operand in operands)

@@ -1,21 +1,20 @@
 """ONNX's signal ops. A complex number is a last axis of two.
 
-A Fourier transform is a product with the matrix of its waves, in float64, so it is quadratic.
+A Fourier transform is computed in float64, and rounded once.
 """
 
-import math
-
+from refimpl.composites.pairs import Pair
 from refimpl.frontends.onnx.converters import Context, converts, dtype_from_onnx, scalar
-from refimpl.frontends.shared.shapes import concatenate, matmul, normal_axis, take_slice
-from refimpl.ir import dims
+from refimpl.frontends.shared.fourier import fft, irfft, resized, rfft
+from refimpl.frontends.shared.shapes import concatenate, normal_axis, take_slice
 from refimpl.ir.dims import Dim
 from refimpl.ir.op import require
 from refimpl.ir.types import FLOAT64
 from refimpl.ops.movement import Window
-from refimpl.ops.pointwise import Floor, Rem
+from refimpl.ops.pointwise import Floor
 from refimpl.ops.sources import Iota
-from refimpl.ops.transcendental import Cos, Expm1, Log1p, Sin
-from refimpl.tensor import Tensor, apply, maximum, source, where
+from refimpl.ops.transcendental import Expm1, Log1p
+from refimpl.tensor import Tensor, maximum, source, where
 
 
 def _size(context: Context, operand: Tensor, role: str) -> Dim:
@@ -27,18 +26,19 @@ def _column(like: Tensor, length: Dim) -> Tensor:
     return source(like.builder, Iota(length)).reshape((length, 1))
 
 
-def _fourier(x: Tensor, length: Dim, count: Dim, sign: int) -> Tensor:
-    """The first `count` sums over x [..., samples, 1 or 2] of x[n] e^(sign 2 pi i k n / length)."""
+def _numbers(x: Tensor) -> Pair:
+    """The complex numbers in x, each with a last axis of one."""
     require(x.shape[-1] in (1, 2), f"the last axis of {x.type} must be 1, or 2 if it is complex")
-    *batch, samples, parts = x.shape
-    turns = apply(Rem(), _column(x, samples) * source(x.builder, Iota(count)), length)
-    angles = (turns.astype(FLOAT64) * (sign * 2 * math.pi) / length).reshape((samples, 1, count, 1))
-    cosine, sine = angles.then(Cos()), angles.then(Sin())
-    waves = concatenate([cosine, sine], 3)
-    if parts == 2:
-        waves = concatenate([waves, concatenate([-sine, cosine], 3)], 1)
-    rows = x.astype(FLOAT64).reshape((*batch, samples * parts))
-    return matmul(rows, waves.reshape((samples * parts, count * 2))).reshape((*batch, count, 2))
+    parts = [take_slice(x, x.rank - 1, at, at + 1).astype(FLOAT64) for at in (0, 1)]
+    return Pair(*parts) if x.shape[-1] == 2 else Pair.of(parts[0])
+
+
+def _spectrum(x: Tensor, axis: int, onesided: int, inverse: int = 0) -> Tensor:
+    numbers = _numbers(x)
+    if onesided and x.shape[-1] == 1:
+        return concatenate(rfft(numbers.real, axis).parts, -1)
+    spectrum = concatenate(fft(numbers, axis, bool(inverse)).parts, -1)
+    return take_slice(spectrum, axis, 0, x.shape[axis] // 2 + 1) if onesided else spectrum
 
 
 @converts("DFT")
@@ -54,22 +54,13 @@ def dft(
     default = -2 if context.opset >= 20 else 1
     along = normal_axis(default if axis is None else context.integer(axis, "axis"), x.rank)
     require(along < x.rank - 1, "the last axis holds the parts of a number, and not a signal")
-    order = [*range(along), *range(along + 1, x.rank - 1), along, x.rank - 1]
     length = 2 * (x.shape[along] - 1) if inverse and onesided else x.shape[along]
     length = length if dft_length is None else _size(context, dft_length, "length")
-    half = length // 2 + 1
-    read, count = (
-        (length, length) if not onesided else (half, length) if inverse else (length, half)
-    )
-    signal = take_slice(x, along, 0, dims.minimum(read, x.shape[along])).transpose(order)
-    if inverse and onesided:  # a frequency also stands for its mirror image, unless that is itself
-        is_alone = apply(Rem(), _column(x, signal.shape[-2]) * 2, length).equals(0)
-        signal = signal.astype(FLOAT64) * (2 - is_alone.astype(FLOAT64))
-        result = take_slice(_fourier(signal, length, count, 1), x.rank - 1, 0, 1)
+    if inverse and onesided:
+        result = irfft(_numbers(x), along, length)
     else:
-        result = _fourier(signal, length, count, 1 if inverse else -1)
-    result = result / length if inverse else result
-    return result.astype(x.dtype).transpose(map(order.index, range(x.rank)))
+        result = _spectrum(resized(x, along, length), along, onesided, inverse)
+    return (result / length if inverse else result).astype(x.dtype)
 
 
 @converts("STFT")
@@ -90,7 +81,7 @@ def stft(
     frames = take_slice(x.then(Window(1, length)), 1, None, None, step).transpose([0, 1, 3, 2])
     if window is not None:
         frames = frames.astype(FLOAT64) * window.astype(FLOAT64).reshape((length, 1))
-    return _fourier(frames, length, length // 2 + 1 if onesided else length, -1).astype(x.dtype)
+    return _spectrum(frames, 2, onesided).astype(x.dtype)
 
 
 @converts("MelWeightMatrix")
