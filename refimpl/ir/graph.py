@@ -10,7 +10,7 @@ from typing import Any
 
 from refimpl.ir.dims import Symbol, as_atom
 from refimpl.ir.op import BindSize, Control, Op
-from refimpl.ir.types import Array, TensorType, read_only_copy
+from refimpl.ir.types import Array, Shape, TensorType, read_only_copy
 from refimpl.locks import cached_property
 
 MAX_NODES = 1_000_000
@@ -35,6 +35,8 @@ class Notes:
     veto: str = ""
     #: Its indices were made to be in range, so no check of them need be kept.
     has_valid_indices: bool = False
+    #: It lists where a mask of this shape is true, along this axis. Only tracing leaves it so.
+    positions_in: tuple[Shape, int] | None = None
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -71,9 +71,11 @@ def flat_nonzero(x: Tensor) -> Tensor:
 
 def nonzero(x: Tensor) -> list[Tensor]:
     """For each axis, the positions along it of the elements that are not zero."""
-    flat = flat_nonzero(x)
-    strides = (product(x.shape[axis + 1 :]) for axis in range(x.rank))
-    return [
-        apply(Rem(), apply(Quot(), flat, stride), size)
-        for stride, size in zip(strides, x.shape, strict=True)
-    ]
+    flat, builder, notes, positions = flat_nonzero(x), x.builder, x.builder.notes, []
+    for axis, size in enumerate(x.shape):
+        rows = apply(Quot(), flat, product(x.shape[axis + 1 :]))
+        sizes = rows.scalar(size).broadcast_to(rows.shape)
+        builder.notes = replace(notes, positions_in=(x.shape, axis))
+        positions.append(rows.then(Rem(), sizes))
+        builder.notes = notes
+    return positions
