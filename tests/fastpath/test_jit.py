@@ -80,7 +80,7 @@ def test_a_written_view_is_written_in_the_callers_array():
         (lambda: fastpath.jit(np.exp, X), "second argument is the device"),
         (lambda: fastpath.jit("cpu"), "expected a function"),
         (lambda: fastpath.compile(np.exp), "expected a graph"),
-        (lambda: fastpath.jit(np.exp, strict=True)(X * 1j), "dtype complex64"),
+        (lambda: fastpath.jit(np.exp, strict=True)(X.astype("m8[s]")), "dtype timedelta64"),
     ],
 )
 def test_what_is_refused(call, message):

@@ -34,6 +34,10 @@ np.split(m, 2), np.array_split(v, 3), np.hsplit(m, 2), np.vsplit(m, [1]), np.dsp
 np.lib.stride_tricks.sliding_window_view(x, (2, 2), (1, 2)), np.tile(v, (2, 2)), np.repeat(m, 2, 0)
 np.concatenate([v, i]), np.stack([v, v], 1), np.vstack([v, v]), np.hstack([m, m]), np.dstack([m, m])
 np.column_stack([v, i]), np.append(m, 1), np.append(m, x[0], 0), np.tril(x), np.triu(m, 1)
+abs(np.fft.fft(m)), np.fft.ifft(m).real, np.fft.rfft(m).imag, np.fft.irfft(m, 4), np.angle(x)
+np.fft.fft2(m).real, np.fft.ifft2(m).imag, np.fft.rfft2(m).real, np.fft.irfft2(m, (4, 4))
+np.fft.fftn(m).real, np.fft.ifftn(m).imag, np.fft.rfftn(m).real, np.fft.irfftn(m[:, :3])
+np.fft.hfft(m, 4), np.fft.ihfft(m).imag, np.fft.fftfreq(5, v[0] + 99), np.fft.rfftfreq(4, v[0] + 99)
 np.roll(x, (1, -5), (1, 2)), np.roll(x, (1, 2), 2), np.fft.fftshift(v), np.fft.ifftshift(x, 1)
 np.diff(x, 2), np.diff(v, prepend=0), np.diff(m, axis=0, append=x[0]), np.diff(v, 0)
 [np.pad(x, ((0, 1), (7, 0), (2, 9)), it) for it in ("edge", "wrap", "reflect", "symmetric")]

@@ -294,7 +294,7 @@ def write_through_an_uncertain_reshape(x):
         (write_one_element_of_a_real_array, "real array"),
         (write_through_an_uncertain_reshape, "copy"),
         (lambda x: x[x.sum() > 0], "mask"),
-        (lambda x: np.fft.fft(x), "fft: .* cannot be traced"),
+        (lambda x: np.sort(x * 1j), "sort: .* cannot be traced for complex"),
         (lambda x: x + x[:2], r"add: shapes \[3\] and \[2\]"),
         (lambda x: x[None] @ REAL[:2], r"matmul: inner sizes differ, f64\[1, 3\] and f64\[2, 3\]"),
         (lambda x: x[3], "index 3 is out of range"),
@@ -307,7 +307,7 @@ def write_through_an_uncertain_reshape(x):
         (lambda x: x.__array_namespace__().asarray(REAL)[0].fill(0), "view of a real array"),
         (lambda x: x * REAL.view(np.matrix), "matrix cannot be traced"),
         (lambda x: x.__setitem__(x[:1] > 0, 0), "mask"),
-        (lambda x: x * 1j, "complex128 is not supported"),
+        (lambda x: (x * 1j).astype(float), "cannot be traced as float64"),
     ],
 )
 def test_errors_name_the_cause_and_the_users_line(function, message):

@@ -3,7 +3,11 @@
 from refimpl.frontends.numpy import (  # noqa: F401 (each registers its functions)
     calculus,
     choosing,
+    complex_arrays,
+    complex_products,
     creation,
+    flat,
+    fourier,
     functions,
     indexing,
     padding,

@@ -155,7 +155,7 @@ def store(destination: Any, value: Tensor, casting: Any = "same_kind") -> Any:
 
 
 def require_array(destination: Any) -> None:
-    if isinstance(destination, np.generic | Number):
+    if isinstance(destination, np.generic | Number | complex):
         raise TraceError("a scalar cannot be written to")
     if not isinstance(destination, Tracer):
         raise TraceError(
@@ -201,7 +201,7 @@ def in_any_order(recording: Recording, contents: Tensor) -> Tracer:
 
 def in_row_major_order(operand: Any) -> bool:
     if isinstance(operand, Tracer):
-        return operand.view_of_memory.in_row_major_order
+        return operand.parts[0].view_of_memory.in_row_major_order
     if isinstance(operand, np.ndarray):
         return operand.flags.c_contiguous or has_one_order(operand.shape)
     return True

@@ -12,15 +12,18 @@ from typing import Any
 import numpy as np
 
 from refimpl.errors import TraceError, UnsupportedError
+from refimpl.frontends.numpy.complex_tracer import Complex
 from refimpl.frontends.numpy.memory import Storage, View
 from refimpl.frontends.numpy.numbers import Number
 from refimpl.frontends.numpy.recording import Recording
-from refimpl.frontends.numpy.tracer import FUNCTIONS, Tracer, checked_call
+from refimpl.frontends.numpy.tracer import COMPLEX_FUNCTIONS, FUNCTIONS, Tracer, checked_call
 from refimpl.ir.types import is_bfloat16
 
 _NOT_REHEARSED = {
     # These are the commonest calls, and check for themselves.
     *(operator.getitem, operator.setitem, operator.pow, np.shape, np.ndim, (np.ufunc, "__call__")),
+    # It stands for the operators of Python's own complex numbers.
+    complex,
     # As a method, it takes one bound alone.
     np.clip,
     # Their results are large, however small their operands.
@@ -42,8 +45,9 @@ _FOR_FLOATS = (
 
 
 def rehearse_every_call() -> None:
-    for function in FUNCTIONS.keys() - _NOT_REHEARSED:
-        FUNCTIONS[function] = partial(_rehearsed, function, FUNCTIONS[function])
+    for rules in FUNCTIONS, COMPLEX_FUNCTIONS:
+        for function in rules.keys() - _NOT_REHEARSED:
+            rules[function] = partial(_rehearsed, function, rules[function])
     for function in FUNCTIONS:
         if function in _FOR_FLOATS or getattr(function, "__name__", "").startswith("nan"):
             FUNCTIONS[function] = partial(_without_bfloat16, FUNCTIONS[function])
@@ -77,6 +81,7 @@ def _rehearsed(
 
 
 def _call_method(name: str, array: Any, /, *args: Any, **kwargs: Any) -> Any:
+    name = "conjugate" if name == "conj" else name  # which a Python complex has too
     return getattr(array, name)(*args, **kwargs)
 
 
@@ -94,8 +99,9 @@ def rehearse(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 def _miniature(argument: Any) -> Any:
     if isinstance(argument, Tracer):
-        is_scalar, kind = argument.is_scalar, argument.type
-        return argument.__class__(1) if is_scalar else np.ones((1,) * kind.rank, kind.dtype)
+        if argument.is_scalar:
+            return argument.__class__(1)
+        return np.ones((1,) * argument.ndim, argument.dtype)
     if isinstance(argument, np.ndarray):
         corner: Any = (*[slice(1)] * argument.ndim, ...)
         return argument[corner]
@@ -114,6 +120,11 @@ def _conformed(result: Any, expected: Any) -> Any:
         )
     if not isinstance(result, Tracer) or expected is None:
         return result
+    if isinstance(result, Complex):
+        if expected.__class__ is not complex and getattr(expected, "dtype", None) != result.dtype:
+            raise UnsupportedError(f"NumPy does not give {result.dtype} here")
+        real, imag = (_conformed(part, expected.real) for part in result.parts)
+        return result if real is result.parts[0] else Complex(real, imag)
     if not isinstance(expected, np.ndarray | np.generic):
         if not isinstance(result, Number):
             raise UnsupportedError(f"NumPy gives a Python {type(expected).__name__} here")

@@ -21,12 +21,16 @@ from refimpl.tensor import Tensor
 
 #: For each NumPy function, what does its work on tracers. It gets the recording first.
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
+#: The same, for a call with a complex operand or dtype.
+COMPLEX_FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 
 #: Under `jit`, a loop of more steps stays in Python, and its body is compiled.
 MAX_UNROLLED = 64
 LONG_LOOP = f"a loop of more than {MAX_UNROLLED} steps is not unrolled"
 
 _PARTITIONS = np.partition, np.argpartition, np.ndarray.partition
+_PYTHON_NUMBERS = {bool, int, float, complex}
+_NUMERIC = np.ndarray | np.generic | int | float | complex
 _signature = cache(inspect.signature)
 _NAMESPACE_ADVICE = "use xp = t.__array_namespace__() with xp.asarray and xp.zeros"
 
@@ -59,9 +63,31 @@ def dispatch(recording: Recording, function: Any, args: Any, kwargs: Any) -> Any
             raise UnsupportedError("only NumPy knows the order that it leaves")
         if recording.has_python and any(map(_holds_many, args)):
             raise UnsupportedError(f"more than {MAX_UNROLLED} arrays are not joined in one graph")
-        result = checked_call(FUNCTIONS[function], recording, *args, **kwargs)
+        result = checked_call(_rule(function, args, kwargs), recording, *args, **kwargs)
     _note_call(recording, function, args, kwargs, result)
     return result
+
+
+def _rule(function: Any, args: Any, kwargs: Any) -> Callable[..., Any]:
+    if not is_complex((*args, *kwargs.values())):
+        return FUNCTIONS[function]
+    if function not in COMPLEX_FUNCTIONS:
+        raise UnsupportedError("this NumPy function cannot be traced for complex numbers")
+    return COMPLEX_FUNCTIONS[function]
+
+
+def is_complex(operand: Any) -> bool:
+    """Whether it is a complex number, array or dtype, or a list that holds one."""
+    kind = type(operand)
+    if issubclass(kind, Tracer):
+        return len(operand.parts) == 2
+    if issubclass(kind, list | tuple):
+        return any(map(is_complex, operand))
+    if issubclass(kind, np.ndarray | np.dtype):
+        return bool(getattr(operand, "dtype", operand).kind == "c")
+    if kind is str:
+        return bool(operand.startswith(("complex", "c8", "c16")))
+    return issubclass(operand if kind is type else kind, complex | np.complexfloating)
 
 
 def _holds_many(operand: Any) -> bool:
@@ -77,18 +103,23 @@ def _note_call(recording: Recording, function: Any, args: Any, kwargs: Any, resu
     operands += kwargs["out"] if type(kwargs.get("out")) is tuple else ()
     results = enumerate(result) if isinstance(result, list | tuple) else [(None, result)]
     for position, array in results:
-        if type(array) is not Tracer or any(array is operand for operand in operands):
+        if not has_layout(array) or any(array is operand for operand in operands):
             continue
         if array.alias_root.is_captured:
             recording.viewed += [
                 (operand, operand.tobytes()) for operand in operands if type(operand) is np.ndarray
             ]
-        tracers = (operand for operand in operands if type(operand) is Tracer)
-        base = next((tracer for tracer in tracers if tracer.alias_root is array.alias_root), None)
-        if recording.has_python and not (base is None and array.view_of_memory.in_row_major_order):
+        owners = {part.alias_root: x for x in operands[::-1] if has_layout(x) for part in x.parts}
+        base, memory = owners.get(array.alias_root), array.parts[0].view_of_memory
+        if recording.has_python and not (base is None and memory.in_row_major_order):
             # A list of axes is copied, since it may be changed later.
             given, named = map_leaves(lambda leaf: leaf, (tuple(args), kwargs))
             array.made_by = Call(function, given, named, position, base)
+
+
+def has_layout(value: Any) -> bool:
+    """Whether it stands for an array or a scalar of NumPy's, and not for a Python number."""
+    return issubclass(type(value), Tracer) and not value.is_python_number
 
 
 def checked_call(implementation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -119,14 +150,28 @@ def _operator(name: str) -> Any:
             and isinstance(others[0], list | tuple)
         ):
             self.needs_value("repeating a list")
+        if self.is_python_number and not all(isinstance(other, _NUMERIC) for other in others):
+            self.needs_value("Python's own arithmetic")
+        is_reflected = name.startswith("__r") and name != "__rshift__"
+        if _is_pythons_own(operands := (*others, self) if is_reflected else (self, *others)):
+            with self.recording.step(plain := name.strip("_")[is_reflected:]):
+                return COMPLEX_FUNCTIONS[complex](self.recording, plain, *operands)
         result = getattr(NDArrayOperatorsMixin, name)(self, *others)
         return require_same_meaning(name, (self, *others), {}, result)
 
     return method
 
 
-def _in_place(ufunc: np.ufunc) -> Any:
+def _is_pythons_own(operands: tuple[Any, ...]) -> bool:
+    """Whether `complex` computes this operator. To it, a float64 on the right is a float."""
+    kinds = [operand.__class__ for operand in operands]
+    return complex in kinds and (set(kinds) <= _PYTHON_NUMBERS or kinds == [complex, np.float64])
+
+
+def _in_place(ufunc: np.ufunc, name: str) -> Any:
     def method(self: Tracer, other: Any) -> Any:
+        if _is_pythons_own((self, other)):
+            return getattr(self, f"__{name}__")(other)
         result = ufunc(self, other) if self.is_scalar else ufunc(self, other, out=(self,))
         return require_same_meaning("in place", (self, other), {}, result)
 
@@ -155,6 +200,15 @@ class Tracer(NDArrayOperatorsMixin):
         return self.view_of_memory.read()
 
     @property
+    def parts(self) -> tuple[Tracer, ...]:
+        """The real stand-ins that hold its elements. A complex one has two."""
+        return (self,)
+
+    @property
+    def is_python_number(self) -> bool:
+        return self.__class__ in _PYTHON_NUMBERS
+
+    @property
     def alias_root(self) -> Storage:
         """The one storage that stands for all that this array may alias."""
         storage = self.view_of_memory.storage
@@ -178,9 +232,8 @@ class Tracer(NDArrayOperatorsMixin):
         with self.recording.step(ufunc.__name__):
             if (np.ufunc, method) not in FUNCTIONS:
                 raise UnsupportedError(f"the method {method} of a ufunc cannot be traced")
-            result = checked_call(
-                FUNCTIONS[np.ufunc, method], self.recording, ufunc, *inputs, **kwargs
-            )
+            rule = _rule((np.ufunc, method), inputs, kwargs)
+            result = checked_call(rule, self.recording, ufunc, *inputs, **kwargs)
         _note_call(self.recording, getattr(ufunc, method), inputs, kwargs, result)
         return result
 
@@ -219,15 +272,18 @@ class Tracer(NDArrayOperatorsMixin):
     partition, __copy__ = _method(np.ndarray.partition), _method(np.copy)
     conj = conjugate = _method(np.ndarray.conj)
     __getitem__, __setitem__ = _method(operator.getitem), _method(operator.setitem)
-    __iadd__, __isub__ = _in_place(np.add), _in_place(np.subtract)
-    __imul__, __itruediv__ = _in_place(np.multiply), _in_place(np.divide)
-    __ifloordiv__, __imod__ = _in_place(np.floor_divide), _in_place(np.remainder)
-    __ipow__, __ixor__ = _in_place(np.power), _in_place(np.bitwise_xor)
-    __iand__, __ior__ = _in_place(np.bitwise_and), _in_place(np.bitwise_or)
-    __ilshift__, __irshift__ = _in_place(np.left_shift), _in_place(np.right_shift)
+    __iadd__, __isub__ = _in_place(np.add, "add"), _in_place(np.subtract, "sub")
+    __imul__, __itruediv__ = _in_place(np.multiply, "mul"), _in_place(np.divide, "truediv")
+    __ifloordiv__, __imod__ = _in_place(np.floor_divide, "floordiv"), _in_place(np.remainder, "mod")
+    __ipow__, __ixor__ = _in_place(np.power, "pow"), _in_place(np.bitwise_xor, "xor")
+    __iand__, __ior__ = _in_place(np.bitwise_and, "and"), _in_place(np.bitwise_or, "or")
+    __ilshift__, __irshift__ = (
+        _in_place(np.left_shift, "lshift"),
+        _in_place(np.right_shift, "rshift"),
+    )
 
     def __pow__(self, exponent: Any) -> Any:
-        if self.dtype != bool or not isinstance(exponent, int):
+        if self.parts[0].type.dtype != bool or not isinstance(exponent, int):
             return _operator("__pow__")(self, exponent)
         result = dispatch(self.recording, operator.pow, (self, exponent), {})
         return require_same_meaning("__pow__", (self, exponent), {}, result)

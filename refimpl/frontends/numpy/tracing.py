@@ -12,10 +12,11 @@ from refimpl.frontends.numpy.memory import Storage, View
 from refimpl.frontends.numpy.numbers import Number
 from refimpl.frontends.numpy.promotion import has_own_meaning, to_tensor
 from refimpl.frontends.numpy.recording import Recording
-from refimpl.frontends.numpy.tracer import Tracer
+from refimpl.frontends.numpy.tracer import Tracer, is_complex
 from refimpl.frontends.python.proxies import unwrapped
 from refimpl.frontends.python.snapshots import Snapshot
 from refimpl.frontends.shared.index_checks import keep_index_checks
+from refimpl.frontends.shared.masks import convert_masked_updates
 from refimpl.ir.graph import Graph, Value
 from refimpl.ir.trees import map_leaves
 from refimpl.ir.types import TensorType, type_of
@@ -62,6 +63,8 @@ def trace_call(
         return Tracer(recording, View(storages[value]), isinstance(example, np.generic))
 
     def output(leaf: Any) -> Value:
+        if is_complex(leaf):
+            raise TraceError("a graph's results are real. Return .real and .imag, or use jit")
         if not isinstance(leaf, Tracer | np.ndarray | np.generic | bool | int | float):
             raise TraceError(
                 f"a traced function returns arrays, not {type(unwrapped(leaf)).__name__}"
@@ -80,7 +83,12 @@ def trace_call(
         for value, storage in storages.items()
         if storage.contents.value is not value
     }
-    return verify(remove_dead_code(keep_index_checks(recording.builder.finish(outputs, updates))))
+    return verify(tidied(recording.builder.finish(outputs, updates)))
+
+
+def tidied(graph: Graph) -> Graph:
+    """What every trace goes through when it ends."""
+    return remove_dead_code(keep_index_checks(convert_masked_updates(graph)))
 
 
 def _is_row_major(example: Any) -> bool:

@@ -238,7 +238,7 @@ def call(
     for result, destination in zip(results, out or [None] * ufunc.nout, strict=True):
         if destination is None:
             result = result.broadcast_to(shapes_out[0]) if shapes_out else result
-            deciding = _deciding_layout(ufunc, result, (*inputs, mask, *(out or ())))
+            deciding = deciding_layout(ufunc, result, (*inputs, mask, *(out or ())))
             delivered.append(new_array(recording, result, *deciding))
             continue
         require_array(destination)
@@ -252,7 +252,7 @@ def call(
     return delivered[0] if ufunc.nout == 1 else tuple(delivered)
 
 
-def _deciding_layout(ufunc: np.ufunc, result: Tensor, operands: tuple[Any, ...]) -> tuple[Any, ...]:
+def deciding_layout(ufunc: np.ufunc, result: Tensor, operands: tuple[Any, ...]) -> tuple[Any, ...]:
     """The operands that NumPy lays the result out like."""
     if (
         ufunc is np.matmul

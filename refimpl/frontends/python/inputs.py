@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from refimpl.errors import TraceError, TruefoldError
+from refimpl.frontends.numpy.complex_tracer import PART_DTYPES, Complex
 from refimpl.frontends.numpy.dialects import dialect_of
 from refimpl.frontends.numpy.memory import Storage, View
 from refimpl.frontends.numpy.numbers import ARGUMENT_LIMIT, Number
@@ -36,6 +38,7 @@ Place = tuple[str, int | None]
 UNBOUND = b"\0unbound"
 #: Facts with so few possible values that each can be compiled.
 _FEW = {exactly(it) for it in (None, True, False, UNBOUND)}
+_PARTS = "real", "imag"
 
 
 @dataclass
@@ -86,6 +89,8 @@ class Guarded(Reader):
         self.inputs: list[Input] = []
         #: Inputs of the graph that are to become constants.
         self.frozen: dict[Value, Array] = {}
+        #: For each complex array: the input that a call supplies, and the two that stand for it.
+        self.interleaved: dict[Value, list[Value]] = {}
         #: The arrays that the code may write, by their inputs.
         self.storages: dict[Value, Storage] = {}
         #: The real arrays of the inputs that are not row-major.
@@ -117,11 +122,9 @@ class Guarded(Reader):
         if any(map(may_overlap_itself, strided)):
             raise TraceError("the function writes to an array whose elements overlap")
         for given in self.inputs:  # `x[...] = x` is no update, so the program would not check it
-            storage = written.get(given.value)
-            if (
-                storage
-                and storage.contents.value is given.value
-                and issubclass(given.kind, np.ndarray)
+            parts = self.interleaved.get(given.value, [given.value])
+            if issubclass(given.kind, np.ndarray) and any(
+                part in written and written[part].contents.value is part for part in parts
             ):
                 self.guards.require(f"{given.variable}.flags.writeable")
 
@@ -132,6 +135,10 @@ class Guarded(Reader):
         kind = type(value)
         if kind is float or (kind is int and abs(value) < ARGUMENT_LIMIT):
             return self._number(value, source) if self._may_vary(value, source) else None
+        if kind in (complex, np.complex64, np.complex128):
+            return self._complex_number(value, source) if self._may_vary(value, source) else None
+        if kind is np.ndarray and value.dtype in PART_DTYPES:
+            return self._array(value, source)
         if issubclass(kind, np.generic):
             is_input = purity.is_immutable(value) and _is_supported(value.dtype)
             return (
@@ -173,6 +180,16 @@ class Guarded(Reader):
         self.origins[id(scalar)] = scalar, source
         return scalar
 
+    def _complex_number(self, value: complex, source: Source) -> Complex:
+        self.guards.require_type(source, type(value))
+        lift: Any = self._number if type(value) is complex else self._scalar
+        parts = [lift(getattr(value, it), self.guards.attribute(source, it)) for it in _PARTS]
+        for part in parts:  # if the value of either is needed, that of the whole is fixed
+            self._places[part.tensor.value.name] = {(source.path, None)}
+        number = Complex(*parts)
+        self.origins[id(number)] = number, source
+        return number
+
     def _array(self, value: Array, source: Source) -> Any:
         if source.is_static and source.is_argument:
             self.guards.require_equal(source.variable, value)
@@ -187,6 +204,11 @@ class Guarded(Reader):
             self.guards.require(
                 f"{source.variable}.{name} == {self.guards.constant(getattr(value, name))}"
             )
+        if value.dtype in PART_DTYPES:
+            parts = self._complex_parts(value, source, value.shape)
+            self.frozen |= {parts[0].tensor.value: value.real, parts[1].tensor.value: value.imag}
+            self.facts[source.path] = source.name, f"a read-only {value.dtype}{list(value.shape)}"
+            return self.register(value, source, Complex(*parts))
         tensor = self._input(source.name, TensorType(as_dtype(value.dtype), value.shape))
         self.frozen[tensor.value] = value
         self.facts[source.path] = source.name, f"a read-only {tensor.type}"
@@ -194,6 +216,8 @@ class Guarded(Reader):
 
     def _input_array(self, value: Any, outline: Array, source: Source) -> Any:
         shape = [self._size(source, axis, size) for axis, size in enumerate(outline.shape)]
+        if outline is value and value.dtype in PART_DTYPES:
+            return self._complex_array(value, source, shape)
         tensor = self._input(source.name, TensorType(as_dtype(outline.dtype), shape))
         self.recording.array_classes |= {type(value)} - {np.ndarray}
         is_row_major, is_on_device = outline.flags.c_contiguous, outline is not value
@@ -211,6 +235,25 @@ class Guarded(Reader):
         if is_on_device and not is_row_major and shape == list(outline.shape):
             tracer.alias_root.strides = [stride // outline.itemsize for stride in outline.strides]
         return self.register(value, source, tracer)
+
+    def _complex_array(self, value: Array, source: Source, shape: list[Dim]) -> Any:
+        """A call supplies a real view of the array's own memory, with a last axis of two."""
+        guards, parts = self.guards, self._complex_parts(value, source, shape)
+        guards.require_type(source, np.ndarray)
+        guards.require(f"{source.variable}.dtype == {guards.constant(value.dtype)}")
+        narrow = parts[0].dtype
+        view = guards.read(f"{source.variable}[..., None].view({guards.constant(narrow)})")
+        whole = Value(TensorType(narrow, (*shape, 2)), parts[0].tensor.value.name)
+        layout = layout_of(value[..., None].view(narrow), is_exact=False)
+        self.inputs.append(Input(view, whole, np.ndarray, layout))
+        self.interleaved[whole] = [part.tensor.value for part in parts]
+        strided = "strided " * (not value.flags.c_contiguous)
+        self.facts[source.path] = source.name, f"{strided}{value.dtype}{shape}"
+        return self.register(value, source, Complex(*parts))
+
+    def _complex_parts(self, value: Array, source: Source, shape: Sequence[Dim]) -> list[Tracer]:
+        part_type = TensorType(PART_DTYPES[value.dtype], shape)
+        return [self._tracer(self._input(source.name, part_type), value) for _ in _PARTS]
 
     def _tracer(self, tensor: Tensor, outline: Array) -> Tracer:
         storage = self.storages[tensor.value] = Storage(

@@ -11,9 +11,8 @@ import numpy as np
 
 from refimpl.errors import TraceError
 from refimpl.frontends.numpy.memory import Storage
-from refimpl.frontends.numpy.numbers import Number
 from refimpl.frontends.numpy.sizes import Size, as_size
-from refimpl.frontends.numpy.tracer import Tracer
+from refimpl.frontends.numpy.tracer import Tracer, has_layout
 from refimpl.ir.dims import substitute
 from refimpl.ir.trees import flatten
 from refimpl.ir.types import BOOL, Array, DType
@@ -55,7 +54,7 @@ class Layouts:
 
     def axis_order(self, array: Tracer) -> tuple[int, ...]:
         if _is_row_major(array):
-            return tuple(range(array.type.rank))
+            return tuple(range(array.parts[0].type.rank))
         try:
             with np.errstate(all="ignore"):
                 return axis_order(self._example(array))
@@ -67,9 +66,9 @@ class Layouts:
         kind = type(value)
         if issubclass(kind, Size):
             return substitute(as_size(value), value.recording.sizes)
-        if issubclass(kind, Number):
+        if issubclass(kind, Tracer) and value.is_python_number:
             return value.__class__(0)
-        if kind is Tracer:
+        if issubclass(kind, Tracer):
             self._make_examples(value)
             return self._examples[id(value)]
         if kind is slice:
@@ -89,18 +88,18 @@ class Layouts:
             missing = [
                 operand
                 for operand in operands
-                if type(operand) is Tracer and id(operand) not in self._examples
+                if has_layout(operand) and id(operand) not in self._examples
             ]
             pending += missing
             if not missing and id(last := pending.pop()) not in self._examples:
                 self._examples[id(last)] = self._array(last)
 
     def _array(self, array: Tracer) -> Any:
-        memory, call = array.view_of_memory, array.made_by
+        memory, call = array.parts[0].view_of_memory, array.made_by
         if memory.parent is None and memory.storage in self._strided:
             return self._strided[memory.storage]
         if _is_row_major(array):
-            sizes = (substitute(dim, array.recording.sizes) for dim in array.type.shape)
+            sizes = (substitute(dim, array.recording.sizes) for dim in array.parts[0].type.shape)
             shape = [size if isinstance(size, int) else 2 for size in sizes]  # or data decides it
             return _blank(shape, array.dtype, range(len(shape)))
         if call is None:
@@ -112,7 +111,7 @@ class Layouts:
 
 
 def _is_row_major(array: Tracer) -> bool:
-    return array.view_of_memory.in_row_major_order
+    return array.parts[0].view_of_memory.in_row_major_order
 
 
 def _blank(shape: Sequence[int], dtype: DType, order: Sequence[int]) -> Array:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from refimpl.errors import TraceError
+from refimpl.frontends.numpy.flat import Concatenator
 from refimpl.frontends.numpy.recording import Recording
 from refimpl.frontends.numpy.tracer import Tracer
 from refimpl.frontends.python import purity
@@ -61,6 +62,9 @@ class Membrane:
             return value
         if (stand_in := self.lift_numeric(value, source)) is not None:
             return stand_in
+        if value is np.r_ or value is np.c_:
+            self.guards.require_identity(source, value)
+            return self._remember(Concatenator(self.recording, value), source)
         if purity.is_immutable(value) and kind is not tuple:
             return self.lift_constant(value, source)
         if (is_pure := purity.is_pure(value)) or purity.is_singleton(value):

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from refimpl.errors import TraceError
-from refimpl.frontends.numpy.numbers import Number
-from refimpl.frontends.numpy.tracer import Tracer
+from refimpl.frontends.numpy.flat import FlatIterator
+from refimpl.frontends.numpy.tracer import Tracer, has_layout
 from refimpl.frontends.python import purity
 from refimpl.frontends.python.inputs import Guarded
 from refimpl.frontends.python.layouts import UNKNOWN_LAYOUT, Layouts
 from refimpl.frontends.python.proxies import Proxy, attributes_of, handle_of
+from refimpl.frontends.shared.interleaving import interleaved
 from refimpl.ir.graph import Value
 
 _CONSTANT_VIEW = "a view of a constant array cannot come out of compiled code"
@@ -64,6 +65,8 @@ class Results:
             return self._build(value.value)
         if issubclass(kind, Tracer):
             return self._traced(value)
+        if kind is FlatIterator:
+            raise NotDataError("an iterator cannot come out of compiled code")
         if kind is str and self._reader.has_called_numpy:  # it may show a real array
             options = self._constant(np.get_printoptions())
             self._reader.guards.require(f"{self._constant(np.get_printoptions)}() == {options}")
@@ -83,36 +86,42 @@ class Results:
         recording = self._reader.recording
         if tracer.recording is not recording:
             raise TraceError("this traced array belongs to another trace")
-        tensor = tracer.tensor
+        tensors = [part.tensor for part in tracer.parts]
         if not tracer.is_scalar and (view := self._as_view(tracer)):
             return view
         result = f"results[{len(self.outputs)}]"
+        if len(tensors) == 2:
+            if not recording.has_python:
+                raise TraceError("a result on a GPU cannot be complex. Return .real and .imag")
+            dtype = self._constant(np.result_type(tensors[0].dtype, 1j))
+            result += f".view({dtype})[..., 0]"
         order = self._layouts.axis_order(tracer) if recording.has_python else ()
         if list(order) != sorted(order):  # a program's results are row-major
-            tensor = tensor.transpose(order)
+            tensors = [tensor.transpose(order) for tensor in tensors]
             result += f".transpose({np.argsort(order).tolist()})"
-        self.outputs.append(tensor.value)
-        if issubclass(type(tracer), Number):
+        self.outputs.append((interleaved(tensors) if len(tensors) == 2 else tensors[0]).value)
+        if tracer.is_python_number:
             return f"asarray({result}).item()"
         return f"{result}[()]" if tracer.is_scalar and recording.has_python else result
 
     def _as_view(self, array: Tracer) -> str | None:
         """If anyone could tell a copy from a view, NumPy makes the view, by the user's own call."""
-        memory, call = array.view_of_memory, array.made_by
-        is_shared = array.alias_root.is_argument or self._sharers[array.alias_root] > 1
+        memory, call = array.parts[0].view_of_memory, array.made_by
+        sharers = max(self._sharers[part.alias_root] for part in array.parts)
+        is_shared = array.alias_root.is_argument or sharers > 1
         is_seen = is_shared or self._is_variable or memory.is_read_only
         if array.alias_root.is_captured and array.recording.has_python:
             raise TraceError(_CONSTANT_VIEW)
         if (
             call
             and call.base is not None
-            and not call.base.view_of_memory.storage.stale
+            and not any(part.view_of_memory.storage.stale for part in call.base.parts)
             and is_seen
         ):
             args, kwargs = self._build(call.args), self._build(call.kwargs)
             made = f"{self._constant(call.function)}(*{args}, **{kwargs})"
             return made if call.position is None else f"{made}[{call.position}]"
-        if self._is_variable and array.type.rank > 1 and not memory.in_row_major_order:
+        if self._is_variable and array.ndim > 1 and not memory.in_row_major_order:
             raise TraceError(f"{UNKNOWN_LAYOUT}, which Python goes on with")
         return None
 
@@ -161,6 +170,6 @@ def _arrays_in(value: Any, reader: Guarded, seen: set[int]) -> list[Tracer]:
     if id(value) in seen or id(value) in reader.origins:
         return []
     seen.add(id(value))
-    if type(value) is Tracer:
-        return [value]
+    if has_layout(value):
+        return list(value.parts)
     return [array for part in _parts(value) or () for array in _arrays_in(part, reader, seen)]
