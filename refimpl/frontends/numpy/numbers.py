@@ -81,7 +81,7 @@ def _stays_python(name: str) -> Any:
         operands = (self, *others)
         if any(other is None or isinstance(other, str) for other in others):
             return NotImplemented
-        if any(isinstance(other, np.ndarray | np.generic) for other in others):
+        if any(isinstance(other, np.ndarray | np.generic | complex) for other in others):
             return getattr(Tracer, name)(*operands)
         # Python repeats lists and adds bools as ints, and its ints never overflow or round.
         is_plain = all(operand.__class__ in (int, float) for operand in operands)

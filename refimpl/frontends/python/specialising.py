@@ -12,6 +12,7 @@ import numpy as np
 
 from refimpl.errors import TraceError, TruefoldError
 from refimpl.frontends.numpy.recording import NeedsValueError, line_of
+from refimpl.frontends.numpy.tracing import tidied
 from refimpl.frontends.numpy.traps import TRAPS, errstate, has_traps
 from refimpl.frontends.python.entries import MISS, Entry, Refusal, write_entry
 from refimpl.frontends.python.explaining import Journal
@@ -20,14 +21,13 @@ from refimpl.frontends.python.inputs import Guarded, History
 from refimpl.frontends.python.results import NotDataError, Results
 from refimpl.frontends.python.target import Run, Target
 from refimpl.frontends.python.work import work_saved
-from refimpl.frontends.shared.index_checks import keep_index_checks
+from refimpl.frontends.shared.interleaving import interleave_inputs
 from refimpl.ir.graph import Graph, Node
 from refimpl.ir.types import Array
 from refimpl.ir.verify import verify
 from refimpl.locks import fork_safe_lock
 from refimpl.ops.precision import settings
 from refimpl.ops.sources import Constant
-from refimpl.passes.dead_code import remove_dead_code
 
 #: The most specialisations that are kept where there is no other limit.
 _REMEMBERED = 1024
@@ -174,7 +174,7 @@ class Site:
         }
         reader.require_writable()
         graph = recording.builder.finish(tuple(results.outputs), updates)
-        graph = remove_dead_code(keep_index_checks(_with_constants(graph, reader.frozen)))
+        graph = tidied(interleave_inputs(_with_constants(graph, reader.frozen), reader.interleaved))
         sizes = recording.sizes
         if any(node.op.with_sizes(sizes).verdict() is False for node in _checks(graph)):
             raise TraceError("these sizes need a program of their own")
