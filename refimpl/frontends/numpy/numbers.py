@@ -87,7 +87,7 @@ def _stays_python(name: str) -> Any:
             is_union = issubclass(type(other), Tracer) and hasattr(type(other), "settled")
             if other is None or isinstance(other, str) or is_union:
                 return NotImplemented
-        if any(isinstance(other, np.ndarray | np.generic) for other in others):
+        if any(isinstance(other, np.ndarray | np.generic | complex) for other in others):
             return getattr(Tracer, name)(self, *others)
         operands = (self, *others)[:: -1 if is_reflected else 1]
         if any(operand.__class__ not in (bool, int, float) for operand in operands):
