@@ -9,12 +9,13 @@ from fastpath.loopir.masking import varying_in, vectorise_with_masks
 from fastpath.loopir.rewrites import at_loops, parallelise, split
 from fastpath.loopir.statements import Assign, Block, For, Function, If, Require, Scatter, Statement, Store, While, parts_of
 from fastpath.loopir.values import AnyLane, Gather, Load, Op, Var
-from fastpath.plan.costs import price, size_hint
-from refimpl.ir.dims import Atom, Dim
+from fastpath.plan.costs import price
+from refimpl.ir.dims import Apply, Atom, Dim, Symbol, atoms, substitute
 from refimpl.ir.ranges import UP, Ranges
 
 #: The steps of a `while`, and how many more it takes until its last lane has left.
 _STEPS_HINT, _DIVERGENCE = 32, 2
+_SIZE_HINT = 256
 #: These have no SIMD instruction for integers.
 _LANE_BY_LANE = ("quot", "rem")
 
@@ -67,7 +68,9 @@ class _Chooser:
 
     def _hint(self, dim: Dim) -> int:
         bound = self._ranges.bound(dim, UP)
-        return _STEPS_HINT if bound is None else size_hint(bound)
+        if bound is None:
+            return _STEPS_HINT
+        return max(substitute(bound, {atom: _SIZE_HINT * isinstance(atom, Symbol) for atom in atoms(bound) if not isinstance(atom, Apply)}), 1)  # type: ignore[no-any-return]
 
     def _steps(self, statement: Statement) -> float:
         if isinstance(statement, For):

@@ -17,11 +17,12 @@ from typing import Any, NoReturn
 import numpy as np
 
 from refimpl.errors import TraceError
+from refimpl.frontends.numpy.complex_tracer import Complex
 from refimpl.frontends.numpy.memory import Storage, View
 from refimpl.frontends.numpy.numbers import ANY_INT, EXACT_LIMIT, Number, require_exact
 from refimpl.frontends.numpy.promotion import to_element
 from refimpl.frontends.numpy.recording import FROM_DATA, NeedsValueError, Recording, Unknowns
-from refimpl.frontends.numpy.tracer import FUNCTIONS, Tracer, checked_call
+from refimpl.frontends.numpy.tracer import COMPLEX_FUNCTIONS, FUNCTIONS, Tracer, checked_call
 from refimpl.frontends.shared.assertions import assert_all, only_if
 from refimpl.ir.trees import flatten, map_leaves
 from refimpl.ir.types import BOOL, FLOAT32, FLOAT64, INT64, DType, TensorType
@@ -137,6 +138,7 @@ class Mixed(Tracer):
     def __init__(self, recording: Recording, form: ScalarForm, payload: Tensor, tag: Tensor):
         super().__init__(recording, View(Storage(payload)), is_scalar=True)
         self.form, self.payload, self.tag = form, payload, tag
+        recording.has_unions = True
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -189,9 +191,8 @@ def _select(recording: Recording, truth: Tensor, first: Any, second: Any) -> Any
         return choose(recording, truth, first, second)
     if type(first) is type(second) is Tracer and first.type == second.type:
         return Tracer.of(recording, where(truth, first.tensor, second.tensor), first, second)
-    if hasattr(type(first), "parts") and type(first) is type(second):
-        parts = map(partial(_select, recording, truth), first.parts, second.parts)
-        return type(first)(*parts)
+    if type(first) is type(second) is Complex and first.__class__ is second.__class__ and first.dtype == second.dtype:
+        return Complex(*map(partial(_select, recording, truth), first.parts, second.parts))
     assert_all(~truth, "a variable has a class that gives a result of another type")
     return second
 
@@ -215,22 +216,25 @@ for _name in ["neg", "pos", "abs", "invert", "lt", "le", "gt", "ge", "eq", "ne"]
 
 def accept_unions() -> None:
     """Lets every traced function take them, so that no rule need know of them."""
-    for function, implementation in FUNCTIONS.items():
-        FUNCTIONS[function] = partial(_without_unions, function, implementation)
+    for table in FUNCTIONS, COMPLEX_FUNCTIONS:
+        for function, implementation in table.items():
+            table[function] = partial(_without_unions, function, implementation)
 
 
 def _without_unions(
     function: Any, implementation: Callable[..., Any], recording: Recording, /, *args: Any, **kwargs: Any
 ) -> Any:
-    def call(*given: Any, **named: Any) -> Any:
-        return checked_call(implementation, recording, *given, **named)
-
-    if not recording.has_regions or not any(type(leaf) is Mixed for leaf in _leaves(args, kwargs)):
+    call = partial(checked_call, implementation, recording)
+    if not recording.has_unions or not any(type(leaf) is Mixed for leaf in _leaves(args, kwargs)):
         return call(*args, **kwargs)
-    if function == (np.ufunc, "__call__") and not kwargs:
+    if function in ((np.ufunc, "__call__"), complex) and not kwargs:
         return distribute(call, *args)
+    if function == (np.ufunc, "__call__") and kwargs.keys() == {"out"} and len(kwargs["out"]) == 1:
+        (out,) = kwargs["out"]  # as in `x *= s`, which must write only once
+        np.copyto(out, distribute(call, *args))
+        return out
     if function is operator.setitem and type(args[2]) is Mixed:
-        element = partial(_as_element, recording, args[0].dtype)
+        element = partial(_as_element, recording, args[0].parts[0].dtype)
         args = *args[:2], distribute(element, args[2])
     is_indexing = function in (operator.getitem, operator.setitem)
     dtypes = {leaf.dtype for leaf in _leaves(args, kwargs) if type(leaf) in _TYPED}
@@ -239,7 +243,7 @@ def _without_unions(
     return call(*given, **named)
 
 
-_TYPED = {Tracer, np.ndarray, *CLASSES} - {*PYTHON_CLASSES}
+_TYPED = {Tracer, Complex, np.ndarray, *CLASSES} - {*PYTHON_CLASSES}
 
 
 def _leaves(args: Any, kwargs: Any) -> Iterable[Any]:

@@ -91,9 +91,9 @@ class Recording:
         self.refusal: Exception | None = None
         #: The real arrays that traced ones are views of, and the bytes that were copied from each.
         self.viewed: list[tuple[Array, bytes]] = []
-        #: The regions that are open, the ranges of their counters, and whether there has been any.
+        #: The regions that are open, the ranges of their counters, and whether any union was made.
         self.scopes: list[Scope] = []
-        self.ranges, self.has_regions = Ranges(), False
+        self.ranges, self.has_unions = Ranges(), False
         #: The sizes that have been bound outside all regions, and what each bound size comes from.
         self.bound_sizes: dict[Hashable, Dim] = {}
         self.unknowns_of: dict[Symbol, Unknowns] = {}

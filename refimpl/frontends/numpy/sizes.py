@@ -184,7 +184,7 @@ def prefer_value(number: Number) -> None:
 
 
 def is_traced_int(value: Any) -> bool:
-    if not issubclass(type(value), Tracer) or value.type.rank:
+    if not issubclass(type(value), Tracer) or len(value.parts) > 1 or value.type.rank:
         return False
     classes = value.form.classes if hasattr(type(value), "settled") else [value.type.dtype]
     return all(np.dtype(kind).kind in "iu" for kind in classes)

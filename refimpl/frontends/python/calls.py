@@ -21,7 +21,7 @@ from refimpl.errors import TraceError, locate
 from refimpl.frontends.numpy.mixed import Mixed, settled
 from refimpl.frontends.numpy.numbers import Number
 from refimpl.frontends.numpy.recording import Recording
-from refimpl.frontends.numpy.tracer import FUNCTIONS, LONG_LOOP, MAX_UNROLLED, Tracer, dispatch
+from refimpl.frontends.numpy.tracer import FUNCTIONS, LONG_LOOP, MAX_UNROLLED, Tracer, dispatch, has_layout
 from refimpl.frontends.python import hooks, purity
 from refimpl.frontends.python.flow.attempts import Attempt
 from refimpl.frontends.python.flow.expressions import FLOW
@@ -360,7 +360,7 @@ def _length(_: Reader, value: Any, /) -> Any:
     """A size that varies stays a symbol."""
     if type(value) is Stack:
         return value.length
-    return value.shape[0] if type(value) is Tracer and value.ndim else len(value)
+    return value.shape[0] if has_layout(value) and value.ndim else len(value)
 
 
 def _is_callable(_: Reader, value: Any, /) -> bool:

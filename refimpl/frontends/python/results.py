@@ -91,7 +91,7 @@ class Results:
 
     def _arguments(self) -> list[Any]:
         lifted = (stand_in for stand_in, _ in self._reader.origins.values())
-        by_storage = {x.view_of_memory.storage: x for x in lifted if type(x) is Tracer}
+        by_storage = {part.view_of_memory.storage: x for x in lifted if has_layout(x) for part in x.parts}
         return [by_storage[storage] for storage in self._reader.recording.arguments]
 
     def _traced(self, tracer: Any) -> str:

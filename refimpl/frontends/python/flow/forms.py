@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from refimpl.errors import TraceError
+from refimpl.frontends.numpy.complex_tracer import Complex
 from refimpl.frontends.numpy.memory import Storage, View
 from refimpl.frontends.numpy.mixed import Mixed, ScalarForm, is_scalar
 from refimpl.frontends.numpy.recording import Recording
@@ -195,7 +196,9 @@ def join(first: Form, second: Form) -> Form:
             in_order, is_whole = a.row_major and b.row_major, a.is_contiguous and b.is_contiguous
             return Array(a.type, in_order, is_whole, a.is_read_only or b.is_read_only)
         case Parts(kind, ours), Parts(other, theirs) if (kind, len(ours)) == (other, len(theirs)):
-            return Parts(kind, tuple(map(join, ours, theirs)))
+            parts = tuple(map(join, ours, theirs))
+            if kind is not Complex or all(len(part.types) == 1 for part in parts):  # not unions
+                return Parts(kind, parts)
         case Fixed() as a, Fixed() as b if a == b:
             return a
     raise TraceError(f"a variable is {_described(first)} on one path, and {_described(second)} on another")
@@ -224,7 +227,7 @@ def generalised(form: Form) -> Form:
     if type(value) is MaybeBound:
         return Optional(generalised(Fixed(value.value)))
     if (parts := _parts_of(value)) is not None:
-        return Parts(type(value), tuple(generalised(Fixed(part)) for part in parts))
+        return Parts(type(value) if isinstance(value, tuple) else Complex, tuple(generalised(Fixed(part)) for part in parts))
     if not purity.is_immutable(value):
         raise TraceError(f"a variable that changes in a branch or a loop is {_described(form)}")
     return form
@@ -234,7 +237,9 @@ def _parts_of(value: Any) -> Any:
     kind = type(value)
     if kind is tuple or (issubclass(kind, tuple) and purity.is_pure(kind)):
         return value
-    return value.parts if hasattr(kind, "parts") else None
+    if kind is Complex:
+        return value.parts
+    return (value.real, value.imag) if kind in (complex, np.complex64, np.complex128) else None
 
 
 def _described(form: Form) -> str:
@@ -245,4 +250,6 @@ def _described(form: Form) -> str:
             return "None" if value is None else f"a {value.__class__.__name__}"
         case Array(tensor_type):
             return str(tensor_type)
-    return "a scalar" if isinstance(form, Scalar) else "a tuple"
+        case Parts(kind):
+            return f"a {kind.__name__.lower()}"
+    return "a scalar"

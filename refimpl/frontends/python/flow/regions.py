@@ -52,8 +52,7 @@ def _region(recording: Recording, is_loop: bool, earlier: Traced | None = None) 
     builder, ranges = recording.builder, recording.ranges
     if builder.depth >= MAX_REGION_DEPTH // 2:
         raise TraceError(f"branches and loops nest over {MAX_REGION_DEPTH // 2} deep")
-    scope, recording.has_regions = Scope(is_loop, builder.nodes), True
-    recording.scopes.append(scope)
+    recording.scopes.append(scope := Scope(is_loop, builder.nodes))
     try:
         with builder.aside(earlier.nodes if earlier else ()) as nodes:
             for storage in earlier.written if earlier else ():

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from refimpl.frontends.numpy.complex_tracer import Complex
 from refimpl.frontends.numpy.memory import Storage, View
 from refimpl.frontends.numpy.mixed import CLASSES, PYTHON_CLASSES, Mixed
 from refimpl.frontends.numpy.tracer import Tracer
@@ -27,6 +28,9 @@ def recipe_for(value: Any, arguments: Callable[[], list[Any]]) -> tuple[Any, ...
         return _if_bound, Tracer.of(value.recording, value.is_bound), value.value
     if kind is Stack:
         return (np.ndarray.tolist if value.item_class in PYTHON_CLASSES else _rows), value.rows()
+    if kind is Complex and (storage := value.parts[0].view_of_memory.storage).identity is not None:
+        is_new = storage.identity.equals(NEW_ARRAY)
+        assert_all(is_new, "a complex result is an argument, by way of a branch or a loop")
     if kind is Tracer and value.view_of_memory.parent is None:
         storage, recording = value.view_of_memory.storage, value.recording
         if (identity := storage.identity) is not None:

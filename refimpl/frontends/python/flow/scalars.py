@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from refimpl.frontends.numpy.complex_numbers import REPLACEMENTS
 from refimpl.frontends.numpy.mixed import CLASSES, PYTHON_CLASSES, choose, distribute, is_scalar
 from refimpl.frontends.numpy.numbers import ANY_INT, Number
 from refimpl.frontends.numpy.promotion import to_tensor
@@ -152,12 +153,14 @@ def for_traced_numbers(function: Any) -> Function | None:
         return partial(_call_extreme, function)
     if type(function) is type and function in CLASSES[len(PYTHON_CLASSES) :]:
         return partial(_call_scalar_class, function)
+    if type(function) in (type, type(len)) and function in REPLACEMENTS:
+        return lambda *args, **kwargs: distribute(partial(REPLACEMENTS[function], **kwargs), *args)
     is_known = type(function) in (type, type(len)) and function in _RULES
     return partial(_call, function) if is_known else None
 
 
 def _applies(args: tuple[Any, ...], kwargs: Any) -> bool:
-    are_scalars = (is_scalar(x) or (is_traced(x) and not x.type.rank) for x in args)
+    are_scalars = (is_scalar(x) or (type(x) is Tracer and not x.type.rank) for x in args)
     return not kwargs and any(map(is_traced, args)) and all(are_scalars)
 
 

@@ -58,7 +58,7 @@ def sequence_of(recording: Recording, value: Any) -> Sequence | None:
         return _range(recording, value.start, value.stop, value.step)
     if kind is Stack:
         return Sequence(_as_count(value.length), lambda at: value[present(recording, at)])
-    if (issubclass(kind, Tracer | np.ndarray) or hasattr(kind, "parts")) and np.ndim(value):
+    if issubclass(kind, Tracer | np.ndarray) and np.ndim(value):
         length = _as_count(value.shape[0])
         return Sequence(length, lambda at: value[present(recording, at)], sources=(value,))
     if kind in (tuple, READ_ONLY[list]):  # any other list may change as it is read

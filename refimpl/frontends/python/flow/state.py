@@ -77,7 +77,7 @@ class State:
         if kind is MaybeBound:
             return [value.value]
         if kind is Stack or purity.is_immutable(value) or purity.is_pure(value):
-            return getattr(value, "parts", ()) if hasattr(kind, "parts") else ()
+            return ()
         if kind is FunctionType:
             return *(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__, vars(value)
         if kind is SimpleNamespace:

@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from refimpl.errors import DATA_ERRORS, TraceError
+from refimpl.frontends.numpy.complex_tracer import Complex
 from refimpl.frontends.numpy.mixed import is_scalar
 from refimpl.frontends.numpy.numbers import Number
 from refimpl.frontends.numpy.recording import FROM_DATA, Location, NeedsValueError, Recording, user_line
@@ -64,7 +65,7 @@ class Flow:
         return traced or (partial(self._call, function) if self._attempt.traces_all_arrays else function)
 
     def _reduce(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if len(args) == 1 and not kwargs and type(args[0]) in (Tracer, Stack):
+        if len(args) == 1 and not kwargs and type(args[0]) in (Tracer, Complex, Stack):
             return self.fold((user_line(),), function, args[0], lambda item: item)
         return (scalars.for_traced_numbers(function) or function)(*args, **kwargs)
 
@@ -107,7 +108,7 @@ class Flow:
         """A bool, or a traced one."""
         if type(value) is Stack or isinstance(value, Size) and scalars.is_traced(value):
             value = (value.length if type(value) is Stack else value) != 0
-        if hasattr(type(value), "parts"):
+        if type(value) is Complex:
             value = value != 0
         if not scalars.is_traced(value):
             return bool(value)
