@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 from fastpath.cpu.cost_model import choose_lanes, estimate_work, far_pitch, has_masked_stores
 from fastpath.cpu.rows import worth_keeping
-from fastpath.cpu.sorting import sort_key, sort_row, sorted_position, sorting_room
+from fastpath.cpu.sorting import sort_row, sorted_position, sorting_room, store_key
 from fastpath.cpu.source import Schedule
 from fastpath.cpu.target import Target
 from fastpath.loopir.lowering import Lowering, buffer_of, variable_of
@@ -102,9 +103,9 @@ class SerialLowering(Lowering):
 
     def sort(self, instruction: Sort) -> None:
         room, row = sorting_room(self.out, instruction), instruction.variable
-        key = sort_key(variable_of(instruction.value))
-        self.nest((row,), self.inputs(instruction), lambda: self.out.store(room, row.expr, key))
-        self.out.add(sort_row(room, row.extent, instruction.value.dtype))
+        store = partial(store_key, self.out, room, row, variable_of(instruction.value))
+        self.nest((row,), self.inputs(instruction), store)
+        sort_row(self.out, room, row.extent)
 
     def sorted_position(self, instruction: Sort) -> Value:
         return sorted_position(sorting_room(self.out, instruction), instruction.variable)

@@ -1,134 +1,228 @@
-"""A stable sort of one row, on unsigned keys that order as the values do.
+"""A stable sort of one row, on int64 keys that order as the values do.
 
-Its scratch buffer, `room`, holds a row of keys and two of positions, and then a count for each of
-256 digits. The sorted positions end up just after the keys.
+An MSD radix sort deals a *span* of the keys into buckets by their leading bits, and each bucket
+that is still large becomes a span in its turn. Every key is then close to its place, which it finds
+by comparing itself with its neighbours, in SIMD lanes and without a branch.
 """
 
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
 from fastpath.loopir.builder import Builder
 from fastpath.loopir.statements import Function, Invoke
-from fastpath.loopir.values import Buffer, Compare, LaneMask, Local, Ramp, Value, constant, load
+from fastpath.loopir.values import (
+    Buffer,
+    Compare,
+    LaneMask,
+    Local,
+    Ramp,
+    Value,
+    apply,
+    constant,
+    load,
+)
 from fastpath.loopir.vectorising import horizontal
-from refimpl.ir.dims import Dim, maximum
-from refimpl.ir.types import INT64, DType, accumulator_dtype, is_float
+from refimpl.ir.dims import Dim, bounds, maximum, minimum
+from refimpl.ir.types import INT64, accumulator_dtype, is_float
 from refimpl.loops.indices import Variable
 from refimpl.loops.instructions import Sort
 
 _UINT64 = np.dtype("uint64")
-_DIGITS = 256
-_KEYS_AT_ONCE = 8
-#: For each byte of a key, the length up to which comparing all pairs is faster than counting.
-_SHORT_ROW = 16
-_ROOM, _LENGTH = Buffer("room", _UINT64), Local("length")
+_LOWEST, _HIGHEST = -(2**63), 2**63 - 1
+_LANES = 8
+#: Up to this length, a row is sorted by comparing all pairs.
+_SHORT_ROW = 64
+#: A bucket of no more keys than this is not dealt again.
+_SMALL_BUCKET = 24
+#: With more buckets than this, the places that keys are dealt to would not stay in cache.
+_MOST_BUCKETS = 1 << 14
+#: Room on each side of the keys, so that the first and the last have neighbours too.
+_MARGIN = _SMALL_BUCKET + _LANES
+_ROOM, _LENGTH = Buffer("room", INT64), Local("length")
+
+
+class _Layout(NamedTuple):
+    """Where each array starts in the scratch buffer, which is called the room."""
+
+    keys: Dim
+    positions: Dim
+    dealt_keys: Dim
+    #: This one also takes the result.
+    dealt_positions: Dim
+    #: The start and the stop of each span that is waiting.
+    stack: Dim
+    counts: Dim
+    end: Dim
+
+
+def _layout(length: Dim) -> _Layout:
+    rows = (_MARGIN + row * (length + _MARGIN) for row in range(5))
+    keys, positions, dealt_keys, dealt_positions, stack = rows
+    counts = stack + 2 * (length // _SMALL_BUCKET + 1)
+    end = counts + minimum(length, _MOST_BUCKETS) + _LANES
+    return _Layout(keys, positions, dealt_keys, dealt_positions, stack, counts, end)
 
 
 def sorting_room(out: Builder, sort: Sort) -> Buffer:
-    return out.allocate(f"room{sort.result.number}", _UINT64, 3 * sort.variable.extent + _DIGITS)
+    return out.allocate(f"room{sort.result.number}", INT64, _layout(sort.variable.extent).end)
 
 
-def sort_key(x: Value) -> Value:
-    """An unsigned key that orders as `x` does. -0.0 equals 0.0, and all NaNs are equal and last.
-
-    Only as many low bytes are used as `x` has, or as a float32 has if `x` is a 16-bit float.
-    """
-    if x.dtype.kind in "bu":
-        return x.cast(_UINT64)
+def store_key(out: Builder, room: Buffer, position: Variable, x: Value) -> None:
+    """Stores a key that orders as `x` does. -0.0 equals 0.0, and all NaNs are equal and last."""
     if is_float(x.dtype):
         x = x.cast(accumulator_dtype(x.dtype))
         size = abs(x).bitcast(np.dtype(f"i{x.dtype.itemsize}"))
         x = x.equals(x).select((x < 0).select(-size, size), np.iinfo(size.dtype).max)
-    return (x ^ np.iinfo(x.dtype).min).cast(np.dtype(f"u{x.dtype.itemsize}")).cast(_UINT64)
+    key = x.bitcast(INT64) ^ _LOWEST if x.dtype == _UINT64 else x.cast(INT64)
+    out.store(room, _layout(position.extent).keys + position.expr, key)
 
 
-def sort_row(room: Buffer, length: Dim, dtype: DType) -> Invoke:
-    key_bytes = (accumulator_dtype(dtype) if is_float(dtype) else dtype).itemsize
-    return Invoke(_sorting_function(key_bytes), (room,), (length,))
+def sort_row(out: Builder, room: Buffer, length: Dim) -> None:
+    """The radix sort is compiled once, and all kernels call it."""
+    short = Invoke(_all_pairs_sort(), (room,), (length,))
+    long = Invoke(_radix_sort(), (room,), (length,), is_inlined=False)
+    least, most = bounds(length)
+    if most <= _SHORT_ROW or least > _SHORT_ROW:
+        out.add(short if most <= _SHORT_ROW else long)
+        return
+    with out.when(Compare(length, "<=", _SHORT_ROW)):
+        out.add(short)
+    with out.otherwise():
+        out.add(long)
 
 
 def sorted_position(room: Buffer, rank: Variable) -> Value:
-    return load(room, rank.extent + rank.expr).cast(INT64)
+    return load(room, _layout(rank.extent).dealt_positions + rank.expr)
+
+
+def _vector(number: int) -> Value:
+    return constant(number, INT64).splat(_LANES)
 
 
 @cache
-def _sorting_function(key_bytes: int) -> Function:
-    out, length = Builder(), _LENGTH.expr
-    with out.when(Compare(length, "<=", _SHORT_ROW * key_bytes)):
-        _rank_by_comparing(out, length)
-    with out.otherwise():
-        _radix_sort(out, length, key_bytes)
-    return out.finish(f"sort_{8 * key_bytes}_bit_keys", [_ROOM], [_LENGTH])
-
-
-def _unsigned(index: Dim) -> Value:
-    return Ramp(index).cast(_UINT64)
-
-
-def _rank_by_comparing(out: Builder, length: Dim) -> None:
+def _all_pairs_sort() -> Function:
     """A key's rank is the number of keys that belong before it."""
+    out, length, at = Builder(), _LENGTH.expr, _layout(_LENGTH.expr)
+    with out.loop("first", 0, length, _LANES) as first:
+        keys = out.assign("keys", load(_ROOM, at.keys + first, _LANES))
+        ranks = out.assign("ranks", _vector(0))
+        with out.loop("other", 0, length) as other:
+            key = out.assign("key", load(_ROOM, at.keys + other))
+            wins_tie = Ramp(other) < Ramp(first, _LANES)
+            out.update(ranks, ranks + ((key < keys) | (key.equals(keys) & wins_tie)).cast(INT64))
+        out.store(_ROOM, at.dealt_keys + first, ranks, _LANES)
     with out.loop("position", 0, length) as position:
-        key = out.assign("key", load(_ROOM, position))
-        earlier = out.assign("earlier", constant(0, INT64).splat(_KEYS_AT_ONCE))
-        with out.loop("first", 0, length, _KEYS_AT_ONCE) as first:
-            keys = out.assign("keys", load(_ROOM, first, _KEYS_AT_ONCE))
-            exists, wins_tie = (LaneMask(end - first, _KEYS_AT_ONCE) for end in (length, position))
-            is_earlier = exists & ((keys < key) | (keys.equals(key) & wins_tie))
-            out.update(earlier, earlier + is_earlier.cast(INT64))
-        rank = out.let("rank", horizontal(out, "add", earlier))
-        out.store(_ROOM, length + rank, _unsigned(position))
+        rank = out.let("rank", load(_ROOM, at.dealt_keys + position))
+        out.store(_ROOM, at.dealt_positions + rank, Ramp(position))
+    return out.finish("all_pairs_sort", [_ROOM], [_LENGTH])
 
 
-def _radix_sort(out: Builder, length: Dim, key_bytes: int) -> None:
-    """An LSD radix sort of the positions: a counting sort by each byte of their keys in turn.
+@cache
+def _radix_sort() -> Function:
+    out, length, at = Builder(), _LENGTH.expr, _layout(_LENGTH.expr)
+    with out.loop("first", 0, length, _LANES) as first:
+        out.store(_ROOM, at.positions + first, Ramp(first, _LANES), _LANES)
+    with out.loop("first", 0, _MARGIN, _LANES) as first:
+        out.store(_ROOM, first, _vector(_LOWEST), _LANES)
+        out.store(_ROOM, at.keys + length + first, _vector(_HIGHEST), _LANES)
+    out.store(_ROOM, at.stack, Ramp(0))
+    out.store(_ROOM, at.stack + 1, Ramp(length))
+    waiting, reach = out.mutable("waiting", 1), out.mutable("reach", 0)
+    with out.repeat_while(Compare(0, "<", waiting)):
+        out.set(waiting, waiting - 1)
+        start = out.let("start", load(_ROOM, at.stack + 2 * waiting))
+        stop = out.let("stop", load(_ROOM, at.stack + 2 * waiting + 1))
+        lowest, highest, is_sorted = _survey(out, at, start, stop)
+        with out.when(~is_sorted):
+            _deal(out, at, start, stop, lowest, highest, waiting, reach)
+    _rank_among_neighbours(out, at, length, reach)
+    return out.finish("radix_sort", [_ROOM], [_LENGTH])
 
-    An entry is `position << spare | some bytes of its key`, so most passes need not look keys up.
-    A row that is sorted already takes no pass, and a byte that all keys share is skipped.
+
+def _survey(out: Builder, at: _Layout, start: Dim, stop: Dim) -> tuple[Value, Value, Value]:
+    """The least and the greatest key of a span, and whether it is in order."""
+    least = out.assign("least", _vector(_HIGHEST))
+    greatest = out.assign("greatest", _vector(_LOWEST))
+    descents = out.assign("descents", _vector(0))
+    with out.loop("first", start, stop, _LANES) as first:
+        keys = out.assign("keys", load(_ROOM, at.keys + first, _LANES))
+        exists = out.assign("exists", LaneMask(minimum(stop - first, _LANES), _LANES))
+        out.update(least, apply("min", least, keys))  # the keys after the span are greater
+        out.update(greatest, apply("max", greatest, exists.select(keys, _LOWEST)))
+        descends = exists & (keys < load(_ROOM, at.keys + first - 1, _LANES))
+        out.update(descents, descents + descends.cast(INT64))
+    is_sorted = horizontal(out, "add", descents).equals(0)
+    return horizontal(out, "min", least), horizontal(out, "max", greatest), is_sorted
+
+
+def _deal(
+    out: Builder,
+    at: _Layout,
+    start: Dim,
+    stop: Dim,
+    lowest: Value,
+    highest: Value,
+    waiting: Dim,
+    reach: Dim,
+) -> None:
+    """A counting sort of a span, by the leading bits of each key's distance from the lowest.
+
+    It pushes the large buckets on the stack. `reach` grows to the size of each small one.
     """
-    source, target = out.mutable("source", length), out.mutable("target", 2 * length)
-    spare = out.assign("spare", Compare(length, "<", 2**31).select(constant(32, _UINT64), 16))
-    low_bits = out.assign("low_bits", (constant(1, _UINT64) << spare) - 1)
-    varying_bits = out.assign("varying_bits", constant(0, _UINT64))
-    descents = out.assign("descents", constant(0, _UINT64))
-    with out.loop("position", 0, length) as position:
-        key, previous = out.assign("key", load(_ROOM, position)), maximum(position - 1, 0)
-        out.update(varying_bits, varying_bits | (key ^ load(_ROOM, 0)))
-        out.update(descents, descents + (key < load(_ROOM, previous)).cast(_UINT64))
-        out.store(_ROOM, source + position, _unsigned(position) << spare | key & low_bits)
-    with out.when(~descents.equals(0)), out.loop("bit", 0, 8 * key_bytes, 8) as bit:
-        shift = out.assign("shift", _unsigned(bit) & (spare - 1))
-        with out.when(Compare(0, "<", bit), shift.equals(0)), out.loop("at", 0, length) as at:
-            position = out.let("position", (load(_ROOM, source + at) >> spare).cast(INT64))
-            higher_bytes = load(_ROOM, position) >> _unsigned(bit) & low_bits
-            out.store(_ROOM, source + at, _unsigned(position) << spare | higher_bytes)
-        with out.when(~(varying_bits >> _unsigned(bit) & 255).equals(0)):
-            _counting_sort(out, source, target, length, shift)
-            out.set(source, target)
-            out.set(target, 3 * length - source)
-    with out.loop("at", 0, length) as at:
-        out.store(_ROOM, length + at, load(_ROOM, source + at) >> spare)
+    width = out.assign("width", (highest - lowest).bitcast(_UINT64))
+    most = out.assign("most", Ramp(minimum((stop - start) // 2, _MOST_BUCKETS)).cast(_UINT64))
+    shift = out.assign("shift", constant(0, _UINT64))
+    for step in 32, 16, 8, 4, 2, 1:  # a binary search for the least shift that gives few enough
+        out.update(shift, (width >> (shift + (step - 1)) < most).select(shift, shift + step))
+    buckets = out.let("buckets", (width >> shift).cast(INT64) + 1)
 
+    def count_of(key: Value) -> Dim:
+        distance = (key - lowest).bitcast(_UINT64)
+        return at.counts + out.let("bucket", (distance >> (shift & 63)).cast(INT64))
 
-def _counting_sort(out: Builder, source: Dim, target: Dim, length: Dim, shift: Value) -> None:
-    """Moves the entries from `source` to `target`, in a stable order of one of their bytes."""
-    counts = 3 * length
-
-    def count_of(entry: Value) -> Dim:
-        return counts + out.let("byte", (entry >> shift & 255).cast(INT64))
-
-    with out.loop("digit", 0, _DIGITS) as digit:
-        out.store(_ROOM, counts + digit, constant(0, _UINT64))
-    with out.loop("at", 0, length) as at:
-        count = count_of(load(_ROOM, source + at))
+    with out.loop("first", 0, buckets, _LANES) as first:
+        out.store(_ROOM, at.counts + first, _vector(0), _LANES)
+    with out.loop("old", start, stop) as old:
+        count = count_of(load(_ROOM, at.keys + old))
         out.store(_ROOM, count, load(_ROOM, count) + 1)
-    end = out.assign("end", _unsigned(target))
-    with out.loop("digit", 0, _DIGITS) as digit:  # each count becomes its digit's next place
-        number = out.assign("number", load(_ROOM, counts + digit))
-        out.store(_ROOM, counts + digit, end)
-        out.update(end, end + number)
-    with out.loop("at", 0, length) as at:
-        count = count_of(entry := out.assign("entry", load(_ROOM, source + at)))
-        place = out.let("place", load(_ROOM, count).cast(INT64))
-        out.store(_ROOM, count, _unsigned(place + 1))
-        out.store(_ROOM, place, entry)
+    end = out.mutable("end", start)
+    with out.loop("each", 0, buckets) as bucket:  # each count becomes its bucket's next place
+        size = out.let("size", load(_ROOM, at.counts + bucket))
+        out.store(_ROOM, at.counts + bucket, Ramp(end))
+        with out.when(Compare(reach, "<", size), ~shift.equals(0)):
+            with out.when(Compare(size, "<=", _SMALL_BUCKET)):
+                out.set(reach, size)
+            with out.otherwise():
+                out.store(_ROOM, at.stack + 2 * waiting, Ramp(end))
+                out.store(_ROOM, at.stack + 2 * waiting + 1, Ramp(end + size))
+                out.set(waiting, waiting + 1)
+        out.set(end, end + size)
+    with out.loop("old", start, stop) as old:
+        count = count_of(key := out.assign("key", load(_ROOM, at.keys + old)))
+        new = out.let("new", load(_ROOM, count))
+        out.store(_ROOM, count, Ramp(new + 1))
+        out.store(_ROOM, at.dealt_keys + new, key)
+        out.store(_ROOM, at.dealt_positions + new, load(_ROOM, at.positions + old))
+    with out.loop("first", start, stop, _LANES) as first:
+        exists = out.assign("exists", LaneMask(minimum(stop - first, _LANES), _LANES))
+        for source, target in (at.dealt_keys, at.keys), (at.dealt_positions, at.positions):
+            dealt, kept = (load(_ROOM, row + first, _LANES) for row in (source, target))
+            out.store(_ROOM, target + first, exists.select(dealt, kept), _LANES)
+
+
+def _rank_among_neighbours(out: Builder, at: _Layout, length: Dim, reach: Dim) -> None:
+    """A key moves past the lesser keys after it and the greater before it, all within `reach`."""
+    with out.loop("first", 0, length, _LANES) as first:
+        here = at.keys + first
+        keys = out.assign("keys", load(_ROOM, here, _LANES))
+        ranks = out.assign("ranks", Ramp(first, _LANES))
+        with out.loop("gap", 1, maximum(reach, 1)) as gap:
+            lesser = (load(_ROOM, here + gap, _LANES) < keys).cast(INT64)
+            greater = (keys < load(_ROOM, here - gap, _LANES)).cast(INT64)
+            out.update(ranks, ranks + (lesser - greater))
+        out.store(_ROOM, at.dealt_keys + first, ranks, _LANES)
+    with out.loop("old", 0, length) as old:
+        rank = out.let("rank", load(_ROOM, at.dealt_keys + old))
+        out.store(_ROOM, at.dealt_positions + rank, load(_ROOM, at.positions + old))
