@@ -4,6 +4,8 @@ from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from fastpath.cpu.external import write_external
 from fastpath.cpu.gemm.schedule import schedule_gemm
 from fastpath.cpu.loop_nest import schedule_loop_nest
@@ -16,7 +18,7 @@ from fastpath.loopir.reductions import Precision, expand_reductions, kind_of
 from fastpath.loopir.statements import Function, Invoke, Kind, Statement, rewrite
 from fastpath.plan.blocks import TileFusion
 from refimpl.ir.dims import Dim
-from refimpl.ir.types import FLOAT64, DType, accumulator_dtype, is_float
+from refimpl.ir.types import BOOL, FLOAT64, DType, accumulator_dtype, is_float
 from refimpl.loops.external import ExternalKernel
 from refimpl.loops.instructions import Buffer, Instruction, Scan
 from refimpl.loops.kernel import Kernel
@@ -76,6 +78,8 @@ def prepare(function: Function) -> Function:
 
 def _accumulator_dtype(instruction: Instruction, given: DType) -> DType:
     """Products and running sums have no compensation, so they are kept in float64."""
+    if given == BOOL:  # LLVM would pack a vector of bools into bits, at every step
+        return np.dtype("uint8")
     if not is_float(given) or kind_of(instruction) not in ("add", "mul"):
         return given
     is_sum = kind_of(instruction) == "add" and not isinstance(instruction, Scan)

@@ -107,11 +107,16 @@ def _all_pairs_sort() -> Function:
     out, length, at = Builder(), _LENGTH.expr, _layout(_LENGTH.expr)
     with out.loop("first", 0, length, _LANES) as first:
         keys = out.assign("keys", load(_ROOM, at.keys + first, _LANES))
-        ranks = out.assign("ranks", _vector(0))
-        with out.loop("other", 0, length) as other:
+        ranks = out.assign("ranks", Ramp(first).splat(_LANES))
+        end = minimum(first + _LANES, length)
+        with out.loop("other", 0, first) as other:
+            out.update(ranks, ranks - (keys < load(_ROOM, at.keys + other)).cast(INT64))
+        with out.loop("other", first, end) as other:
             key = out.assign("key", load(_ROOM, at.keys + other))
-            wins_tie = Ramp(other) < Ramp(first, _LANES)
-            out.update(ranks, ranks + ((key < keys) | (key.equals(keys) & wins_tie)).cast(INT64))
+            is_earlier = (Ramp(other) < Ramp(first, _LANES)).select(key <= keys, key < keys)
+            out.update(ranks, ranks + is_earlier.cast(INT64))
+        with out.loop("other", end, length) as other:
+            out.update(ranks, ranks + (load(_ROOM, at.keys + other) < keys).cast(INT64))
         out.store(_ROOM, at.dealt_keys + first, ranks, _LANES)
     with out.loop("position", 0, length) as position:
         rank = out.let("rank", load(_ROOM, at.dealt_keys + position))

@@ -6,14 +6,17 @@ The parts depend on the sizes alone, so a result is the same on any number of th
 from collections.abc import Sequence
 from functools import partial
 
+import numpy as np
+
 from refimpl.ir.dims import Dim, product
 from refimpl.ir.graph import Graph, Node, Value
-from refimpl.ir.types import TensorType
+from refimpl.ir.types import BOOL, TensorType
 from refimpl.loops.indices import replace_axes
 from refimpl.ops.along_axes import ArgReduce, Reduce
 from refimpl.ops.combining import COMBINERS
 from refimpl.ops.indexed import Gather
 from refimpl.ops.movement import Concat, Slice
+from refimpl.ops.pointwise import Cast
 from refimpl.ops.sources import Iota
 from refimpl.passes.rewriting import Rewriter, map_regions
 from refimpl.tensor import Tensor, source
@@ -97,9 +100,17 @@ class _Splitter(Rewriter):
 
     def reduce(self, op: Reduce, x: Tensor, axis: int) -> Tensor:
         parts, rest = self.cut(x, axis)
-        partials = parts.reduce(op.kind, (old + (old >= axis) for old in op.axes))
+        axes = [old + (old >= axis) for old in op.axes]
+        if op.kind == "add" and self.is_from_mask(x):  # narrow counts take fewer registers
+            most = product(parts.shape[at] for at in axes)
+            parts = parts.astype(np.min_scalar_type(most) if isinstance(most, int) else x.dtype)
+        partials = parts.reduce(op.kind, axes).astype(x.dtype)
         total = partials.reduce(op.kind, [axis]).without_axes([axis])
         return total.then(COMBINERS[op.kind](), rest.then(op)) if rest.shape[axis] != 0 else total
+
+    def is_from_mask(self, x: Tensor) -> bool:
+        node = self.builder.producers.get(x.value)
+        return bool(node and isinstance(node.op, Cast) and node.inputs[0].type.dtype == BOOL)
 
     def find(self, kind: str, x: Tensor) -> Tensor:
         """The winner among those of the parts and the elements that are left over."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from refimpl.ir.builder import Builder
 from refimpl.ir.graph import Graph, Node, Value
 from refimpl.ir.types import TensorType
-from refimpl.ops.control import Scan
+from refimpl.ops.control import If, Scan
 from refimpl.passes.dead_code import remove_dead_code
 from refimpl.tensor import Tensor
 
@@ -51,6 +51,19 @@ def close_regions(*regions: OpenRegion) -> tuple[list[Graph], list[Value]]:
             remove_dead_code(builder.finish(tuple(values[value] for value in region.results)))
         )
     return graphs, captured
+
+
+def branch(
+    condition: Tensor, then: Callable[[], Tensor], otherwise: Callable[[], Tensor]
+) -> Tensor:
+    """The result of an `If` whose arms are these functions."""
+    builder = condition.builder
+
+    def region(arm: Callable[[], Tensor]) -> OpenRegion:
+        return record_region(builder, [], lambda: [arm().value])
+
+    arms, captured = close_regions(region(then), region(otherwise))
+    return Tensor(builder, builder.emit(If(*arms), condition.value, *captured))
 
 
 def scan(

@@ -199,6 +199,8 @@ def _repays_tiles(gemm: Gemm) -> bool:
     rows, depth = size_hint(gemm.rows.extent), size_hint(gemm.depth.extent)
     columns = size_hint(gemm.columns.extent)
     if rows == 1 and not (gemm.packings or gemm.right_is_in_place):
-        is_plain = gemm.right.is_contiguous(Axis((gemm.columns,)))
+        # Sliding windows are contiguous both ways, and to pack them would copy each many times.
+        is_across = gemm.right.is_contiguous(Axis((gemm.columns,)))
+        is_plain = is_across and not gemm.right.is_contiguous(gemm.depth)
         return is_plain and len(gemm.depth.loops) == 1 and size_hint(gemm.panels) > 1
     return max(rows, columns) >= _SHORTEST_SIDE and min(rows, columns) * depth >= 2 * _SHORTEST_SIDE

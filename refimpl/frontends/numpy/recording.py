@@ -49,6 +49,8 @@ class Recording:
         self.is_speculative = is_speculative
         #: Whether Python could run the code. It cannot compute on arrays that are on a GPU.
         self.has_python = is_speculative
+        #: Whether all that a graph can do is to be compiled, even if NumPy does it better.
+        self.is_strict = False
         #: The sizes of the call being traced, if the graph need only hold for calls like it.
         self.sizes: dict[Symbol, int] = {}
         #: The library of an input that is not NumPy's, and whose methods mean what it says.

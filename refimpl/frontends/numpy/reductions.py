@@ -1,5 +1,6 @@
 """Functions that work along axes: sums, extremes, moments, and running totals."""
 
+import functools
 from functools import partial
 from typing import Any
 
@@ -32,6 +33,9 @@ from refimpl.tensor import Tensor, apply, maximum, source, where
 
 _KINDS = {np.add: "add", np.multiply: "mul", np.maximum: "max", np.minimum: "min"}
 _KINDS |= {np.logical_or: "max", np.logical_and: "min"}
+#: No primitive reduces these, but the order of their steps cannot change a result.
+_ANY_ORDER = {np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.logical_xor, np.fmax, np.fmin}
+_BRANCHES, _TREE_LEVELS = 8, 5
 
 
 def _operand(recording: Recording, ufunc: np.ufunc, a: Any, dtype: Any) -> tuple[str, Tensor]:
@@ -57,16 +61,32 @@ def _dtype_for(out: Any, a: Any, dtype: Any, ufunc: np.ufunc) -> Any:
     )[0]
 
 
-def _one_by_one(
+def _as_rows(
     recording: Recording, ufunc: np.ufunc, x: Tensor, axes: tuple[int, ...], dtype: Any
-) -> tuple[Any, Any]:
-    """A loop, for a ufunc that no primitive reduces. Gives its last value, and all as rows."""
+) -> Any:
+    """`x` in the dtype that `ufunc` reduces it in, with `axes` as one first axis."""
     x = _in_loop_dtype(ufunc, x, dtype)
     others = [at for at in range(x.rank) if at not in axes]
     shape = [dims.product(x.shape[at] for at in axes), *(x.shape[at] for at in others)]
-    rows: Any = Tracer.of(recording, x.transpose([*axes, *others]).reshape(shape))
+    return Tracer.of(recording, x.transpose([*axes, *others]).reshape(shape))
+
+
+def _one_by_one(ufunc: np.ufunc, rows: Any) -> tuple[Any, Any]:
+    """A loop, for a ufunc that no primitive reduces. Gives its last value, and all as rows."""
     last, later = scan(lambda total, row: (ufunc(total, row),) * 2, rows[0], rows[1:])
     return last, np.concatenate([rows[:1], later])
+
+
+def _as_tree(ufunc: np.ufunc, rows: Any) -> Any:
+    """Far fewer rows with the same reduction, if the order is free. Each level is vectorised."""
+    for _ in range(_TREE_LEVELS):
+        length = rows.type.shape[0]
+        if isinstance(length, int) and length < 2 * _BRANCHES:
+            break
+        part = rows.shape[0] // _BRANCHES
+        parts = rows[: _BRANCHES * part].reshape(_BRANCHES, part, *rows.shape[1:])
+        rows = np.concatenate([functools.reduce(ufunc, parts), rows[_BRANCHES * part :]])
+    return rows
 
 
 def _masked(recording: Recording, x: Tensor, mask: Any, otherwise: Any) -> Tensor:
@@ -94,7 +114,8 @@ def reduce(
         x = to_tensor(recording, a)
         axes = _axes(x, axis)
         ufunc.reduce(np.zeros([1] * x.rank, x.dtype), axes)  # refuses several, if order matters
-        result = _one_by_one(recording, ufunc, x, axes, dtype)[0].tensor
+        rows = _as_rows(recording, ufunc, x, axes, dtype)
+        result = _one_by_one(ufunc, _as_tree(ufunc, rows) if ufunc in _ANY_ORDER else rows)[0].tensor
         shape = reduced_type(x.type, axes).shape if keepdims else result.shape
         return deliver(recording, result.reshape(shape), out, a)
     kind, x = _operand(recording, ufunc, a, dtype)
@@ -261,7 +282,7 @@ def _running(
     dtype = _dtype_for(out, a, dtype, ufunc)
     if ufunc not in _KINDS:
         x, at = along(to_tensor(recording, a), axis)
-        rows = _one_by_one(recording, ufunc, x, (at,), dtype)[1]
+        rows = _one_by_one(ufunc, _as_rows(recording, ufunc, x, (at,), dtype))[1]
         return deliver(recording, to_tensor(recording, np.moveaxis(rows, 0, at)), out, a)
     kind, whole = _operand(recording, ufunc, a, dtype)
     x, at = along(whole, axis)

@@ -1,4 +1,4 @@
-"""Sorting, and what it gives: partitions, searches and quantiles."""
+"""Sorting, and what it gives: partitions and quantiles."""
 
 from functools import partial
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from refimpl.errors import TraceError, UnsupportedError
+from refimpl.frontends.numpy.deferring import prefer_numpy, prefer_numpy_for_sort
 from refimpl.frontends.numpy.promotion import (
     dtype_of,
     in_any_order,
@@ -20,7 +21,7 @@ from refimpl.frontends.numpy.recording import Recording
 from refimpl.frontends.numpy.reductions import along
 from refimpl.frontends.numpy.sizes import as_shape, present
 from refimpl.frontends.numpy.tracer import FUNCTIONS, implements
-from refimpl.frontends.numpy.views import in_numpy, traced
+from refimpl.frontends.numpy.views import traced
 from refimpl.frontends.shared.shapes import normal_axes, take_along_axis
 from refimpl.ir.dims import product
 from refimpl.ir.op import Check, require
@@ -28,8 +29,6 @@ from refimpl.ir.types import is_float
 from refimpl.ops.along_axes import Argsort
 from refimpl.tensor import Tensor
 
-#: How many bits a search allows for a length that is a symbol.
-_SEARCH_BITS = 32
 #: For each method of `quantile`, where it reads for a position between two elements.
 _METHODS: dict[str, Any] = {"linear": np.positive, "lower": np.floor, "higher": np.ceil}
 _METHODS |= {"nearest": np.rint, "midpoint": lambda it: (np.floor(it) + np.ceil(it)) / 2}
@@ -48,6 +47,8 @@ def sort(
     recording: Recording, a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None
 ) -> Any:
     x, at = _to_sort(recording, a, axis, kind, stable)
+    if not stable and kind in (None, "quicksort"):
+        prefer_numpy_for_sort(recording, x.type, at)
     return new_array(recording, take_along_axis(x, x.then(Argsort(at)), at), a)
 
 
@@ -67,6 +68,7 @@ def sort_in_place(recording: Recording, a: Any, axis: Any = -1, kind: Any = None
 
 def _partition(sorter: Any, recording: Recording, a: Any, kth: Any, axis: Any = -1) -> Any:
     """A sorted array is partitioned at every position."""
+    prefer_numpy(recording, "only NumPy knows the order that it leaves")
     x, at = along(to_tensor(recording, a), axis)
     for position in as_shape(kth) if x.type.size != 0 else ():
         for low, high in (-x.shape[at], position), (position + 1, x.shape[at]):
@@ -90,58 +92,26 @@ def lexsort(recording: Recording, keys: Any, axis: int = -1) -> Any:
     return order
 
 
-@in_numpy(np.searchsorted, arrays=2)
-def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Any:
-    """A binary search, which finds one bit of each answer at a time."""
-    require(a.ndim == 1 and side in ("left", "right"), "it needs a vector, and left or right")
-    (length,) = a.type.shape
-    bits = length.bit_length() if isinstance(length, int) else _SEARCH_BITS
-    a.recording.builder.emit_many(Check(length, "<=", 2**bits - 1, "the array is too long"))
-    if sorter is not None:
-        sorter = traced(a.recording, sorter)
-        require_shape(a.recording, sorter.type.shape, a.type.shape, "the sorter")
-        require_all(sorter >= 0, "the sorter holds a negative index")
-    table, size = np.pad(a if sorter is None else a[sorter], (1, 0)), a.size
-    count = np.zeros_like(v, np.int64)
-    for bit in reversed(range(bits)):
-        further = np.minimum(count + 2**bit, size)
-        last = table[further]
-        count = np.where(_before(last, v) if side == "left" else ~_before(v, last), further, count)
-    return count[()]
+class _Ranked:
+    """Some axes of an array as one last axis, from which elements are taken by rank."""
 
+    def __init__(self, a: Any, axis: Any, skips_nan: bool) -> None:
+        axes = normal_axes(axis, a.ndim)
+        length = present(a.recording, product(a.type.shape[at] for at in axes))
+        rows = np.moveaxis(a, axes, range(-len(axes), 0))
+        self.rows = rows.reshape(*rows.shape[: a.ndim - len(axes)], length)
+        self.order, self.skips_nan = np.argsort(self.rows), skips_nan
+        #: The last rank in each row that counts.
+        self.last = np.full_like(self.order[..., :1], length - 1)
+        if skips_nan:
+            self.last = np.maximum(np.sum(~np.isnan(self.rows), -1, keepdims=True) - 1, 0)
 
-def _before(x: Any, y: Any) -> Any:
-    return (x < y) | (np.isnan(y) & ~np.isnan(x))
-
-
-@in_numpy(np.digitize, arrays=2)
-def digitize(x: Any, bins: Any, right: bool = False) -> Any:
-    side = "left" if right else "right"
-    is_monotonic = ~_before(bins[1:], bins[:-1]).any() | ~_before(bins[:-1], bins[1:]).any()
-    require_all(is_monotonic & ~np.isnan(bins[:-1]).any(), "the bins must rise, or fall")
-    rising, falling = searchsorted(bins, x, side), bins.size - searchsorted(bins[::-1], x, side)
-    return np.where((bins[:1] > bins[-1:]).any(), falling, rising)
-
-
-@in_numpy(np.isin, arrays=2)
-def isin(
-    element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False
-) -> Any:
-    found = (element[..., None] == test_elements.ravel()).any(-1)
-    return ~found if invert else found
-
-
-def _sorted_rows(a: Any, axis: Any, skips_nan: bool) -> tuple[Any, Any]:
-    """The axes as one last axis, sorted, and the last position in each row that counts."""
-    axes = normal_axes(axis, a.ndim)
-    length = present(a.recording, product(a.type.shape[at] for at in axes))
-    rows = np.moveaxis(a, axes, range(-len(axes), 0))
-    rows = np.sort(rows.reshape(*rows.shape[: a.ndim - len(axes)], length))
-    if skips_nan:
-        return rows, np.maximum(np.sum(~np.isnan(rows), -1, keepdims=True) - 1, 0)
-    if is_float(a.dtype):
-        rows = np.where(np.isnan(rows[..., -1:]), np.nan, rows)
-    return rows, np.full_like(rows[..., :1], length - 1, np.int64)
+    def __getitem__(self, ranks: Any) -> Any:
+        chosen = np.take_along_axis(self.rows, np.take_along_axis(self.order, ranks, -1), -1)
+        if self.skips_nan or not is_float(chosen.dtype):
+            return chosen
+        greatest = np.take_along_axis(self.rows, self.order[..., -1:], -1)
+        return np.where(np.isnan(greatest), np.nan, chosen)
 
 
 def _median(
@@ -151,8 +121,9 @@ def _median(
     if x.type.size == 0:
         require(normal_axes(axis, x.ndim), "it needs an axis")
         return x.mean(normal_axes(axis, x.ndim), keepdims=keepdims)
-    rows, last = _sorted_rows(x, axis, skips_nan)
-    middle = np.take_along_axis(rows, np.concatenate([last // 2, (last + 1) // 2], -1), -1)
+    ranked = _Ranked(x, axis, skips_nan)
+    last = ranked.last
+    middle = ranked[np.concatenate([last // 2, (last + 1) // 2], -1)]
     result: Any = np.where(last[..., 0] % 2, middle.mean(-1), middle[..., :1].mean(-1))
     result = np.expand_dims(result, normal_axes(axis, x.ndim)) if keepdims else result
     return new_array(recording, result.tensor, x)
@@ -177,13 +148,14 @@ def _quantile(
     fractions = fractions / 100 if "percent" in function.__name__ else fractions
     require(x.type.size != 0 and fractions.ndim <= 2, "it needs elements, and q of rank 2 or less")
     require_all((fractions >= 0) & (fractions <= 1), "q is out of range")
-    rows, last = _sorted_rows(x, axis, function.__name__.startswith("nan"))
+    ranked = _Ranked(x, axis, function.__name__.startswith("nan"))
+    last = ranked.last
     steps = last.astype(fractions.dtype) if is_float(fractions.dtype) else last
     position = _METHODS[method](steps * fractions.ravel())
     below = np.minimum(position.astype(np.int64), last)
-    low = np.take_along_axis(rows, below, -1)
+    low = ranked[below]
     if method == "midpoint" or (method == "linear" and is_float(fractions.dtype)):
-        high = np.take_along_axis(rows, np.minimum(below + 1, last), -1)
+        high = ranked[np.minimum(below + 1, last)]
         gap, part = (high - low).astype(dtype), (position - below).astype(dtype)
         # It is measured from the nearer end, which keeps it monotonic.
         low = np.where(part < 0.5, low + gap * part, high - gap * (1 - part))

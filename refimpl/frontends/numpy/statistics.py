@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from refimpl.errors import UnsupportedError
+from refimpl.frontends.numpy.control import cond
 from refimpl.frontends.numpy.promotion import deliver, require_all, require_shape
+from refimpl.frontends.numpy.sets import as_length
 from refimpl.frontends.numpy.sizes import as_size, present
 from refimpl.frontends.numpy.views import in_numpy
 from refimpl.ir.op import require
@@ -48,11 +50,18 @@ def _nan_extreme(
     function: Any, neutral: float, a: Any, axis: Any = None, *, keepdims: Any = False
 ) -> Any:
     result = _with_nan_as(function, neutral, a, axis, keepdims=keepdims)
-    is_void = np.isnan(a).all(axis, keepdims=keepdims)
-    if function in (np.argmax, np.argmin):
-        require_all(~is_void, "every element of a slice is NaN")
+    if not is_float(a.dtype):
         return result
-    return np.where(is_void, np.nan, result)[()] if is_float(a.dtype) else result
+
+    def is_void() -> Any:
+        return np.isnan(a).all(axis, keepdims=keepdims)
+
+    if function in (np.argmax, np.argmin):
+        require_all(~is_void(), "every element of a slice is NaN")
+        return result
+    # A slice that is all NaN gives the neutral value, so it is seldom that one need be looked for.
+    may_be_void = (result == neutral).any()
+    return cond(may_be_void, lambda: np.where(is_void(), np.nan, result), lambda: result)[()]
 
 
 for _name, _neutral in {"sum": 0, "cumsum": 0, "prod": 1, "cumprod": 1}.items():
@@ -115,13 +124,14 @@ def corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Any:
 
 @in_numpy(np.bincount)
 def bincount(x: Any, weights: Any = None, minlength: Any = 0) -> Any:
-    """`minlength` is taken as the length, and a value past it raises."""
-    xp, length = x.__array_namespace__(), present(x.recording, as_size(minlength))
-    if as_size(length) == 0:
-        raise UnsupportedError("its length depends on the data. Give `minlength`, past every value")
+    """A `minlength` is taken as the length, and a value past it raises. So the length is fixed."""
     require(x.ndim == 1 and x.dtype.kind in "biu", f"{x.type} is not a vector of integers")
-    positions = x.astype(np.int64)
-    require_all(positions >= 0, "a value is negative")
+    xp, positions = x.__array_namespace__(), x.astype(np.int64)
+    lowest, highest = positions.min(initial=0), positions.max(initial=-1)
+    require_all(lowest >= 0, "a value is negative")
+    length = present(x.recording, as_size(minlength))
+    if as_size(length) == 0:
+        length = as_length(highest + 1)
     if weights is not None:
         weights = xp.asarray(weights, np.float64)
         require_shape(x.recording, weights.type.shape, x.type.shape, "the weights")

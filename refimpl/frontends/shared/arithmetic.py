@@ -1,6 +1,6 @@
 """Pointwise functions that are not primitives, built from those that are."""
 
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 
@@ -8,7 +8,12 @@ from refimpl.ir.op import Op
 from refimpl.ir.types import BOOL, DType, accumulator_dtype, is_float
 from refimpl.ops.pointwise import Bitcast, Floor, Quot, Rem
 from refimpl.ops.transcendental import Exp, Log1p
-from refimpl.tensor import Tensor, apply, maximum, where
+from refimpl.passes.regions import branch
+from refimpl.tensor import Tensor, apply, broadcast, maximum, where
+
+#: An exponent with more bits than this overflows an int64 for any base but 0, 1 and -1.
+_USUAL_BITS = 6
+_WORTH_A_BRANCH = 1 << 10
 
 
 def full_like(x: Tensor, number: float) -> Tensor:
@@ -94,11 +99,20 @@ def power_by_squaring(x: Tensor, exponent: int) -> Tensor:
 
 def integer_power(x: Tensor, exponent: Tensor) -> Tensor:
     """x ** exponent, wrapping. A negative exponent gives the true result, truncated."""
-    result, square = x.scalar(1), x
-    for bit in range(8 * exponent.dtype.itemsize):
-        result = where(((exponent >> bit) & 1).astype(BOOL), result * square, result)
-        square = square * square
-    return where((exponent < 0) & ~abs(x).equals(1), 0, result)
+    x, exponent = broadcast(x, exponent)
+
+    def by_squaring(bits: int) -> Tensor:
+        result, square = x.scalar(1), x
+        for bit in range(bits):
+            result = where(((exponent >> bit) & 1).astype(BOOL), result * square, result)
+            square = square * square
+        return where((exponent < 0) & ~abs(x).equals(1), 0, result)
+
+    in_full = partial(by_squaring, 8 * exponent.dtype.itemsize)
+    if isinstance(x.type.size, int) and x.type.size < _WORTH_A_BRANCH:
+        return in_full()
+    is_small = (exponent >> _USUAL_BITS).equals(0).reduce("min", range(x.rank)).reshape(())
+    return branch(is_small, partial(by_squaring, _USUAL_BITS), in_full)
 
 
 def log_add_exp(x: Tensor, y: Tensor) -> Tensor:

@@ -212,7 +212,15 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 def extended(x: Tensor, mode: str, axis: int, before: Dim, after: Dim) -> Tensor:
     """x padded along `axis` in NumPy's mode "edge", "reflect", "symmetric" or "wrap"."""
-    return x.then(Gather(axis), _padding_sources(x, mode, axis, before, after))
+    sources, size = _padding_sources(x, mode, axis, before, after), x.shape[axis]
+    if axis < x.rank - 1 or not all(map(dims.never_negative, [before, after])):
+        return x.then(Gather(axis), sources)
+    # Along the last axis a gather reads single elements, so it is kept to the margins.
+    first, last = (
+        x.then(Gather(axis), sources.then(Slice((start,), (1,), (width,))))
+        for start, width in [(0, before), (before + size, after)]
+    )
+    return first.then(Concat(axis), x, last)
 
 
 def _padding_sources(x: Tensor, mode: str, axis: int, before: Dim, after: Dim) -> Tensor:

@@ -8,6 +8,7 @@ from fastpath.cpu.simd.elementary.floats import (
     at_most,
     exact_product,
     exact_sum,
+    long_polynomial,
     polynomial,
     scaled,
 )
@@ -25,7 +26,7 @@ def _tail(x: Lanes) -> Lanes:
     size = at_most(abs(x), math.sqrt(-exp_range(x)[0]))
     square, square_rest = exact_product(size, size)
     divisor, divisor_rest = exact_sum(size + size, size.number(1))
-    slow_part = polynomial((size - 2) / (size + 2), coefficients.ERFC_TAIL)
+    slow_part = long_polynomial((size - 2) / (size + 2), coefficients.ERFC_TAIL)
     mantissa, n = exp_of_sum(-square, slow_part - (square_rest + divisor_rest / divisor))
     return scaled(mantissa / divisor, n)
 

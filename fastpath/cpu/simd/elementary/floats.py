@@ -24,6 +24,13 @@ def polynomial(x: Lanes, by_size: Mapping[int, Sequence[float]]) -> Lanes:
     return total
 
 
+def long_polynomial(x: Lanes, by_size: Mapping[int, Sequence[float]]) -> Lanes:
+    """Horner's rule on the even and the odd terms apart, so that two steps run at a time."""
+    size, square = x.dtype.itemsize, x * x
+    even, odd = (polynomial(square, {size: by_size[size][::-1][at::2][::-1]}) for at in (0, 1))
+    return odd.multiply_add(x, even)
+
+
 def odd_series(x: Lanes, by_size: Mapping[int, Sequence[float]]) -> Lanes:
     """x + x**3 * P(x**2). The exact first term is added last, which hides the others' errors."""
     square = x * x

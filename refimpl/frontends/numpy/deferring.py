@@ -1,0 +1,39 @@
+"""The calls that `jit` leaves to NumPy by choice, though a graph could do them.
+
+It has that choice only outside compiled loops and branches, and without `strict=True`.
+"""
+
+from refimpl.errors import UnsupportedError
+from refimpl.frontends.numpy.recording import Recording
+from refimpl.frontends.numpy.sizes import present
+from refimpl.ir.dims import Dim, symbols_in
+from refimpl.ir.types import TensorType
+
+#: From these sizes, NumPy's SIMD quicksort gains more than the break in a program costs.
+_LARGE_ARRAY, _LONG_ROW = 1 << 14, 16
+
+
+def prefer_numpy(recording: Recording, cause: str) -> None:
+    if _has_choice(recording):
+        raise UnsupportedError(cause)
+
+
+def prefer_numpy_for_sort(recording: Recording, x: TensorType, axis: int) -> None:
+    """For a sort that moves only values, and need not be stable."""
+    if (
+        _has_choice(recording)
+        and x.dtype.itemsize >= 4
+        and _reaches(recording, x.size, _LARGE_ARRAY)
+        and _reaches(recording, x.shape[axis], _LONG_ROW)
+    ):
+        prefer_numpy(recording, "NumPy sorts so many values faster")
+
+
+def _has_choice(recording: Recording) -> bool:
+    return recording.has_python and not recording.is_strict and not recording.builder.depth
+
+
+def _reaches(recording: Recording, size: Dim, least: int) -> bool:
+    """Whether it does in this call, which a check then guards. A size from data is not known."""
+    is_known = recording.sizes.keys() >= set(symbols_in(size))
+    return is_known and bool(present(recording, size) >= least)
