@@ -15,7 +15,7 @@ from fastpath.plan.loops import ordered_loops
 from refimpl.ir.dims import Dim, product
 from refimpl.ir.types import is_float, is_half
 from refimpl.loops.indices import Variable
-from refimpl.loops.instructions import Access, Instruction, Load, Scan, Sort
+from refimpl.loops.instructions import Access, Fold, Instruction, Load, Scan, Sort
 from refimpl.loops.kernel import Kernel
 
 #: The price of the horizontal reduction that ends a vectorised reduction.
@@ -126,11 +126,18 @@ def _lanes(kernel: Kernel, variable: Variable, target: Target) -> int:
     far = [access for access in _accesses(kernel, variable) if far_pitch(access, variable)]
     if far and all(isinstance(access, Load) for access in far):
         room = extent // 4 if isinstance(variable.extent, int) else lanes
-        for _ in range(2 if is_light and len(within) <= 8 else 1):
+        has_spare_registers = is_light and len(within) <= 8 and not any(map(_is_extreme, within))
+        for _ in range(2 if has_spare_registers else 1):
             lanes *= 2 if lanes <= room else 1
     if isinstance(variable.extent, int):
         return min(lanes, 1 << max(variable.extent - 1, 1).bit_length())
     return lanes
+
+
+def _is_extreme(instruction: Instruction) -> bool:
+    """Whether it is a maximum or a minimum of floats, which takes several instructions."""
+    is_fold = isinstance(instruction, Fold) and instruction.kind in ("max", "min")
+    return is_fold and is_float(instruction.result.dtype)
 
 
 def far_pitch(access: Access, columns: Variable) -> Dim | None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from fastpath.cpu.cost_model import choose_lanes, estimate_work, far_pitch, has_masked_stores
+from fastpath.cpu.jamming import unroll_and_jam
 from fastpath.cpu.rows import worth_keeping
 from fastpath.cpu.sorting import sort_row, sorted_position, sorting_room, store_key
 from fastpath.cpu.source import Schedule
@@ -20,7 +21,7 @@ from fastpath.plan.loops import ordered_loops
 from fastpath.plan.memory import ALIGNMENT
 from refimpl.ir.types import BOOL
 from refimpl.loops.indices import Variable
-from refimpl.loops.instructions import Instruction, Load, Sort
+from refimpl.loops.instructions import Dot, Instruction, Load, Sort
 from refimpl.loops.kernel import Kernel
 
 #: The price of one step of the parallel loop: enough to hide the index arithmetic that starts it.
@@ -30,6 +31,8 @@ _ROWS_AHEAD = 8
 
 def schedule_loop_nest(kernel: Kernel, target: Target) -> Schedule:
     lanes = choose_lanes(kernel, target)
+    if jammed := unroll_and_jam(kernel, lanes):
+        kernel, lanes = jammed, {jammed.all(Dot)[0].loops[0]: _jammed_lanes(jammed, target)}
     function = SerialLowering(kernel, lanes).serial()
     function = _prefetch_far_rows(function, kernel, lanes)
     if shared := _shared_loops(kernel, lanes):
@@ -44,6 +47,11 @@ def schedule_loop_nest(kernel: Kernel, target: Target) -> Schedule:
         is_needed = ~Intrinsic("same_memory", function.buffers, BOOL)
         function = replace(function, body=(If(is_needed, body=function.body),))
     return Schedule(function, estimate_work(kernel) // (8 if lanes else 1))
+
+
+def _jammed_lanes(kernel: Kernel, target: Target) -> int:
+    """Two registers for each row's sum."""
+    return 2 * target.vector_bytes // max(kernel.all(Dot)[0].result.dtype.itemsize, 4)
 
 
 def _shared_loops(kernel: Kernel, lanes: Mapping[Variable, int]) -> list[Variable]:

@@ -25,10 +25,10 @@ from fastpath.loopir.values import ceil_divide
 from fastpath.plan.bytewise import GROUP, INT32
 from fastpath.plan.costs import size_hint
 from fastpath.plan.indices import stride
-from refimpl.ir.dims import Dim, maximum, minimum
+from refimpl.ir.dims import Dim, maximum, minimum, substitute
 from refimpl.ir.types import FLOAT32, is_float
 from refimpl.loops.indices import Variable
-from refimpl.loops.instructions import Buffer, Dot, Load, Store
+from refimpl.loops.instructions import Buffer, Dot, IndirectIndexing, Load, Store
 from refimpl.loops.kernel import Kernel
 
 _SHORTEST_SIDE = 8
@@ -36,6 +36,10 @@ _SHORTEST_SIDE = 8
 _FEW_ROWS = 12
 #: From this many rows, a packed panel repays its making: it is aligned, and spreads over the cache.
 _ROWS_TO_PACK_FOR = 32
+#: From this depth, a sum costs more than a second, scattered store of it.
+_DEPTH_TO_MIRROR = 64
+#: The panels in a block of a symmetric product, whose rows skip half of them on average.
+_SYMMETRIC_PANELS = 8
 #: A block's height is a multiple of `_BLOCK_UNIT`, so that it holds whole tiles.
 _BLOCK_UNIT, _TALLEST_BLOCK = 24, 384
 #: What a block of the left operand may take of L2, beside this panel and the next.
@@ -119,7 +123,8 @@ class Gemm:
         """Whether tiles read the left operand where it lies."""
         is_along_depth = self.left.is_contiguous(self.depth)
         is_scattered = self.left.is_contiguous(self.rows) and not is_along_depth
-        if self.group > 1 or (is_scattered and size_hint(self.panels) > 2):
+        few_panels = _SYMMETRIC_PANELS if self.is_symmetric else 2
+        if self.group > 1 or (is_scattered and size_hint(self.panels) > few_panels):
             return is_along_depth and self.left.is_in_memory(self.left_dtype)
         return self.left.is_in_memory(self.left_dtype)
 
@@ -137,6 +142,20 @@ class Gemm:
         is_seldom_read = isinstance(self.rows.extent, int) and self.rows.extent < _ROWS_TO_PACK_FOR
         return is_whole and is_plain and pitch is not None and (is_close or is_seldom_read)
 
+    @property
+    def is_symmetric(self) -> bool:
+        """Whether it is a matrix times its own transpose, deep enough that half is worth saving."""
+        match self.rows.loops, self.left.instructions, self.right.instructions:
+            case [rows], [Load(mask=None) as left], [Load(mask=None) as right]:
+                return (
+                    (left.buffer, rows.extent) == (right.buffer, self.columns.extent)
+                    and substitute(left.index, {rows: self.columns.expr}) == right.index
+                    and size_hint(self.depth.extent) >= _DEPTH_TO_MIRROR
+                    and size_hint(rows.extent) > 2 * self.width
+                    and not self.kernel.all(IndirectIndexing)
+                )
+        return False
+
     def cycles(self) -> float:
         """A guess at the time of one step of the depth, to choose which loop gives the columns."""
         rows, columns = size_hint(self.rows.extent), size_hint(self.columns.extent)
@@ -151,8 +170,10 @@ class Gemm:
         if self.has_few_rows and not (self.packings or self.right_is_transposed or is_narrow):
             # A few long rows at a time, since that is how they lie in memory.
             share = ceil_divide(self.panels, threads) if isinstance(self.panels, int) else 16
-            return minimum(share, 64), 8 if size_hint(self.rows.extent) <= 4 else 32
+            rows = size_hint(self.rows.extent)
+            return minimum(share, max(256 // rows, 64)), 8 if rows <= 4 else 32
         nc = 1 if self.left_is_in_place or self.has_few_rows else 4  # to repay the packing
+        nc = _SYMMETRIC_PANELS if self.is_symmetric else nc
         if self.right_is_in_place:
             return nc, (4 if self.packings else 2) * RUN * self.group
         # Weights that are stored small often meet one row, when a model generates text.

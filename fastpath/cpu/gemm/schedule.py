@@ -8,11 +8,13 @@
                 tile                       the micro-kernel, and after the last kc the epilogue
 
 An operand that tiles cannot read where it lies, such as a transposed or a dequantised one, is
-*packed*: the unit of work computes its part in scratch memory.
+*packed*: the unit of work computes its part in scratch memory. A symmetric product skips the tiles
+below the diagonal, as BLAS's SYRK does.
 """
 
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise, product
 from typing import NamedTuple
@@ -111,7 +113,8 @@ class _Loops(Lowering):
     def panels(self) -> Iterator[None]:
         out, columns, first, nc = self.out, self.columns, self.first_panel, self.blocking.nc
         stop = first + 1 if nc == 1 else minimum(first + nc, self.gemm.panels)
-        with out.loop(PANEL, first, stop):
+        start = maximum(first, self.block.first // self.width) if self.gemm.is_symmetric else first
+        with out.loop(PANEL, start, stop):
             out.set(columns.expr, PANEL.expr * self.width)
             rest = columns.extent if self.gemm.panels == 1 else columns.extent - columns.expr
             is_even = columns.extent % self.width == 0
@@ -242,7 +245,9 @@ class _Loops(Lowering):
         is_last = Compare(front + self.steps.length, "==", self.depth.extent)
         # A *thin* block of the depth is shorter than a run, so several of them add up to one.
         is_thin = not self.is_one_pass and self.blocking.kc < RUN
-        with out.loop("first", 0, count, height) as first:
+        diagonal = (PANEL.expr + 1) * width - self.block.first
+        stop = minimum(count, diagonal) if gemm.is_symmetric else count
+        with out.loop("first", 0, stop, height) as first:
             rows = out.let("rows", minimum(count - first, height))
             place = ((PANEL.expr - self.first_panel) * mc + first) * width
             tile = 0 if self.is_one_pass else out.let("tile", place)
@@ -262,6 +267,8 @@ class _Loops(Lowering):
                 self.along_columns(),
             ):
                 self.epilogue(load(sums, tile + row * width, width))
+                if gemm.is_symmetric:
+                    self.mirrored_epilogue(load(sums, tile + row * width, width))
 
     def shapes(self, rows: Dim) -> Iterator[tuple[int, int]]:
         """Each height and number of vectors that a tile may have, since edge tiles are smaller.
@@ -301,6 +308,18 @@ class _Loops(Lowering):
                 self.write(instruction)
                 if isinstance(instruction, ins.Access) and self.rows.loops:
                     self.prefetch_below(instruction)
+
+    def mirrored_epilogue(self, sums: Value) -> None:
+        """The epilogue for the tile across the diagonal, whose sums are the same."""
+        (rows,), columns = self.rows.loops, self.columns
+        for instruction in self.kernel.instructions:
+            if isinstance(instruction, ins.Access | ins.IndexExpr):
+                index = substitute(instruction.index, {rows: columns.expr, columns: rows.expr})
+                instruction = replace(instruction, index=index)
+            if instruction is self.gemm.dot:
+                self.give(instruction.result, sums.cast(instruction.result.dtype))
+            elif instruction.result.variables.isdisjoint(self.depth.loops):
+                self.write(instruction)
 
     def prefetch_below(self, access: ins.Access) -> None:
         """Asks for the next tile's row. Rows are too short for the hardware to see them coming."""
