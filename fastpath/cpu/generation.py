@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from fastpath.cpu.compaction import schedule_compaction
 from fastpath.cpu.external import write_external
 from fastpath.cpu.gemm.schedule import schedule_gemm
 from fastpath.cpu.loop_nest import schedule_loop_nest
@@ -62,7 +63,7 @@ def schedule(
         schedule_part = partial(schedule, fusion=None, constants=(), target=target, threads=1)
         return schedule_tile_fusion(kernel, fusion, schedule_part)
     tiled = schedule_gemm(kernel, constants, target, threads) or schedule_transpose(kernel, target)
-    return tiled or schedule_loop_nest(kernel, target)
+    return tiled or schedule_compaction(kernel, target) or schedule_loop_nest(kernel, target)
 
 
 def prepare(function: Function) -> Function:

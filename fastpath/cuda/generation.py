@@ -18,6 +18,8 @@ from refimpl.ir.graph import Graph
 from refimpl.loops.external import ExternalKernel
 from refimpl.loops.kernel import Kernel
 from refimpl.loops.legalisation import CUDA
+from refimpl.ops.along_axes import Nonzero
+from refimpl.passes.legalisation import apply_rules, nonzero_by_scatter
 
 BACKEND = "fastpath-cuda"
 #: Each part of a long reduction gets a block.
@@ -28,6 +30,7 @@ _PRECISION = Precision(lambda _, given: working(given), run=1, compensates_scans
 
 def plan_for_gpu(graph: Graph, after_pass: AfterPass | None = None) -> Plan:
     """A plan without tile-level fusion or bytewise products, which only pay on a CPU."""
+    graph = apply_rules(graph, {Nonzero: nonzero_by_scatter})  # so that threads share its scan
     return Plan(graph, fuse, backend=BACKEND, bytewise=False, parts=_PARTS, after_pass=after_pass)
 
 

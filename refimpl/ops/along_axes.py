@@ -5,13 +5,24 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from refimpl.ir.dims import as_atom
+from refimpl.ir.dims import Dim, as_atom, minimum
 from refimpl.ir.op import Accuracy, Check, Pattern, Primitive, require, require_axis, require_kind
-from refimpl.ir.types import EVERY_KIND, FLOAT64, INT64, NUMBERS, Array, DType, TensorType, is_float
+from refimpl.ir.types import (
+    BOOL,
+    EVERY_KIND,
+    FLOAT64,
+    INT64,
+    NUMBERS,
+    Array,
+    DType,
+    TensorType,
+    is_float,
+)
 from refimpl.loops.handlers import ops
 from refimpl.loops.indices import Index, Variable, loops_over, replace_axes
 from refimpl.loops.operands import Operand, Result, Scalar, Stage
 from refimpl.ops.combining import combine, identity, require_combiner
+from refimpl.ops.movement import concrete
 from refimpl.ops.precision import HasPrecision, narrows, require_precision
 from refimpl.ops.rounding import RoundTo
 
@@ -147,6 +158,49 @@ class Argsort(Primitive):
             return ops.sort(step, element) if step else ops.index_expr(0)
 
         yield _along_rows(self.axis, result, x, ranked)
+
+
+#: What fills the slots of a `Nonzero` that no position takes.
+NO_POSITION = int(np.iinfo(INT64).max)
+
+
+class Nonzero(Primitive):
+    """The first `count` positions at which a bool vector is true, and then the largest int64."""
+
+    count: Dim
+    accuracy, pattern = Accuracy.EXACT, Pattern.STAGED
+
+    def infer(self, mask: TensorType) -> TensorType:
+        require(mask.dtype == BOOL and mask.rank == 1, f"{mask} is not a vector of bools")
+        return TensorType(INT64, (self.count,))
+
+    def conditions(self, mask: TensorType) -> list[Check]:
+        return [Check(0, "<=", self.count, "a count is negative")]
+
+    def evaluate(self, mask: Array) -> Array:
+        (count,) = concrete([self.count])
+        positions = np.flatnonzero(mask)[:count].astype(INT64)
+        return np.concatenate([positions, np.full(count - positions.size, NO_POSITION, INT64)])
+
+    def lower(self, result: Result, mask: Operand) -> Iterator[Stage]:
+        def clear(index: Index) -> None:
+            result[index] = ops.constant(NO_POSITION, INT64)
+
+        def claim(index: Index) -> None:
+            slot, position = claim_slot(index[0], mask[index], self.count)
+            result.store((slot,), position, "min")
+
+        yield Stage((self.count,), clear)
+        yield Stage((mask.shape[0] * minimum(self.count, 1),), claim)  # it needs a slot
+
+
+def claim_slot(position: Dim, is_chosen: Scalar, slots: Dim) -> tuple[Dim, Scalar]:
+    """The slot after those of the chosen positions so far, and what this one offers for it."""
+    step, one = as_atom(position), ops.cast(is_chosen, INT64)
+    so_far = ops.scan("add", step, one) if isinstance(step, Variable) else one
+    slot = ops.min(ops.sub(so_far, one), ops.index_expr(slots - 1))
+    offer = ops.select(is_chosen, ops.index_expr(position), ops.constant(NO_POSITION, INT64))
+    return ops.indirect_indexing(slot, slots), offer
 
 
 def _one_batch(x: Array) -> Array:

@@ -13,7 +13,7 @@ from refimpl.interpreter.evaluation import decomposition, evaluate_node, walk
 from refimpl.ir.graph import Graph, Node
 from refimpl.ir.op import BindSize, Control, Op
 from refimpl.ir.types import FLOAT32, Array, DType, Sizes, TensorType, is_float
-from refimpl.ops.along_axes import ArgReduce, Argsort, Cumulate, Matmul, Reduce
+from refimpl.ops.along_axes import ArgReduce, Argsort, Cumulate, Matmul, Nonzero, Reduce
 from refimpl.ops.control import Scan
 from refimpl.ops.indexed import Gather, Scatter
 from refimpl.ops.movement import Movement
@@ -127,6 +127,8 @@ def _primitive(model: ErrorModel, op: Op, dtype: DType, *operands: Estimate) -> 
             return selections.sorting_positions(
                 op, operands[0], model.is_lenient and model.contract.open_corners
             )
+        case Nonzero():  # the mask is in doubt
+            raise AmbiguousError
         case Reduce("max" | "min"):
             return selections.extreme(model, op, *operands)
         case Reduce() | Cumulate():

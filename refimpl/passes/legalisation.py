@@ -13,13 +13,15 @@ import numpy as np
 from refimpl.ir.builder import Builder
 from refimpl.ir.graph import Graph, Value
 from refimpl.ir.op import OPS, Op
-from refimpl.ir.types import Array, DType
+from refimpl.ir.types import INT64, Array, DType
 from refimpl.loops.legalisation import Native, has_corners, legalise
-from refimpl.ops.movement import Broadcast, Reshape
+from refimpl.ops.along_axes import NO_POSITION, Cumulate, Nonzero
+from refimpl.ops.indexed import Scatter
+from refimpl.ops.movement import Broadcast, Reshape, Slice
 from refimpl.ops.pointwise import Cast, Quot, Rem, Shl, Shr
-from refimpl.ops.sources import Constant
+from refimpl.ops.sources import Constant, Iota
 from refimpl.passes.rewriting import map_regions
-from refimpl.tensor import Tensor, apply, constant
+from refimpl.tensor import Tensor, apply, constant, minimum, source, where
 
 Rules = Mapping[type[Op], Callable[..., Tensor | None]]
 
@@ -59,6 +61,15 @@ def constant_elements(x: Tensor) -> Array | None:
     while node and isinstance(node.op, Broadcast | Reshape):
         node = x.builder.producers.get(node.inputs[0])
     return node.op.value if node and isinstance(node.op, Constant) else None
+
+
+def nonzero_by_scatter(op: Nonzero, mask: Tensor) -> Tensor:
+    """Each position goes to its rank among those chosen, and the others to a slot past the end."""
+    ranks = mask.astype(INT64).then(Cumulate("add", 0)) - 1
+    slots = where(mask, minimum(ranks, op.count), op.count)
+    room = ranks.scalar(NO_POSITION).broadcast_to([op.count + 1])
+    positions = source(mask.builder, Iota(mask.shape[0]))
+    return room.then(Scatter(0, "set"), positions, slots).then(Slice((0,), (1,), (op.count,)))
 
 
 def corner_rules(native: Native) -> Rules:

@@ -137,6 +137,9 @@ TILED = {
     ),
     "a transpose": (lambda x: x.T + 1, [whole(150, 37)]),
     "a chain": (lambda q, k: np.abs(q @ k.T).max(1), [whole(101, 8), whole(60, 8)]),
+    "symmetric": (lambda x: x.T @ x, [whole(70, 75, dtype="f8")]),
+    "jammed rows": (np.matmul, [whole(35, 70), whole(70)]),
+    "compaction": (lambda x: np.flatnonzero(x > 0), [whole(1100)]),
     "a long sort": (lambda x: np.argsort(x, kind="stable"), [whole(200, dtype="f8") / 3]),
 }
 

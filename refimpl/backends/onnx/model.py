@@ -39,9 +39,9 @@ from refimpl.frontends.onnx.metadata import OPSET, domain_version, integer_entry
 from refimpl.frontends.onnx.reader import OLDEST_OPSET
 from refimpl.ir.graph import Graph
 from refimpl.ir.types import Array, is_narrow
-from refimpl.ops.along_axes import Matmul
+from refimpl.ops.along_axes import Matmul, Nonzero
 from refimpl.passes.decomposition import decompose
-from refimpl.passes.legalisation import apply_rules
+from refimpl.passes.legalisation import apply_rules, nonzero_by_scatter
 
 # Importing `control`, `custom` and `emitters` fills the table of emitters.
 __all__ = ["control", "custom", "data_conflict", "emitters", "write_file", "write_model"]
@@ -146,7 +146,7 @@ def _legalised(graph: Graph, opset: int) -> Graph:
     passes = (
         layers.rules(_wanted_opset(graph)),
         {**products.RULES, **quantisation.RULES},
-        narrow.RULES,
+        {**narrow.RULES, Nonzero: nonzero_by_scatter},
         {**pointwise.RULES, **indexing.RULES},
         promotion.RULES,
     )

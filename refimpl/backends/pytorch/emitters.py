@@ -175,5 +175,8 @@ EMITTERS: Emitters = {
     along_axes.ArgReduce: _arg_reduce,
     along_axes.Cumulate: _cumulate,
     along_axes.Argsort: lambda op, x: call(f"{x}.argsort", dim=op.axis, stable=True),
+    along_axes.Nonzero: lambda op, x: (
+        f"torch.nonzero_static({x}, size={op.count}, fill_value={along_axes.NO_POSITION})[:, 0]"
+    ),
     along_axes.Matmul: _matmul,
 }

@@ -115,7 +115,9 @@ def reduce(
         axes = _axes(x, axis)
         ufunc.reduce(np.zeros([1] * x.rank, x.dtype), axes)  # refuses several, if order matters
         rows = _as_rows(recording, ufunc, x, axes, dtype)
-        result = _one_by_one(ufunc, _as_tree(ufunc, rows) if ufunc in _ANY_ORDER else rows)[0].tensor
+        result = _one_by_one(ufunc, _as_tree(ufunc, rows) if ufunc in _ANY_ORDER else rows)[
+            0
+        ].tensor
         shape = reduced_type(x.type, axes).shape if keepdims else result.shape
         return deliver(recording, result.reshape(shape), out, a)
     kind, x = _operand(recording, ufunc, a, dtype)

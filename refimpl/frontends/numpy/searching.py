@@ -7,6 +7,7 @@ import numpy as np
 from refimpl.frontends.numpy.control import cond, while_loop
 from refimpl.frontends.numpy.promotion import require_all, require_shape
 from refimpl.frontends.numpy.views import in_numpy, traced
+from refimpl.frontends.shared.index_checks import valid_indices
 from refimpl.ir.op import require
 
 #: From this many values, and this many for each entry of the table, it pays to look for order.
@@ -24,10 +25,16 @@ def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Any:
         require_all(sorter >= 0, "the sorter holds a negative index")
         a = a[sorter]
     entries, values = a.type.size, v.type.size
-    if isinstance(entries, int) and isinstance(values, int) and v.ndim == 1:
-        if entries > _SHORT_TABLE and values >= max(_MANY_VALUES, _VALUES_PER_ENTRY * entries):
+    are_many = (
+        isinstance(entries, int)
+        and isinstance(values, int)
+        and entries > _SHORT_TABLE
+        and values >= max(_MANY_VALUES, _VALUES_PER_ENTRY * entries)
+    )
+    with valid_indices(a.recording.builder):
+        if are_many and v.ndim == 1:
             return cond((v[:-1] <= v[1:]).all(), _merge, _bisect, a, v, side)
-    return _bisect(a, v, side)[()]
+        return _bisect(a, v, side)[()]
 
 
 def _bisect(table: Any, values: Any, side: str) -> Any:

@@ -1,6 +1,5 @@
 """Arrays as sets. Integers that lie close together go through a table, and the rest are sorted."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,13 +11,18 @@ from refimpl.frontends.numpy.searching import searchsorted
 from refimpl.frontends.numpy.sizes import present
 from refimpl.frontends.numpy.views import in_numpy
 from refimpl.frontends.shared.data_sizes import bind_sizes
+from refimpl.frontends.shared.index_checks import valid_indices
+from refimpl.ir.dims import Dim
 from refimpl.ir.types import is_float
+
+#: What `unique` can give, by name.
+Parts = dict[str, Any]
 
 #: So few candidates are each compared with every element.
 _FEW_CANDIDATES = 32
 #: For fewer elements than this, a table is not worth its code.
 _FEWEST_FOR_A_TABLE = 1 << 10
-#: The most bytes of table for each element.
+#: The most bytes of table that `isin` takes for each element.
 _TABLE_BYTES = 8
 
 
@@ -27,7 +31,7 @@ def as_length(number: Any) -> Any:
     return present(number.recording, *bind_sizes([number.astype(np.int64).tensor]))
 
 
-def _may_use_table(x: Any, count: Any) -> bool:
+def _may_use_table(x: Any, count: Dim) -> bool:
     return x.dtype.kind in "iu" and (not isinstance(count, int) or count >= _FEWEST_FOR_A_TABLE)
 
 
@@ -53,7 +57,8 @@ def isin(
     if is_few or would_round or element.type.size == 1:
         found = (element[..., None] == candidates).any(-1)
     else:
-        found = _is_among(element.astype(dtype), candidates.astype(dtype))
+        with valid_indices(element.recording.builder):
+            found = _is_among(element.astype(dtype), candidates.astype(dtype))
     return ~found if invert else found
 
 
@@ -68,10 +73,10 @@ def _is_among(x: Any, candidates: Any) -> Any:
         table[_distance(candidates, lowest).astype(np.int64)] = True
         return table[np.minimum(_distance(x, lowest), width + 1).astype(np.int64)]
 
-    if not _may_use_table(x, count := x.size + candidates.size):
+    if not _may_use_table(x, x.type.size + candidates.type.size):
         return by_search()
     lowest, width = _extent(candidates)
-    return cond(width < _TABLE_BYTES * count, by_table, by_search)
+    return cond(width < _TABLE_BYTES * (x.size + candidates.size), by_table, by_search)
 
 
 @in_numpy(np.unique)
@@ -91,29 +96,36 @@ def unique(
     wanted = ["values", *(name for name, is_wanted in options.items() if is_wanted)]
     if is_float(x.dtype) and not (return_index or return_inverse):
         prefer_numpy_for_sort(x.recording, x.type, 0)
+    with valid_indices(x.recording.builder):
+        if _may_use_table(x, x.type.size):
+            parts = _group_integers(x, wanted)
+        else:
+            parts = _group_by_sorting(x, equal_nan)
+    if return_inverse:
+        parts["inverse"] = parts["inverse"].reshape(ar.shape)
+    return tuple(parts[name] for name in wanted) if len(wanted) > 1 else parts["values"]
 
-    def padded(group: Callable[[], dict[str, Any]]) -> Any:
-        """A size from data cannot leave its branch, so each vector leaves at its greatest."""
-        parts = group()
+
+def _group_integers(x: Any, wanted: list[str]) -> Parts:
+    """A size from data cannot leave its branch, so each part leaves as long as `x`."""
+
+    def padded(parts: Parts) -> tuple[Parts, Any]:
         vectors = {name: np.pad(parts[name], (0, x.size - parts[name].size)) for name in wanted}
         return vectors, parts["values"].size
 
-    if _may_use_table(x, x.size):
-        lowest, width = _extent(x)
-        parts, count = cond(
-            width < x.size * _TABLE_BYTES // 8,
-            lambda: padded(lambda: _group_by_table(x, lowest, width, return_counts)),
-            lambda: padded(lambda: _group_by_sorting(x, equal_nan)),
-        )
-        length = as_length(count)
-        parts |= {name: parts[name][:length].copy() for name in wanted if name != "inverse"}
-    else:
-        parts = _group_by_sorting(x, equal_nan)
-    results = [parts[name].reshape(ar.shape) if name == "inverse" else parts[name] for name in wanted]
-    return tuple(results) if len(results) > 1 else results[0]
+    lowest, width = _extent(x)
+    parts, count = cond(
+        width < x.size,
+        lambda: padded(_group_by_table(x, lowest, width, "counts" in wanted)),
+        lambda: padded(_group_by_sorting(x, equal_nan=True)),
+    )
+    length = as_length(count)
+    return {
+        name: part if name == "inverse" else part[:length].copy() for name, part in parts.items()
+    }
 
 
-def _group_by_sorting(x: Any, equal_nan: bool) -> dict[str, Any]:
+def _group_by_sorting(x: Any, equal_nan: bool) -> Parts:
     """Sorting puts equal elements side by side."""
     order = np.argsort(x)
     ordered = x[order]
@@ -126,7 +138,7 @@ def _group_by_sorting(x: Any, equal_nan: bool) -> dict[str, Any]:
     return {"values": ordered[starts], "index": order[starts], "inverse": inverse, "counts": counts}
 
 
-def _group_by_table(x: Any, lowest: Any, width: Any, needs_counts: bool) -> dict[str, Any]:
+def _group_by_table(x: Any, lowest: Any, width: Any, needs_counts: bool) -> Parts:
     """The table has a slot for each integer from the least to the greatest."""
     xp, slots = x.__array_namespace__(), _distance(x, lowest).astype(np.int64)
     counts = xp.zeros(as_length(width) + 1, np.int64 if needs_counts else bool)
@@ -138,4 +150,9 @@ def _group_by_table(x: Any, lowest: Any, width: Any, needs_counts: bool) -> dict
     np.minimum.at(firsts, slots, xp.arange(x.size))
     used, ranks = np.flatnonzero(counts), np.cumsum(counts != 0) - 1
     values = used.astype(x.dtype) + lowest
-    return {"values": values, "index": firsts[used], "inverse": ranks[slots], "counts": counts[used]}
+    return {
+        "values": values,
+        "index": firsts[used],
+        "inverse": ranks[slots],
+        "counts": counts[used],
+    }

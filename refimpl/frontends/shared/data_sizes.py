@@ -1,18 +1,16 @@
 """Sizes that depend on data, and the selections that have such sizes."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import count
 
 from refimpl.errors import UnsupportedError
-from refimpl.frontends.shared.shapes import positions_along, take_slice
+from refimpl.frontends.shared.shapes import take_slice
 from refimpl.ir.dims import Dim, atoms, product, symbol
 from refimpl.ir.op import BindSize
 from refimpl.ir.types import BOOL, INT64
-from refimpl.ops.along_axes import Cumulate
-from refimpl.ops.indexed import Scatter
+from refimpl.ops.along_axes import Nonzero
 from refimpl.ops.pointwise import Quot, Rem
-from refimpl.tensor import Tensor, apply, maximum, minimum, where
+from refimpl.tensor import Tensor, apply, maximum, minimum
 
 #: Longer than any axis, and small enough that sums of a few such sizes fit in 64 bits.
 _FAR = 2**48
@@ -57,16 +55,8 @@ def _bind(scalar: Tensor) -> Dim:
 def flat_nonzero(x: Tensor) -> Tensor:
     """The positions, in row-major order, of the elements that are not zero."""
     mask = x.astype(BOOL).reshape([x.type.size])
-    ones = mask.astype(INT64)
-    found = _bind(ones.reduce("add", [0]).reshape(()))
-    # Each position goes to its rank among those chosen, and the others to a spare slot at the end.
-    slots = where(mask, ones.then(Cumulate("add", 0)) - 1, -1)
-    room = ones.scalar(0).broadcast_to([found + 1])
-    builder, notes = x.builder, x.builder.notes
-    builder.notes = replace(notes, has_valid_indices=True)
-    chosen = room.then(Scatter(0, "set"), positions_along(mask, 0), slots)
-    builder.notes = notes
-    return take_slice(chosen, 0, 0, found)
+    found = _bind(mask.astype(INT64).reduce("add", [0]).reshape(()))
+    return mask.then(Nonzero(found))
 
 
 def nonzero(x: Tensor) -> list[Tensor]:

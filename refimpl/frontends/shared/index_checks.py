@@ -6,10 +6,13 @@ code, or is fused with a slice that leaves it out. NumPy raises for such an inde
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from enum import IntEnum
 from functools import partial
 
 from refimpl.frontends.shared.assertions import assert_all
+from refimpl.ir.builder import Builder
 from refimpl.ir.dims import Dim, never_negative, substitute
 from refimpl.ir.graph import Graph, Node, Value, notes_of
 from refimpl.ir.op import Pattern, Primitive
@@ -28,6 +31,16 @@ class Demand(IntEnum):
     NONE = 0
     SOME = 1
     ALL = 2
+
+
+@contextmanager
+def valid_indices(builder: Builder) -> Iterator[None]:
+    """For a block whose indices are in range by construction, and so need no check kept."""
+    notes, builder.notes = builder.notes, replace(builder.notes, has_valid_indices=True)
+    try:
+        yield
+    finally:
+        builder.notes = notes
 
 
 def keep_index_checks(graph: Graph, runs: bool = True) -> Graph:
