@@ -54,7 +54,7 @@ def test_the_steps_are_printed_with_their_buffers(show):
     fused, planned = show("--after", "fuse"), show("--after", "plan-memory")
     for step in r"bind found0 = %\d", r"jump to \d+ unless %\d", r"launch \S+\(%", r"return %\d":
         assert re.search(rf"^\d+: {step}", fused, re.M)
-    assert "slot" not in fused and re.search(r"\[found0 \+ 1\], slot \d in scope 1", planned)
+    assert "slot" not in fused and re.search(r"\[found0\], slot \d in scope 1", planned)
 
 
 def test_a_custom_op_prints_once_its_kernel_is_chosen(show):
