@@ -122,6 +122,7 @@ class Site:
         has_symbols = True
         while True:
             reader = Guarded(self._history, self.session.target, has_symbols)
+            reader.recording.is_strict = self.session.is_strict
             try:
                 results, graph = self._trace(reader, values)
                 break
