@@ -62,6 +62,8 @@ def flat_nonzero(x: Tensor) -> Tensor:
 def nonzero(x: Tensor) -> list[Tensor]:
     """For each axis, the positions along it of the elements that are not zero."""
     flat = flat_nonzero(x)
+    if x.rank == 1:
+        return [flat]
     strides = (product(x.shape[axis + 1 :]) for axis in range(x.rank))
     return [
         apply(Rem(), apply(Quot(), flat, stride), size)
