@@ -1,4 +1,4 @@
-"""Differences, integrals, interpolation and convolution, written in NumPy itself."""
+"""Differences, integrals, interpolation and polynomials, written in NumPy itself."""
 
 from typing import Any
 
@@ -59,26 +59,6 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any
     y = np.where((x == x0) | (np.isnan(y) & (y0 == y1) & ~np.isnan(x)), y0, y)
     y = np.where(x < xp[0], fp[0] if left is None else left, y)
     return np.where(x > xp[-1], fp[-1] if right is None else right, y)[()]
-
-
-@in_numpy(np.correlate, arrays=2)
-def correlate(a: Any, v: Any, mode: str = "valid") -> Any:
-    require(a.ndim == v.ndim == 1, "it needs two vectors")
-    require(mode in ("valid", "same", "full"), f"there is no mode {mode!r}")
-    if a.size < v.size:
-        return correlate(v, a, mode)[::-1]
-    require(v.size != 0, "a vector is empty")
-    widths = {"valid": 0, "same": (v.size // 2, (v.size - 1) // 2), "full": v.size - 1}[mode]
-    windows = np.lib.stride_tricks.sliding_window_view(np.pad(a, widths), v.size)
-    # What hangs over an end adds nothing, even if v is infinite there.
-    inside = np.lib.stride_tricks.sliding_window_view(np.pad(np.ones_like(a, bool), widths), v.size)
-    return (windows * v).sum(-1, np.result_type(a, v), where=inside)
-
-
-@in_numpy(np.convolve, arrays=2)
-def convolve(a: Any, v: Any, mode: str = "full") -> Any:
-    a, v = np.atleast_1d(a), np.atleast_1d(v)
-    return correlate(v, a[::-1], mode) if a.size < v.size else correlate(a, v[::-1], mode)
 
 
 @in_numpy(np.polyval, arrays=2)

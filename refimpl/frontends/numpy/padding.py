@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from refimpl.errors import UnsupportedError
+from refimpl.errors import GraphError, UnsupportedError
 from refimpl.frontends.numpy.promotion import new_array, to_element, to_tensor
 from refimpl.frontends.numpy.recording import Recording
 from refimpl.frontends.numpy.sizes import as_size, present
@@ -58,8 +58,10 @@ def pad(
         elif mode in ("constant", "linear_ramp", *_STATISTICS):
             rows = moveaxis(recording, Tracer.of(recording, x), axis, 0)
             first = _border(recording, mode, rows, width[0], sides[0])
-            last = _border(recording, mode, rows[::-1], width[1], sides[1])[::-1]
-            x = to_tensor(recording, np.moveaxis(np.concatenate([first, rows, last]), 0, axis))
+            inward = rows if mode in _STATISTICS and sides[1] is None else rows[::-1]
+            last = _border(recording, mode, inward, width[1], sides[1])[::-1]
+            pieces = [np.moveaxis(piece, 0, axis) for piece in (first, rows, last)]
+            x = to_tensor(recording, np.concatenate(pieces, axis))
         else:
             raise UnsupportedError(f"mode {mode!r} cannot be traced, with these options")
     return new_array(recording, x, array)
@@ -78,7 +80,8 @@ def _pairs(option: Any, rank: int) -> list[list[Any]]:
     rows = list(option) if np.iterable(option) and any(map(np.iterable, option)) else [option]
     rows = [list(row) if np.iterable(row) else [row] for row in rows]
     fits = len(rows) in (1, rank) and all(len(row) in (1, 2) for row in rows)
-    require(fits, f"{option!r} is not a pair for each of {rank} axes")
+    if not fits:  # to describe a size would need its value
+        raise GraphError(f"{option!r} is not a pair for each of {rank} axes")
     return [[row[0], row[-1]] for row in (rows * rank)[:rank]]
 
 

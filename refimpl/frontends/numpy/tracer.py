@@ -26,7 +26,6 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 MAX_UNROLLED = 64
 LONG_LOOP = f"a loop of more than {MAX_UNROLLED} steps is not unrolled"
 
-_PARTITIONS = np.partition, np.argpartition, np.ndarray.partition
 _signature = cache(inspect.signature)
 _NAMESPACE_ADVICE = "use xp = t.__array_namespace__() with xp.asarray and xp.zeros"
 
@@ -55,8 +54,6 @@ def dispatch(recording: Recording, function: Any, args: Any, kwargs: Any) -> Any
     with recording.step(function.__name__):
         if function not in FUNCTIONS:
             raise UnsupportedError("this NumPy function cannot be traced")
-        if function in _PARTITIONS and recording.has_python:
-            raise UnsupportedError("only NumPy knows the order that it leaves")
         if recording.has_python and any(map(_holds_many, args)):
             raise UnsupportedError(f"more than {MAX_UNROLLED} arrays are not joined in one graph")
         result = checked_call(FUNCTIONS[function], recording, *args, **kwargs)
