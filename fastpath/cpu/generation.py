@@ -4,6 +4,9 @@ from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
+from fastpath.cpu.compaction import schedule_compaction
 from fastpath.cpu.external import write_external
 from fastpath.cpu.gemm.schedule import schedule_gemm
 from fastpath.cpu.loop_nest import schedule_loop_nest
@@ -18,7 +21,7 @@ from fastpath.loopir.statements import Function, Invoke, Kind, Statement, rewrit
 from fastpath.plan.blocks import TileFusion
 from fastpath.plan.regions.fusing import RegionKernel
 from refimpl.ir.dims import Dim
-from refimpl.ir.types import FLOAT64, DType, accumulator_dtype, is_float
+from refimpl.ir.types import BOOL, FLOAT64, DType, accumulator_dtype, is_float
 from refimpl.loops.external import ExternalKernel
 from refimpl.loops.instructions import Buffer, Instruction, Scan
 from refimpl.loops.kernel import Kernel
@@ -65,7 +68,7 @@ def schedule(
     if fusion:
         return schedule_tile_fusion(kernel, fusion, schedule_part)
     tiled = schedule_gemm(kernel, constants, target, threads) or schedule_transpose(kernel, target)
-    return tiled or schedule_loop_nest(kernel, target)
+    return tiled or schedule_compaction(kernel, target) or schedule_loop_nest(kernel, target)
 
 
 def prepare(function: Function) -> Function:
@@ -81,6 +84,8 @@ def prepare(function: Function) -> Function:
 
 def _accumulator_dtype(instruction: Instruction, given: DType) -> DType:
     """Products and running sums have no compensation, so they are kept in float64."""
+    if given == BOOL:  # LLVM would pack a vector of bools into bits, at every step
+        return np.dtype("uint8")
     if not is_float(given) or kind_of(instruction) not in ("add", "mul"):
         return given
     is_sum = kind_of(instruction) == "add" and not isinstance(instruction, Scan)

@@ -79,7 +79,7 @@ class Number(Tracer):
 def _stays_python(name: str) -> Any:
     """An operator of `Number`: with another Python number, the result is a Python number too."""
     operation = name.strip("_")
-    is_reflected = operation[1:] in _BINARY
+    is_reflected = operation.startswith("r") and operation[1:] in _BINARY
     operation = operation[is_reflected:]
 
     def method(self: Number, *others: Any) -> Any:

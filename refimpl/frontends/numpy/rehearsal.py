@@ -57,7 +57,7 @@ def rehearse_every_call() -> None:
 
 def _without_bfloat16(implementation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if any(
-        isinstance(tracer, Tracer) and is_bfloat16(tracer.dtype)
+        isinstance(tracer, Tracer) and is_bfloat16(tracer.parts[0].type.dtype)
         for tracer in (*args, *kwargs.values())
     ):
         raise UnsupportedError(

@@ -28,7 +28,6 @@ COMPLEX_FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 MAX_UNROLLED = 64
 LONG_LOOP = f"a loop of more than {MAX_UNROLLED} steps is not unrolled"
 
-_PARTITIONS = np.partition, np.argpartition, np.ndarray.partition
 _PYTHON_NUMBERS = {bool, int, float, complex}
 _NUMERIC = np.ndarray | np.generic | int | float | complex
 _signature = cache(inspect.signature)
@@ -59,8 +58,6 @@ def dispatch(recording: Recording, function: Any, args: Any, kwargs: Any) -> Any
     with recording.step(function.__name__):
         if function not in FUNCTIONS:
             raise UnsupportedError("this NumPy function cannot be traced")
-        if function in _PARTITIONS and recording.has_python:
-            raise UnsupportedError("only NumPy knows the order that it leaves")
         if recording.has_python and any(map(_holds_many, args)):
             raise UnsupportedError(f"more than {MAX_UNROLLED} arrays are not joined in one graph")
         result = checked_call(_rule(function, args, kwargs), recording, *args, **kwargs)

@@ -123,6 +123,7 @@ class Site:
         has_symbols, attempt = True, Attempt()
         while True:
             reader = Guarded(self._history, self.session.target, has_symbols, attempt)
+            reader.recording.is_strict = self.session.is_strict
             try:
                 results, graph = self._trace(reader, values)
                 break
