@@ -56,7 +56,9 @@ def _shared_counter(kernel: RegionKernel) -> Symbol | None:
 
 def _is_tiny(kernel: Kernel) -> bool:
     extents = [loop.extent for loop in kernel.all_variables]
-    if kernel.all(Sort) or not all(isinstance(size, int) and size <= _TINY_LOOP for size in extents):
+    if kernel.all(Sort) or not all(
+        isinstance(size, int) and size <= _TINY_LOOP for size in extents
+    ):
         return False
     loops = (own.loops[-1] if own.loops else own.result.loop_level for own in kernel.instructions)
     steps = sum(product(outer.extent for outer in loop.nest) if loop else 0 for loop in loops)
@@ -165,7 +167,11 @@ class _Writer:
                     out.store(goes_on, 0, ~(load(left, 0) <= 0))
 
     def launch(self, launch: Launch) -> None:
-        kernel, buffers, first_check = launch.kernel, list(map(self.buffer, launch.values)), self.checks
+        kernel, buffers, first_check = (
+            launch.kernel,
+            list(map(self.buffer, launch.values)),
+            self.checks,
+        )
         self.checks += len(launch.indexers)
         if _is_tiny(kernel):
             function = self.expand(Lowering(kernel).serial())

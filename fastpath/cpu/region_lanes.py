@@ -1,14 +1,23 @@
 """Choosing which loops of a region's kernel run in SIMD lanes, and sharing out the outermost."""
 
 from collections.abc import Collection
-from dataclasses import replace
 from typing import Any
 
 from fastpath.cpu.target import Target
 from fastpath.loopir.masking import varying_in, vectorise_with_masks
 from fastpath.loopir.rewrites import at_loops, parallelise, split
-from fastpath.loopir.statements import Assign, Block, For, Function, If, Require, Scatter, Statement, Store, While, parts_of
-from fastpath.loopir.values import AnyLane, Gather, Load, Op, Var
+from fastpath.loopir.statements import (
+    Block,
+    For,
+    Function,
+    If,
+    Scatter,
+    Statement,
+    Store,
+    While,
+    parts_of,
+)
+from fastpath.loopir.values import AnyLane, Gather, Load, Op
 from fastpath.plan.costs import price
 from refimpl.ir.dims import Apply, Atom, Dim, Symbol, atoms, substitute
 from refimpl.ir.ranges import UP, Ranges
@@ -21,7 +30,11 @@ _LANE_BY_LANE = ("quot", "rem")
 
 
 def with_lanes(
-    function: Function, independent: Collection[Atom], shared: Atom | None, ranges: Ranges, target: Target
+    function: Function,
+    independent: Collection[Atom],
+    shared: Atom | None,
+    ranges: Ranges,
+    target: Target,
 ) -> Function:
     """The steps of the `independent` loops may run in lock step. Those of `shared` go to threads."""
     chooser = _Chooser(independent, ranges, target)
@@ -47,9 +60,15 @@ class _Chooser:
         total, chosen = 0.0, {}
         for statement in block:
             inner = [self.best(own) for own in statement.blocks]
-            cost = self._own_cost(statement) + self._steps(statement) * sum(cost for cost, _ in inner)
+            cost = self._own_cost(statement) + self._steps(statement) * sum(
+                cost for cost, _ in inner
+            )
             choice = {counter: lanes for _, found in inner for counter, lanes in found.items()}
-            if isinstance(statement, For) and statement.counter in self._independent and statement.step == 1:
+            if (
+                isinstance(statement, For)
+                and statement.counter in self._independent
+                and statement.step == 1
+            ):
                 lanes = self._lanes(statement)
                 if lanes > 1 and (varying := varying_in(statement)) is not None:
                     widened = self._cost([vectorise_with_masks(statement, lanes, varying)])
@@ -70,7 +89,17 @@ class _Chooser:
         bound = self._ranges.bound(dim, UP)
         if bound is None:
             return _STEPS_HINT
-        return max(substitute(bound, {atom: _SIZE_HINT * isinstance(atom, Symbol) for atom in atoms(bound) if not isinstance(atom, Apply)}), 1)  # type: ignore[no-any-return]
+        return max(
+            substitute(
+                bound,
+                {
+                    atom: _SIZE_HINT * isinstance(atom, Symbol)
+                    for atom in atoms(bound)
+                    if not isinstance(atom, Apply)
+                },
+            ),
+            1,
+        )  # type: ignore[no-any-return]
 
     def _steps(self, statement: Statement) -> float:
         if isinstance(statement, For):
@@ -84,7 +113,8 @@ class _Chooser:
 
     def _cost(self, block: Any) -> float:
         return sum(
-            self._own_cost(statement) + self._steps(statement) * sum(map(self._cost, statement.blocks))
+            self._own_cost(statement)
+            + self._steps(statement) * sum(map(self._cost, statement.blocks))
             for statement in block
         )
 
@@ -109,4 +139,8 @@ class _Chooser:
 
     def _registers(self, value: Any) -> float:
         """A vector unit is taken to be half as quick as the scalar ones together."""
-        return 1 if value.lanes == 1 else max(1.5 * value.lanes * value.dtype.itemsize / self._target.vector_bytes, 1.5)  # type: ignore[no-any-return]
+        return (
+            1
+            if value.lanes == 1
+            else max(1.5 * value.lanes * value.dtype.itemsize / self._target.vector_bytes, 1.5)
+        )  # type: ignore[no-any-return]

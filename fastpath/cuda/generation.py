@@ -31,7 +31,15 @@ _PRECISION = Precision(lambda _, given: working(given), run=1, compensates_scans
 def plan_for_gpu(graph: Graph, after_pass: AfterPass | None = None) -> Plan:
     """A plan without tile-level fusion or bytewise products, which only pay on a CPU."""
     graph = apply_rules(graph, {Nonzero: nonzero_by_scatter})  # so that threads share its scan
-    return Plan(graph, fuse, backend=BACKEND, bytewise=False, parts=_PARTS, fuses_regions=False, after_pass=after_pass)
+    return Plan(
+        graph,
+        fuse,
+        backend=BACKEND,
+        bytewise=False,
+        parts=_PARTS,
+        fuses_regions=False,
+        after_pass=after_pass,
+    )
 
 
 def generate_all(plan: Plan, target: Target) -> list[KernelSource]:

@@ -199,4 +199,6 @@ class Description:
         numbers, buffer = self._buffer_numbers, self._plan.aliases.get(value, value)
         number = numbers.setdefault(buffer, len(numbers) + 1)
         is_in_place = slot - self._image.first_result in self._image.in_place
-        return self._value(name, value.type, slot, buffer=0 if is_in_place or buffer in self._swapped else number)
+        return self._value(
+            name, value.type, slot, buffer=0 if is_in_place or buffer in self._swapped else number
+        )

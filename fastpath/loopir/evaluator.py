@@ -87,7 +87,9 @@ class _Evaluator:
                 self.indices[target] = index(number)
             case Store(access, source, mask):
                 places, is_live = self.places(access)
-                self.write(access.buffer, places, is_live & (value(mask) if mask else True), value(source))
+                self.write(
+                    access.buffer, places, is_live & (value(mask) if mask else True), value(source)
+                )
             case Require(number, condition):
                 if not value(condition).item():
                     raise InputError(f"check {number} of the function fails")

@@ -43,7 +43,9 @@ def varying_in(loop: For) -> set[Any] | None:
 
     def varies(*parts: Any) -> bool:
         for part in parts_of(parts):
-            if (type(part) is Var and part.name in varying) or (type(part) is Expr and not varying.isdisjoint(atoms(part))):
+            if (type(part) is Var and part.name in varying) or (
+                type(part) is Expr and not varying.isdisjoint(atoms(part))
+            ):
                 return True
         return False
 
@@ -117,7 +119,9 @@ class MaskedWidener(Widener):
                 value = self.value(value)
                 value = value.splat(self.lanes) if name in self._varying else value
                 target = self.define(name, value)
-                if self._mask and len(self._masks) > self._masks_at_birth.setdefault(name, len(self._masks)):
+                if self._mask and len(self._masks) > self._masks_at_birth.setdefault(
+                    name, len(self._masks)
+                ):
                     value = Op("select", (self._mask, value, target))
                 self._masks_at_birth.setdefault(name, len(self._masks))
                 yield Assign(target, value)

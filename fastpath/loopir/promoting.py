@@ -5,7 +5,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from fastpath.loopir.statements import Assign, Block, For, Function, Statement, Store, map_parts, parts_of
+from fastpath.loopir.statements import (
+    Assign,
+    Block,
+    For,
+    Function,
+    Statement,
+    Store,
+    map_parts,
+    parts_of,
+)
 from fastpath.loopir.values import Access, Buffer, Load, Var, constant
 from refimpl.ir.dims import Expr, substitute
 
@@ -20,7 +29,11 @@ def unrolled(block: Block) -> Block:
         assert isinstance(statement.start, int) and isinstance(statement.stop, int)
         for step in range(statement.start, statement.stop, statement.step):
             at = {statement.counter: step}
-            result += unrolled(map_parts(statement.body, lambda x, at=at: substitute(x, at) if type(x) is Expr else None))  # type: ignore[misc]
+            result += unrolled(
+                map_parts(
+                    statement.body, lambda x, at=at: substitute(x, at) if type(x) is Expr else None
+                )
+            )  # type: ignore[misc]
     return tuple(result)
 
 
@@ -55,16 +68,28 @@ def promote(function: Function) -> Function:
 
 def _declared(block: Block, variables: set[Var]) -> Block:
     """Each variable is first set in the innermost block that has all of its uses."""
-    uses = [variables.intersection(x for x in parts_of(statement) if type(x) is Var) for statement in block]
+    uses = [
+        variables.intersection(x for x in parts_of(statement) if type(x) is Var)
+        for statement in block
+    ]
     result: list[Statement] = []
     seen: set[Var] = set()
     for position, (statement, own) in enumerate(zip(block, uses, strict=True)):
         new = own - seen
         seen |= own
         private = new.difference(*uses[position + 1 :]) if statement.blocks else set()
-        header = {x for x in parts_of(statement.with_blocks(*[()] * len(statement.blocks))) if type(x) is Var}
-        inside = [{x for x in parts_of(inner) if type(x) is Var} & private - header for inner in statement.blocks]
-        inside = [own.difference(*(other for other in inside if other is not own)) for own in inside]
+        header = {
+            x
+            for x in parts_of(statement.with_blocks(*[()] * len(statement.blocks)))
+            if type(x) is Var
+        }
+        inside = [
+            {x for x in parts_of(inner) if type(x) is Var} & private - header
+            for inner in statement.blocks
+        ]
+        inside = [
+            own.difference(*(other for other in inside if other is not own)) for own in inside
+        ]
         is_set = {statement.target} if isinstance(statement, Assign) else set()
         result += _zeroed(new.difference(is_set, *inside))
         result.append(statement.with_blocks(*map(_declared, statement.blocks, inside)))

@@ -274,7 +274,11 @@ def map_parts(part: Any, change: Callable[[Any], Any]) -> Any:
         return changed
     if not (fields := [map_parts(field, change) for field in _fields(part)]):
         return part
-    return tuple(fields) if type(part) is tuple else type(part)(**dict(zip(vars(part), fields, strict=True)))
+    return (
+        tuple(fields)
+        if type(part) is tuple
+        else type(part)(**dict(zip(vars(part), fields, strict=True)))
+    )
 
 
 Rule: TypeAlias = Callable[[Statement], Iterable[Statement] | None]

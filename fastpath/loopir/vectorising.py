@@ -44,7 +44,17 @@ from fastpath.loopir.values import (
     ceil_divide,
 )
 from refimpl.ir import dims
-from refimpl.ir.dims import Apply, Atom, Dim, Symbol, atoms, never_negative, polynomial, substitute, terms
+from refimpl.ir.dims import (
+    Apply,
+    Atom,
+    Dim,
+    Symbol,
+    atoms,
+    never_negative,
+    polynomial,
+    substitute,
+    terms,
+)
 from refimpl.ir.types import INT64
 from refimpl.loops.indices import Variable
 from refimpl.loops.instructions import Scan

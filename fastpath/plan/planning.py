@@ -131,7 +131,11 @@ class Plan(Steps):
         for position, buffer in enumerate(self.result_buffers):
             if buffer in swapped:
                 self.result_buffers[position] = copy = Value(buffer.type)
-                writer = next(step for step in self.steps if isinstance(step, Launch) and buffer in step.writes)
+                writer = next(
+                    step
+                    for step in self.steps
+                    if isinstance(step, Launch) and buffer in step.writes
+                )
                 Assembler(self, writer.nodes[0], ()).copy(copy, buffer)
 
     def _fuse_regions(self) -> None:

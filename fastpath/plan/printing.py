@@ -41,7 +41,9 @@ def format_region(kernel: RegionKernel) -> str:
     """The steps of a region that is one kernel. Its temporaries are numbered as a plan's are."""
     names = dict(zip(kernel.parameters, map(repr, kernel.buffers), strict=True))
     names |= {value: f"%{number}" for number, value in enumerate(kernel.temporaries)}
-    return "\n".join(f"{at}: {_format_step(step, names)}" for at, step in enumerate(flat(kernel.block)))
+    return "\n".join(
+        f"{at}: {_format_step(step, names)}" for at, step in enumerate(flat(kernel.block))
+    )
 
 
 def _format_step(step: Step, names: dict[Value, str]) -> str:

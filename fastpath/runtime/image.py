@@ -55,7 +55,11 @@ def cause_of(node: Node) -> str:
     if isinstance(op := node.op, BindSize):
         return f"the data makes size {op.size} negative"
     assert isinstance(op, Check)
-    return op.message if op.error else f"{op.message}: {op.left} {op.relation} {op.right} does not hold"
+    return (
+        op.message
+        if op.error
+        else f"{op.message}: {op.left} {op.relation} {op.right} does not hold"
+    )
 
 
 def interface_of(graph: Graph) -> Graph:

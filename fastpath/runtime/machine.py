@@ -13,7 +13,14 @@ from fastpath.runtime import layout
 from fastpath.runtime.image import Image, cause_of
 from fastpath.runtime.native import entry, runner
 from fastpath.runtime.thread_pool import pool_for
-from refimpl.errors import DATA_ERRORS, BadIndexError, InputError, KernelError, TruefoldError, locate
+from refimpl.errors import (
+    DATA_ERRORS,
+    BadIndexError,
+    InputError,
+    KernelError,
+    TruefoldError,
+    locate,
+)
 from refimpl.interpreter.evaluation import evaluate_node
 from refimpl.interpreter.executor import Commit
 from refimpl.ir.dims import Symbol
@@ -176,7 +183,9 @@ class Machine:
             raise MemoryError(f"the sizes {known} need more memory than there can be")
         found, size = frame[[layout.BAD_INDEX, layout.AXIS_SIZE]]
         if isinstance(culprit := image.blame[at][frame[layout.FAILED_CHECK] - 1], Node):
-            failure = DATA_ERRORS.get(getattr(culprit.op, "error", ""), InputError)(cause_of(culprit))
+            failure = DATA_ERRORS.get(getattr(culprit.op, "error", ""), InputError)(
+                cause_of(culprit)
+            )
             locate(failure, culprit.op.name, culprit.source)
             raise failure
         error: TruefoldError = BadIndexError.of(found, size)

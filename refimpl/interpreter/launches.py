@@ -35,7 +35,9 @@ class KernelInterpreter(Executor):
             for held, result in pairs
         ]
 
-    def _run(self, steps: Sequence[Step], memory: dict[Value, Array], sizes: dict[Symbol, int]) -> None:
+    def _run(
+        self, steps: Sequence[Step], memory: dict[Value, Array], sizes: dict[Symbol, int]
+    ) -> None:
         position, buffer = 0, partial(_buffer, memory, sizes)
         while position < len(steps):
             step, position = steps[position], position + 1

@@ -154,7 +154,9 @@ def slope(dim: Dim, symbol: Symbol) -> int | None:
     found: list[int | None] = []
     for monomial, scale in terms(dim):
         moving = [of_atom(atom) for atom in monomial if symbol in atoms(atom.expr)]
-        own = _common(moving) if not moving or len(monomial) == 1 or _are_natural(monomial) else None
+        own = (
+            _common(moving) if not moving or len(monomial) == 1 or _are_natural(monomial) else None
+        )
         found.append(own and own * (1 if scale > 0 else -1))
     return _common(found)
 

@@ -135,7 +135,9 @@ class _Lowering:
         kernel = self.recorder.finish(variables, tuple(self.buffers.values()))
         indexers = (origins[index.result.number] for index in kernel.all(IndirectIndexing))
         nodes = tuple(dict.fromkeys(origins))
-        return Launch(kernel, tuple(self.buffers), nodes, tuple(indexers), (), self.group.updates_in_place)
+        return Launch(
+            kernel, tuple(self.buffers), nodes, tuple(indexers), (), self.group.updates_in_place
+        )
 
     def read(self, value: Value, index: Index) -> Scalar:
         if value.type.size == 0:  # only ever asked for under a false mask or in an empty loop

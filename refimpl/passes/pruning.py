@@ -51,7 +51,9 @@ def _picked(values: Sequence[Value], positions: Sequence[int]) -> tuple[Value, .
 def _giving(region: Graph, positions: Sequence[int]) -> Graph:
     count = len(positions)
     outputs, names = _picked(region.outputs, positions), default_output_names(count)
-    return prune_regions(replace(region, outputs=outputs, structure=tuple(range(count)), output_names=names))
+    return prune_regions(
+        replace(region, outputs=outputs, structure=tuple(range(count)), output_names=names)
+    )
 
 
 def _taking(region: Graph, positions: Sequence[int]) -> Graph:
@@ -59,4 +61,6 @@ def _taking(region: Graph, positions: Sequence[int]) -> Graph:
 
 
 def _read_by(regions: Sequence[Graph]) -> list[int]:
-    return sorted({at for region in regions for at, value in enumerate(region.inputs) if region.reads[value]})
+    return sorted(
+        {at for region in regions for at, value in enumerate(region.inputs) if region.reads[value]}
+    )

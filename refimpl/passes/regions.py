@@ -38,13 +38,17 @@ def record_region(
     return OpenRegion(parameters, nodes, results)
 
 
-def close_regions(*regions: OpenRegion, producers: Mapping[Value, Node] | None = None) -> tuple[list[Graph], list[Value]]:
+def close_regions(
+    *regions: OpenRegion, producers: Mapping[Value, Node] | None = None
+) -> tuple[list[Graph], list[Value]]:
     """A graph for each region, and the outer values that all of them take after their own.
 
     A number or a size among the outer `producers` is made again inside, where passes can see it.
     """
     read = dict.fromkeys(value for region in regions for value in region.captured())
-    made = (node for value in read if not value.type.rank and (node := (producers or {}).get(value)))
+    made = (
+        node for value in read if not value.type.rank and (node := (producers or {}).get(value))
+    )
     literals = {node.outputs[0]: node for node in made if isinstance(node.op, Constant | Size)}
     captured = [value for value in read if value not in literals]
     graphs = []

@@ -130,7 +130,9 @@ def _same_either_way(s: Simplifier, op: Select, truth: Value, x: Value, y: Value
 def _writes_what_is_there(s: Simplifier, op: UpdateSlice, x: Value, new: Value) -> Value | None:
     """update_slice(x, slice(x)) -> x, at the same place. `a[i] += b` ends with such a write."""
     part = s.made_by(new, Slice)
-    is_same = part and part.inputs[0] is x and (part.op.starts, part.op.steps) == (op.starts, op.steps)
+    is_same = (
+        part and part.inputs[0] is x and (part.op.starts, part.op.steps) == (op.starts, op.steps)
+    )
     return x if is_same else None
 
 

@@ -33,7 +33,12 @@ def _knowing(ranges: Ranges, check: Check) -> Ranges:
     """A check of an index from data gives that size a limit."""
     symbol = as_atom(check.left - 1)
     is_limit = isinstance(symbol, Symbol) and symbol not in symbols_in(check.right)
-    if is_limit and isinstance(symbol, Symbol) and check.relation == "<=" and symbol not in dict(ranges.limits):
+    if (
+        is_limit
+        and isinstance(symbol, Symbol)
+        and check.relation == "<="
+        and symbol not in dict(ranges.limits)
+    ):
         return ranges.with_limit(symbol, check.right - 1)
     return ranges
 
@@ -47,7 +52,9 @@ def _inside(item: Item, ranges: Ranges) -> Iterator[Item]:
         if (counter := item.counter) and counter.is_exact:
             own = {step.symbol for step in body if isinstance(step, Bind)} - {counter.symbol}
             for guard in [step for step in body if isinstance(step, Guard)]:
-                if own.isdisjoint(guard.check.symbols()) and (check := _at_worst(guard.check, item)):
+                if own.isdisjoint(guard.check.symbols()) and (
+                    check := _at_worst(guard.check, item)
+                ):
                     body.remove(guard)
                     yield Guard(replace(guard.node, op=check), check)
         item = item.with_blocks(with_fewer_checks(item.test, ranges), body)

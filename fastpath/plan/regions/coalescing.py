@@ -22,7 +22,9 @@ class Liveness:
         self.after: dict[int, frozenset[Value]] = {}
         self._first_writer: dict[Value, Item] = {}
         for item in walk(block):
-            for value in item.writes if isinstance(item, Launch) else item.values * isinstance(item, Loop):
+            for value in (
+                item.writes if isinstance(item, Launch) else item.values * isinstance(item, Loop)
+            ):
                 self._first_writer.setdefault(value, item)
         self._before(block, frozenset(results))
 
@@ -34,14 +36,24 @@ class Liveness:
                 whole = {x for x in item.writes if self._first_writer[x] is item or copy_of(item)}
                 live = live - whole | {*item.reads, *(x for x in item.writes if x not in whole)}
             elif isinstance(item, Branch):
-                live = self._before(item.then, live) | self._before(item.otherwise, live) | {item.truth}
+                live = (
+                    self._before(item.then, live)
+                    | self._before(item.otherwise, live)
+                    | {item.truth}
+                )
             elif isinstance(item, Loop):
                 at_head: frozenset[Value] | None = None
                 found = frozenset[Value]()
                 while found != at_head:
                     at_head = found
-                    found = self._before(item.test, live | self._before(item.body, at_head) | {item.truth})
-                live = found - {x for x in item.entry.values if self._first_writer[x] is item and x in self._written_in(item)}
+                    found = self._before(
+                        item.test, live | self._before(item.body, at_head) | {item.truth}
+                    )
+                live = found - {
+                    x
+                    for x in item.entry.values
+                    if self._first_writer[x] is item and x in self._written_in(item)
+                }
             else:
                 live |= set(item.values)
         return live
@@ -76,18 +88,33 @@ def coalesced(block: Block, results: Collection[Value], read_only: Collection[Va
             for launch in writers[value]:
                 if (pair := copy_of(launch)) and pair[0] in other:
                     continue  # both hold the same
-                is_read = any(not _may_overwrite(launch, old, value) for old in other.intersection(launch.values))
+                is_read = any(
+                    not _may_overwrite(launch, old, value)
+                    for old in other.intersection(launch.values)
+                )
                 if is_read or not other.isdisjoint(live_after[id(launch)]):
                     return True
         return False
 
-    for _, (old, new) in sorted(copies, key=lambda copy: (-copy[0], -size_hint(copy[1][0].type.size))):
+    for _, (old, new) in sorted(
+        copies, key=lambda copy: (-copy[0], -size_hint(copy[1][0].type.size))
+    ):
         first, second = classes[old], classes[new]
         both = first | second
         is_free = both.isdisjoint(read_only) and len(both.intersection(results)) < 2
-        if first is not second and is_free and not spoils(first, second) and not spoils(second, first):
+        if (
+            first is not second
+            and is_free
+            and not spoils(first, second)
+            and not spoils(second, first)
+        ):
             classes |= dict.fromkeys(both, both)
-    order = {value: at for at, value in enumerate(dict.fromkeys([*results, *(x for item in walk(block) for x in item.values)]))}
+    order = {
+        value: at
+        for at, value in enumerate(
+            dict.fromkeys([*results, *(x for item in walk(block) for x in item.values)])
+        )
+    }
     names = {value: min(members, key=order.__getitem__) for value, members in classes.items()}
 
     def change(item: Item) -> list[Item]:
@@ -109,13 +136,17 @@ def _may_overwrite(launch: Launch, old: Value, new: Value) -> bool:
 _WORTH_SWAPPING = 4096
 
 
-def swappable(block: Block, results: Collection[Value], read_only: Collection[Value]) -> dict[int, Swap]:
+def swappable(
+    block: Block, results: Collection[Value], read_only: Collection[Value]
+) -> dict[int, Swap]:
     """By the id of each copy in a loop that may be a swap instead: that swap."""
     live_after, swaps = Liveness(block, results).after, {}
     for loop in (item for item in walk(block) if isinstance(item, Loop)):
         for launch in loop.body:
             if (pair := copy_of(launch)) and pair[0] not in live_after[id(launch)]:
-                is_large = size_hint(pair[0].type.size) * pair[0].type.dtype.itemsize >= _WORTH_SWAPPING
+                is_large = (
+                    size_hint(pair[0].type.size) * pair[0].type.dtype.itemsize >= _WORTH_SWAPPING
+                )
                 if is_large and pair[0] not in read_only and pair[0].type.size == pair[1].type.size:
                     swaps[id(launch)] = Swap(pair)
     return swaps

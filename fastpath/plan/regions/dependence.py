@@ -45,7 +45,9 @@ def _never_meet(first: tuple[Dim, int, Dim], second: tuple[Dim, int, Dim]) -> bo
     """The GCD test, which tells red squares from black ones."""
     distance = dict(terms(first[0] - second[0]))
     constant = distance.pop((), 0)
-    divisor = math.gcd(*distance.values(), *(step for _, step, size in (first, second) if size != 1))
+    divisor = math.gcd(
+        *distance.values(), *(step for _, step, size in (first, second) if size != 1)
+    )
     return bool(constant % divisor if divisor else constant)
 
 
@@ -81,7 +83,9 @@ def independence(node: Node, counter: Counter, outer: Ranges) -> Independence:
     has_inner_loops = any(isinstance(inner.op, While) for inner in body.walk())
     for given, left in zip(body.inputs[1:], body.outputs[1:], strict=False):
         versions = {given}
-        accesses = list(_accesses(body, versions, Ranges(), counter.symbol)) if given.type.rank else [None]
+        accesses = (
+            list(_accesses(body, versions, Ranges(), counter.symbol)) if given.type.rank else [None]
+        )
         if left not in versions or None in accesses:
             return Independence.NONE
         distinct = list(enumerate(accesses))
@@ -100,7 +104,9 @@ def independence(node: Node, counter: Counter, outer: Ranges) -> Independence:
     return found
 
 
-def _accesses(graph: Graph, versions: set[Value], inner: Ranges, counter: Symbol | None) -> Iterator[_Access | None]:
+def _accesses(
+    graph: Graph, versions: set[Value], inner: Ranges, counter: Symbol | None
+) -> Iterator[_Access | None]:
     """In order, to an array and its later `versions`, which this adds to. None is an unknown one."""
     for node in graph.nodes:
         if isinstance(node.op, BindSize) and node.op.symbol != counter:
@@ -116,7 +122,9 @@ def _accesses(graph: Graph, versions: set[Value], inner: Ranges, counter: Symbol
             yield None
 
 
-def _accesses_in_regions(node: Node, versions: set[Value], inner: Ranges) -> Iterator[_Access | None]:
+def _accesses_in_regions(
+    node: Node, versions: set[Value], inner: Ranges
+) -> Iterator[_Access | None]:
     counter = counter_of(node)
     inner = inner.in_loop(counter.symbol, counter.count) if counter else inner
     operands = node.inputs[isinstance(node.op, If) :]
@@ -130,7 +138,9 @@ def _accesses_in_regions(node: Node, versions: set[Value], inner: Ranges) -> Ite
         passed_on.append([operand in versions for operand in operands[: len(node.outputs)]])
     if passed_on[0] != passed_on[1]:
         yield None
-    versions.update(x for x, is_version in zip(node.outputs, passed_on[0], strict=True) if is_version)
+    versions.update(
+        x for x, is_version in zip(node.outputs, passed_on[0], strict=True) if is_version
+    )
 
 
 def _may_meet(earlier: _Access, later: _Access, counter: Counter, outer: Ranges) -> bool:
@@ -149,7 +159,10 @@ def _may_meet(earlier: _Access, later: _Access, counter: Counter, outer: Ranges)
 
     for a, b in zip(earlier.box, later.box, strict=True):
         low, high = map(earlier.inner.bound, _ends(a), (DOWN, UP))
-        later_low, later_high = (end if end is None else moved(end) for end in map(later.inner.bound, _ends(b), (DOWN, UP)))
+        later_low, later_high = (
+            end if end is None else moved(end)
+            for end in map(later.inner.bound, _ends(b), (DOWN, UP))
+        )
         if is_below(high, later_low) or is_below(later_high, low):
             return False
         # The sizes that a step binds have other values in another step.

@@ -82,7 +82,9 @@ class RegionKernel(Kernel):
 
 def checks_in(block: Block) -> list[Node]:
     """The node to blame for each way in which these steps may fail, in order."""
-    counters = {item.counter.symbol for item in walk(block) if isinstance(item, Loop) and item.counter}
+    counters = {
+        item.counter.symbol for item in walk(block) if isinstance(item, Loop) and item.counter
+    }
     found: list[Node] = []
     for item in walk(block):
         if isinstance(item, Launch):
@@ -125,7 +127,9 @@ def _work(block: Block, inner: Ranges) -> Dim:
             total = total + own // (16 if item.kernel.all(Dot) else 8) + 1
         elif isinstance(item, Loop):
             steps = largest(item.counter.count) if item.counter else _STEPS_HINT
-            total = total + steps * _work(item.body if item.counter else [*item.test, *item.body], inner)
+            total = total + steps * _work(
+                item.body if item.counter else [*item.test, *item.body], inner
+            )
         elif isinstance(item, Branch):
             total = total + _work([*item.then, *item.otherwise], inner)
     return total
@@ -154,8 +158,14 @@ class _Fuser:
         result: list[Item] = []
         for is_small, run in groupby(block, lambda item: self._is_small(item, ranges)):
             items = list(run)
-            is_worthwhile = is_in_loop and is_small and (len(items) > 1 or isinstance(items[0], Branch))
-            if is_worthwhile and not any(map(self._is_long, items)) and (fused := self._launch(items)):
+            is_worthwhile = (
+                is_in_loop and is_small and (len(items) > 1 or isinstance(items[0], Branch))
+            )
+            if (
+                is_worthwhile
+                and not any(map(self._is_long, items))
+                and (fused := self._launch(items))
+            ):
                 result.append(fused)
             else:
                 result += (self._item(item, is_small, ranges, is_in_loop) for item in items)
@@ -175,14 +185,21 @@ class _Fuser:
         if is_small and (fused := self._launch([item], max(_LONG_WORK // 8 // max(step, 1), 1))):
             return replace(item, body=[fused], counter=None)
         inside = item.ranges_inside(ranges)
-        return item.with_blocks(self.block(item.test, ranges, True), self.block(item.body, inside, True))
+        return item.with_blocks(
+            self.block(item.test, ranges, True), self.block(item.body, inside, True)
+        )
 
     def _is_long(self, item: Item) -> bool:
         if not isinstance(item, Loop):
             return False
         if item.counter is None:
-            return not item.test or not _has_effect(item.test)  # a test that may fail is not run twice
-        return not isinstance(work := _work([item], _ranges_in([item], Ranges())), int) or work > _LONG_WORK
+            return not item.test or not _has_effect(
+                item.test
+            )  # a test that may fail is not run twice
+        return (
+            not isinstance(work := _work([item], _ranges_in([item], Ranges())), int)
+            or work > _LONG_WORK
+        )
 
     def _is_small(self, item: Item, ranges: Ranges) -> bool:
         """Whether it is best done by one thread, inside some loop's kernel."""
@@ -193,35 +210,70 @@ class _Fuser:
     def _is_large(self, item: Item, ranges: Ranges) -> bool:
         if isinstance(item, Launch) and not isinstance(item, ExternalLaunch):
             return _hint(_work([item], ranges)) >= _LARGE_WORK
-        return isinstance(item, Swap | ExternalLaunch) or (isinstance(item, Loop) and self._is_shared(item, ranges))
+        return isinstance(item, Swap | ExternalLaunch) or (
+            isinstance(item, Loop) and self._is_shared(item, ranges)
+        )
 
     def _is_shared(self, loop: Loop, ranges: Ranges) -> bool:
-        if not loop.counter or self._independence.get(loop.counter.symbol) is not Independence.THREADS:
+        if (
+            not loop.counter
+            or self._independence.get(loop.counter.symbol) is not Independence.THREADS
+        ):
             return False
-        ranges = ranges if loop.counter.symbol in dict(ranges.limits) else _ranges_in([loop], ranges)
+        ranges = (
+            ranges if loop.counter.symbol in dict(ranges.limits) else _ranges_in([loop], ranges)
+        )
         if _hint(_work([loop], ranges)) < _LARGE_WORK:
             return False
         has_few_steps = _hint(ranges.bound(loop.counter.count, UP)) < 8
-        return not (has_few_steps and any(self._is_large(inner, ranges) for inner in walk(loop.body)))
+        return not (
+            has_few_steps and any(self._is_large(inner, ranges) for inner in walk(loop.body))
+        )
 
     def _launch(self, block: Block, steps_per_launch: int | None = None) -> Launch | None:
         """One launch for these steps, if their temporaries have a bounded size."""
         items, uses, inner = list(walk(block)), _uses_in(block), _ranges_in(block, Ranges())
         launches = [item for item in items if isinstance(item, Launch)]
-        if len(launches) > _MAX_LAUNCHES or any(isinstance(item, Swap | ExternalLaunch) for item in items):
+        if len(launches) > _MAX_LAUNCHES or any(
+            isinstance(item, Swap | ExternalLaunch) for item in items
+        ):
             return None
-        kept = {x for item in block if steps_per_launch for x in item.values} - {getattr(block[0], "truth", None)}
+        kept = {x for item in block if steps_per_launch for x in item.values} - {
+            getattr(block[0], "truth", None)
+        }
         written = frozenset(value for launch in launches for value in launch.writes)
-        parameters = tuple(x for x in uses if x in self._external or uses[x] < self._uses[x] or x in kept or x not in written)
+        parameters = tuple(
+            x
+            for x in uses
+            if x in self._external or uses[x] < self._uses[x] or x in kept or x not in written
+        )
         temporaries = {x: inner.bound(x.type.size, UP) for x in uses if x not in parameters}
         if not launches or None in temporaries.values():
             return None
         work = _work(block, inner)
         if steps_per_launch:
-            work = minimum(work, _LONG_WORK // 8) if isinstance(block[0], Loop) and block[0].counter else _LONG_WORK // 8
+            work = (
+                minimum(work, _LONG_WORK // 8)
+                if isinstance(block[0], Loop) and block[0].counter
+                else _LONG_WORK // 8
+            )
         buffers = tuple(Buffer(number, value.type.dtype) for number, value in enumerate(parameters))
-        own = {symbol: self._independence.get(symbol, Independence.NONE) for symbol, _ in inner.limits}
-        kernel = RegionKernel((), buffers, (), block, parameters, written, temporaries, inner, own, work, steps_per_launch)  # type: ignore[arg-type]
+        own = {
+            symbol: self._independence.get(symbol, Independence.NONE) for symbol, _ in inner.limits
+        }
+        kernel = RegionKernel(
+            (),
+            buffers,
+            (),
+            block,
+            parameters,
+            written,
+            temporaries,
+            inner,
+            own,
+            work,
+            steps_per_launch,
+        )  # type: ignore[arg-type]
         nodes = tuple(dict.fromkeys(node for launch in launches for node in launch.nodes))
         return RegionLaunch(kernel, parameters, nodes, tuple(checks_in(block)), steps=flat(block))
 
@@ -238,7 +290,9 @@ def _is_updated_in_place(loop: Loop) -> bool:
     """Whether no step copies a whole array that the loop carries, which another step may write."""
     pairs = (copy_of(item) for item in walk(loop.body))
     carried = {value for value in loop.entry.values if value.type.size != 1}
-    written = {x for item in walk(loop.body) if isinstance(item, Launch) for x in item.writes} & carried
+    written = {
+        x for item in walk(loop.body) if isinstance(item, Launch) for x in item.writes
+    } & carried
     return not any(pair and not written.isdisjoint(pair) for pair in pairs)
 
 

@@ -34,7 +34,11 @@ class Overwrites:
         for position, node in enumerate(graph.nodes):
             if node.op.pattern in (None, Pattern.STAGED) or not node.inputs:
                 continue
-            direct = [overwritten[array] for x in node.inputs if (array := self._array_of(x)) in overwritten]
+            direct = [
+                overwritten[array]
+                for x in node.inputs
+                if (array := self._array_of(x)) in overwritten
+            ]
             times = [*direct, *(inherited[x] for x in node.inputs if x in inherited)]
             if times := [time for time in times if time > position]:
                 inherited[node.outputs[0]] = min(times)
@@ -47,7 +51,11 @@ class Overwrites:
         return value not in self._stored and position <= self._deadlines.get(value, position)
 
     def is_safe_in_place(self, update: Node) -> bool:
-        return self._graph is not None and isinstance(update.op, UpdateSlice | Scatter) and not self._reads_whole(update)
+        return (
+            self._graph is not None
+            and isinstance(update.op, UpdateSlice | Scatter)
+            and not self._reads_whole(update)
+        )
 
     def _reads_whole(self, update: Node) -> bool:
         """Whether it reads its own array with no node between that could be stored."""
@@ -76,10 +84,17 @@ class Overwrites:
             node = self._graph.producers.get(value)
             if node is None or node.op.pattern in (None, Pattern.STAGED):
                 continue
-            if not any(self._array_of(x) is array for x in node.inputs) or isinstance(node.op, Reshape):
-                keeps_places = isinstance(node.op, Reshape) or (node.op.pattern is Pattern.POINTWISE and node.op.name != "pad")
+            if not any(self._array_of(x) is array for x in node.inputs) or isinstance(
+                node.op, Reshape
+            ):
+                keeps_places = isinstance(node.op, Reshape) or (
+                    node.op.pattern is Pattern.POINTWISE and node.op.name != "pad"
+                )
                 pending += [(operand, x, is_aligned and keeps_places) for x in node.inputs]
-            elif not (node.inputs[0] is update.inputs[0] and _is_harmless(box_of(node), written, is_aligned)):
+            elif not (
+                node.inputs[0] is update.inputs[0]
+                and _is_harmless(box_of(node), written, is_aligned)
+            ):
                 is_smaller = 2 * size_hint(value.type.size) <= size_hint(operand.type.size)
                 yield value if is_smaller else operand
 
@@ -89,7 +104,9 @@ def _is_harmless(read: Box | None, written: Box | None, is_aligned: bool) -> boo
         return False
     # Two rows are either the same row or apart.
     pairs = zip(read, written, strict=True)
-    return (is_aligned and all(a == b or a[2] == b[2] == 1 for a, b in pairs)) or are_disjoint(read, written)
+    return (is_aligned and all(a == b or a[2] == b[2] == 1 for a, b in pairs)) or are_disjoint(
+        read, written
+    )
 
 
 def _updated_by(node: Node) -> list[Value]:
@@ -98,5 +115,7 @@ def _updated_by(node: Node) -> list[Value]:
     if isinstance(node.op, Control):
         types = {value.type for value in node.outputs if value.type.rank}
         changing = node.inputs[: len(node.inputs) - node.op.unchanging_operands(len(node.inputs))]
-        return [x for x in (node.inputs if isinstance(node.op, If) else changing) if x.type in types]
+        return [
+            x for x in (node.inputs if isinstance(node.op, If) else changing) if x.type in types
+        ]
     return []

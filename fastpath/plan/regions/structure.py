@@ -35,7 +35,9 @@ def counter_of(node: Node) -> Counter | None:
     if not isinstance(op := node.op, While) or not op.body.outputs:
         return None
     counter = op.body.inputs[0]
-    binds = [own.op for own in op.body.nodes if own.inputs == (counter,) and isinstance(own.op, BindSize)]
+    binds = [
+        own.op for own in op.body.nodes if own.inputs == (counter,) and isinstance(own.op, BindSize)
+    ]
     following = op.body.producers.get(op.body.outputs[0])
     if not binds or not following or not isinstance(following.op, Add):
         return None
@@ -120,8 +122,12 @@ def nested(steps: Sequence[Step], start: int = 0, stop: int | None = None) -> li
             items.append(Branch(step.unless, *arms))
             position = skip.target
         else:
-            jumps = ((at, own) for at in range(position, stop) if isinstance(own := steps[at], Jump))
-            at, exit = next(pair for pair in jumps if _goes_back(steps[pair[1].target - 1], position))
+            jumps = (
+                (at, own) for at in range(position, stop) if isinstance(own := steps[at], Jump)
+            )
+            at, exit = next(
+                pair for pair in jumps if _goes_back(steps[pair[1].target - 1], position)
+            )
             assert exit.unless is not None
             counter = counter_of(step.loop) if step.loop and step.starts_at_zero else None
             test, body = nested(steps, position, at), nested(steps, at + 1, exit.target - 1)

@@ -26,7 +26,14 @@ from refimpl.frontends.numpy.promotion import (
     to_tensor,
 )
 from refimpl.frontends.numpy.recording import Recording
-from refimpl.frontends.numpy.sizes import Size, as_size, bind, is_traced_int, polynomial_of, require_at_most
+from refimpl.frontends.numpy.sizes import (
+    Size,
+    as_size,
+    bind,
+    is_traced_int,
+    polynomial_of,
+    require_at_most,
+)
 from refimpl.frontends.numpy.tracer import Tracer, implements
 from refimpl.frontends.numpy.views import reshaped, through, traced
 from refimpl.frontends.shared import shapes
@@ -260,7 +267,9 @@ def _slice_of_sizes(item: slice, size: Dim) -> slice:
         # A size is never negative, so it is counted from the end at which the slice stops.
         if step > 0:
             return bind(bound, (size, "start"), lambda x: _clamped(_wrapped(x, size), size))
-        behind = bind(bound, (size, "end"), lambda x: _clamped(-_wrapped(x, size) + (size - 1), size))
+        behind = bind(
+            bound, (size, "end"), lambda x: _clamped(-_wrapped(x, size) + (size - 1), size)
+        )
         return -1 - behind
 
     return slice(as_bound(item.start), as_bound(item.stop), step)
@@ -341,7 +350,11 @@ def _index_tensor(recording: Recording, item: Any) -> Tensor:
 def _checked_position(recording: Recording, position: Dim, size: Dim) -> Dim:
     if isinstance(position, int) and isinstance(size, int) and not -size <= position < size:
         raise BadIndexError.of(position, size)
-    failure = (_OUT_OF_RANGE, "IndexError") if recording.scopes else (f"index {position} is out of range",)
+    failure = (
+        (_OUT_OF_RANGE, "IndexError")
+        if recording.scopes
+        else (f"index {position} is out of range",)
+    )
     for low, high in (-size, position), (position + 1, size):
         require_at_most(recording, low, high, *failure)
     if recording.ranges.proves(position):

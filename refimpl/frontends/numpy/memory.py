@@ -207,7 +207,9 @@ class View:
                 if all(axis[2] == 1 for axis, size in pairs if size == 1):
                     kept = (axis for axis, size in pairs if size != 1)
                     axes = [(0, 1, 1) if size == 1 else next(kept) for size in old]
-                    return self.parent.sliced(Slice(*zip(*axes, strict=True))).then(Reshape(op.sizes))
+                    return self.parent.sliced(Slice(*zip(*axes, strict=True))).then(
+                        Reshape(op.sizes)
+                    )
         return self.then(op)
 
     def reshaped(self, shape: Shape) -> View:

@@ -51,7 +51,10 @@ class ScalarForm:
 
     def __eq__(self, other: object) -> bool:
         """Whether the same tensors stand for both."""
-        return isinstance(other, ScalarForm) and (self.classes, self.dtype) == (other.classes, other.dtype)
+        return isinstance(other, ScalarForm) and (self.classes, self.dtype) == (
+            other.classes,
+            other.dtype,
+        )
 
     @classmethod
     def of(cls, value: Any) -> ScalarForm:
@@ -191,7 +194,11 @@ def _select(recording: Recording, truth: Tensor, first: Any, second: Any) -> Any
         return choose(recording, truth, first, second)
     if type(first) is type(second) is Tracer and first.type == second.type:
         return Tracer.of(recording, where(truth, first.tensor, second.tensor), first, second)
-    if type(first) is type(second) is Complex and first.__class__ is second.__class__ and first.dtype == second.dtype:
+    if (
+        type(first) is type(second) is Complex
+        and first.__class__ is second.__class__
+        and first.dtype == second.dtype
+    ):
         return Complex(*map(partial(_select, recording, truth), first.parts, second.parts))
     assert_all(~truth, "a variable has a class that gives a result of another type")
     return second
@@ -222,7 +229,12 @@ def accept_unions() -> None:
 
 
 def _without_unions(
-    function: Any, implementation: Callable[..., Any], recording: Recording, /, *args: Any, **kwargs: Any
+    function: Any,
+    implementation: Callable[..., Any],
+    recording: Recording,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     call = partial(checked_call, implementation, recording)
     if not recording.has_unions or not any(type(leaf) is Mixed for leaf in _leaves(args, kwargs)):

@@ -189,20 +189,43 @@ def _limit(operation: str, operands: tuple[Any, ...], limits: list[int]) -> int:
             return last
         case "and" if masks:
             return masks[0]
-    return 1 if operation in _COMPARISONS else first + last if operation in ("add", "sub") else 2 * max(limits) + 1
+    return (
+        1
+        if operation in _COMPARISONS
+        else first + last
+        if operation in ("add", "sub")
+        else 2 * max(limits) + 1
+    )
 
 
 _BINARY: dict[str, np.ufunc] = {
-    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.divide},
-    **{"floordiv": np.floor_divide, "mod": np.remainder, "pow": np.power},
-    **{"lshift": np.left_shift, "rshift": np.right_shift},
-    **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor},
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "truediv": np.divide,
+    "floordiv": np.floor_divide,
+    "mod": np.remainder,
+    "pow": np.power,
+    "lshift": np.left_shift,
+    "rshift": np.right_shift,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
 }
 _COMPARISONS: dict[str, np.ufunc] = {
-    **{"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal},
-    **{"eq": np.equal, "ne": np.not_equal},
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+    "eq": np.equal,
+    "ne": np.not_equal,
 }
-_UNARY: dict[str, np.ufunc] = {"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert}
+_UNARY: dict[str, np.ufunc] = {
+    "neg": np.negative,
+    "pos": np.positive,
+    "abs": np.absolute,
+    "invert": np.invert,
+}
 _UFUNCS = _BINARY | _COMPARISONS | _UNARY
 _MAY_OVERFLOW = {"add", "sub", "mul", "pow", "lshift", "floordiv", "neg", "abs"}
 

@@ -54,7 +54,9 @@ def _computed(recording: Recording, dim: Dim, name: str) -> Any:
             if _magnitude(recording, dim) >= ANY_INT:
                 return None
             for symbol in symbols_in(dim):
-                require_at_most(recording, symbol.expr, ARGUMENT_LIMIT, "a size is too large to multiply")
+                require_at_most(
+                    recording, symbol.expr, ARGUMENT_LIMIT, "a size is too large to multiply"
+                )
         else:
             for side in dim, -dim:
                 require_at_most(recording, side, 2**62, "a product of sizes is too large")
@@ -72,7 +74,9 @@ def _magnitude(recording: Recording, dim: Dim) -> float:
     return max(end if isinstance(end, int) else math.inf for end in ends)
 
 
-def require_at_most(recording: Recording, low: Dim, high: Dim, message: str, error: str = "") -> None:
+def require_at_most(
+    recording: Recording, low: Dim, high: Dim, message: str, error: str = ""
+) -> None:
     """A check that `low <= high`, unless the ranges of the loops around it prove that."""
     if not recording.ranges.proves(high - low):
         recording.builder.emit_many(Check(low, "<=", high, message, error))
@@ -173,7 +177,11 @@ def as_size(size: Any) -> Dim:
             if size.recording.is_speculative and any(scale < 0 for key, scale in terms(dim) if key):
                 size.needs_value("a size that may be negative")  # such as a reshape's -1
             return dim
-        if not FROM_DATA <= size.unknowns and size.recording.is_speculative and not size.recording.int_arguments:
+        if (
+            not size.unknowns >= FROM_DATA
+            and size.recording.is_speculative
+            and not size.recording.int_arguments
+        ):
             return operator.index(size)
     return bind(size, "size", lambda x: x)
 
@@ -221,7 +229,7 @@ def polynomial_of(number: Any) -> Dim | None:
     if not isinstance(number, Number) or number.__class__ is not int or number.limit >= ANY_INT:
         return None
     recording = number.recording
-    if FROM_DATA <= number.unknowns or recording.builder.depth != len(recording.scopes):
+    if number.unknowns >= FROM_DATA or recording.builder.depth != len(recording.scopes):
         return None
 
     def of(value: Value) -> Dim | None:
@@ -242,7 +250,9 @@ def polynomial_of(number: Any) -> Dim | None:
 
 def _argument_as_size(recording: Recording, argument: Value) -> Dim | None:
     """It is bound before all regions. `jit` guards its sign, so that one size is enough."""
-    if argument.type.dtype != INT64 or (recording.is_speculative and argument not in recording.int_arguments):
+    if argument.type.dtype != INT64 or (
+        recording.is_speculative and argument not in recording.int_arguments
+    ):
         return None
     if argument not in recording.bound_sizes:
         with recording.outside(0):

@@ -21,7 +21,14 @@ from refimpl.errors import TraceError, locate
 from refimpl.frontends.numpy.mixed import Mixed, settled
 from refimpl.frontends.numpy.numbers import Number
 from refimpl.frontends.numpy.recording import Recording
-from refimpl.frontends.numpy.tracer import FUNCTIONS, LONG_LOOP, MAX_UNROLLED, Tracer, dispatch, has_layout
+from refimpl.frontends.numpy.tracer import (
+    FUNCTIONS,
+    LONG_LOOP,
+    MAX_UNROLLED,
+    Tracer,
+    dispatch,
+    has_layout,
+)
 from refimpl.frontends.python import hooks, purity
 from refimpl.frontends.python.flow.attempts import Attempt
 from refimpl.frontends.python.flow.expressions import FLOW
@@ -322,7 +329,9 @@ class _Names(dict[str, Any]):
         return self[name]
 
 
-def _without_stacks(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, tuple[Any, ...]]:
+def _without_stacks(
+    function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, tuple[Any, ...]]:
     """To NumPy, a list of rows is an array."""
     if len(args) == 1 and type(args[0]) is Stack and function is np.stack:
         return np.moveaxis, (args[0].as_array(needs_items=True), 0, kwargs.pop("axis", 0))

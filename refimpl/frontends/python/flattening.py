@@ -49,7 +49,9 @@ class Flattener:
     def _header(self, iterable: ast.expr) -> ast.expr:
         """A call of `range` or its kin stays with its loop, which may then be compiled."""
         match iterable:
-            case ast.Call(ast.Name("range" | "enumerate" | "reversed" | "zip"), args) if not _unpacks(args):
+            case ast.Call(ast.Name("range" | "enumerate" | "reversed" | "zip"), args) if (
+                not _unpacks(args)
+            ):
                 node = copy.copy(iterable)
                 node.args = list(map(self._header, args))
                 return node

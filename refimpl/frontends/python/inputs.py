@@ -86,7 +86,9 @@ class Input:
 
 
 class Guarded(Reader):
-    def __init__(self, history: History, target: Target, has_symbols: bool, attempt: Attempt) -> None:
+    def __init__(
+        self, history: History, target: Target, has_symbols: bool, attempt: Attempt
+    ) -> None:
         super().__init__(Recording(is_speculative=True), attempt)
         self.history, self.target, self._has_symbols = history, target, has_symbols
         self.inputs: list[Input] = []

@@ -127,7 +127,9 @@ class Outliner:
             first, rest = self._converted(statements[position]), statements[position + 1 :]
             if body and scopes.exits_of(node := statements[position].node):
                 live = frozenset(statements[-1].live)
-                body = self._converter.followed_by(node, first, [own.node for own in rest], body, live)
+                body = self._converter.followed_by(
+                    node, first, [own.node for own in rest], body, live
+                )
             else:
                 body = first + body
         return self._outline(body, statements)
@@ -136,7 +138,9 @@ class Outliner:
         if not statement.converted:
             converted = self._converter.statement(statement.node, Live.everywhere(statement.live))
             statement.converted = parsed(statement.node, f"{hooks.POSITION}({statement.position})")
-            statement.converted += [new for node in converted for new in self._add_hooks.visit(node)]
+            statement.converted += [
+                new for node in converted for new in self._add_hooks.visit(node)
+            ]
         return statement.converted
 
     def opened(self, whole: Statement) -> tuple[CodeType, list[list[ast.stmt]]]:

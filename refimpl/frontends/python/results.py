@@ -48,7 +48,12 @@ class Results:
         #: Whether Python code will go on with what is being built, and so may see its layout.
         self._is_variable = False
         self._sharers = Counter(array.alias_root for array in _arrays_in(returned, reader, set()))
-        if any(not storage.overlaps.isdisjoint(self._sharers) for storage in self._sharers if not storage.is_argument and not all(other.is_argument for other in storage.overlaps & self._sharers.keys())):
+        if any(
+            not storage.overlaps.isdisjoint(self._sharers)
+            for storage in self._sharers
+            if not storage.is_argument
+            and not all(other.is_argument for other in storage.overlaps & self._sharers.keys())
+        ):
             places = frozenset(storage.joined_at for storage in self._sharers)
             raise NeedsValueError("only a run can tell whether two results are one array", places)
         self.variable = self._build(returned)
@@ -91,7 +96,9 @@ class Results:
 
     def _arguments(self) -> list[Any]:
         lifted = (stand_in for stand_in, _ in self._reader.origins.values())
-        by_storage = {part.view_of_memory.storage: x for x in lifted if has_layout(x) for part in x.parts}
+        by_storage = {
+            part.view_of_memory.storage: x for x in lifted if has_layout(x) for part in x.parts
+        }
         return [by_storage[storage] for storage in self._reader.recording.arguments]
 
     def _traced(self, tracer: Any) -> str:

@@ -77,7 +77,9 @@ def captured(*roots: ast.AST) -> set[str]:
     # A generator that is summed at once is gone before the next assignment.
     spent = [node.args[0] for node in nodes if _is_reduction(node)]
     lazy = [node for node in nodes if isinstance(node, _LAZY) and node not in spent]
-    return set[str]().union(*map(_free_in, lazy), *(captured(*ast.iter_child_nodes(node)) for node in spent))
+    return set[str]().union(
+        *map(_free_in, lazy), *(captured(*ast.iter_child_nodes(node)) for node in spent)
+    )
 
 
 def _is_reduction(node: Any) -> TypeGuard[ast.Call]:

@@ -43,7 +43,11 @@ class Snapshot(Reader):
         return returned
 
     def lift_numeric(self, value: Any, source: Source) -> Any:
-        if type(value) is np.ndarray and self.attempt.traces_all_arrays and value.dtype.kind in "biuf":
+        if (
+            type(value) is np.ndarray
+            and self.attempt.traces_all_arrays
+            and value.dtype.kind in "biuf"
+        ):
             with self.recording.outside(0):
                 return self.register(value, source, traced(self.recording, value))
         if type(value) is np.ndarray:

@@ -4,7 +4,14 @@ import copy
 
 import numpy as np
 
-from tests.benchmarks.programs import dynamics, everyday, factorisations, sequences, signals, stencils
+from tests.benchmarks.programs import (
+    dynamics,
+    everyday,
+    factorisations,
+    sequences,
+    signals,
+    stencils,
+)
 from tests.benchmarks.programs.registry import PROGRAMS, RNG
 
 _MODULES = {

@@ -91,7 +91,9 @@ def wave(u, steps):
     before, energy = u.copy(), np.zeros(steps)
     for t in range(steps):
         after = 2 * u - before
-        after[1:-1, 1:-1] += 0.2 * (u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2] - 4 * u[1:-1, 1:-1])
+        after[1:-1, 1:-1] += 0.2 * (
+            u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2] - 4 * u[1:-1, 1:-1]
+        )
         before, u = u, after
         energy[t] = (u**2).mean()
     return u, energy

@@ -45,7 +45,9 @@ class Aliases:
         """Takes in one path. Gives whether that showed anything new."""
         storages, before = self._storages(values), len(self._links)
         for slot, storage in storages.items():
-            self._links |= {(slot, other) for other in storage.aliases if other.birth <= self._level}
+            self._links |= {
+                (slot, other) for other in storage.aliases if other.birth <= self._level
+            }
         pairs = combinations(storages, 2)
         self._links |= {(a, b) for a, b in pairs if storages[b] in storages[a].aliases}
         return len(self._links) > before
@@ -54,7 +56,9 @@ class Aliases:
     def tagged(self) -> list[int]:
         """The slots that need an identity."""
         links = self._links
-        return sorted({slot for slot, other in links if isinstance(other, Storage) and other.is_argument})
+        return sorted(
+            {slot for slot, other in links if isinstance(other, Storage) and other.is_argument}
+        )
 
     def identities(self, values: Sequence[Any]) -> list[Tensor]:
         arrays = self._arrays(values)
@@ -83,7 +87,10 @@ class Aliases:
         result, is_held = argument.contents, self._recording.constant(np.False_)
         for holder in holders:
             assert holder.identity is not None
-            is_this, is_held = holder.identity.equals(number), is_held | holder.identity.equals(number)
+            is_this, is_held = (
+                holder.identity.equals(number),
+                is_held | holder.identity.equals(number),
+            )
             result = where(is_this, holder.contents, result)
         assert_all(is_held, "a loop swaps a part of an argument")
         return result

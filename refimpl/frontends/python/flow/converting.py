@@ -46,12 +46,16 @@ class Live:
     def after(self, *statements: ast.stmt) -> frozenset[str]:
         """Those that are live where these statements, which end the block, may lead."""
         kinds = scopes.exits_of(*statements)
-        extra = [self.at_break] * (ast.Break in kinds) + [self.at_continue] * (ast.Continue in kinds)
+        extra = [self.at_break] * (ast.Break in kinds) + [self.at_continue] * (
+            ast.Continue in kinds
+        )
         return self.onward.union(*extra)
 
     def before(self, statements: Sequence[ast.stmt]) -> frozenset[str]:
         at_exits = replace(self, onward=frozenset()).after(*statements)
-        return self.onward - scopes.always_assigned(statements) | at_exits | scopes.exposed(statements)
+        return (
+            self.onward - scopes.always_assigned(statements) | at_exits | scopes.exposed(statements)
+        )
 
 
 class Converter:
@@ -60,7 +64,9 @@ class Converter:
     def __init__(self, filename: str, function: ast.FunctionDef, shared: set[str]) -> None:
         nodes = list(scopes.own_nodes(*function.body))
         self._filename, self._globals = filename, scopes.declared(ast.Global, nodes)
-        self._shared = shared | scopes.captured(*function.body) | scopes.declared(ast.Nonlocal, nodes)
+        self._shared = (
+            shared | scopes.captured(*function.body) | scopes.declared(ast.Nonlocal, nodes)
+        )
         self._names = (f"__truefold_block{number}__" for number in itertools.count())
         compound = (node for node in ast.walk(function) if isinstance(node, ast.If | _LOOPS))
         self._expressions = Expressions(filename, scopes.assigned(*compound))
@@ -72,7 +78,11 @@ class Converter:
         nodes = list(scopes.own_nodes(*function.body))
         declarations = [node for node in nodes if isinstance(node, ast.Global | ast.Nonlocal)]
         parameters = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
-        own = scopes.assigned(*function.body) - parameters - {name for node in declarations for name in node.names}
+        own = (
+            scopes.assigned(*function.body)
+            - parameters
+            - {name for node in declarations for name in node.names}
+        )
         body = [*function.body, *parsed(function.body[-1], "return")]
         main = self._function(function, self.block(body, Live.everywhere(set())), body)
         # An annotation alone makes a variable local, for the blocks to share.
@@ -90,11 +100,16 @@ class Converter:
             if isinstance(statement, ast.If) and scopes.always_exits(statement.body):
                 joined = ast.If(statement.test, statement.body, statement.orelse + rest)
                 return result + self.statement(at(statement, joined), live)
-            is_simple = not isinstance(statement, ast.If | _LOOPS | ast.With | ast.Try | ast.Match | ast.FunctionDef | ast.Assert)
+            is_simple = not isinstance(
+                statement,
+                ast.If | _LOOPS | ast.With | ast.Try | ast.Match | ast.FunctionDef | ast.Assert,
+            )
             after = live if is_simple else replace(live, onward=live.before(rest), is_tail=False)
             converted = self.statement(statement, replace(after, is_tail=False))
             if scopes.exits_of(statement):
-                return result + self.followed_by(statement, converted, rest, self.block(rest, live), live.after(statement, *rest))
+                return result + self.followed_by(
+                    statement, converted, rest, self.block(rest, live), live.after(statement, *rest)
+                )
             result += converted
         return result
 
@@ -122,7 +137,9 @@ class Converter:
             case ast.For() | ast.While():
                 return self._loop(node, live)
             case ast.Assert(test, message) if __debug__:
-                error = ast.Call(ast.Name("AssertionError", ast.Load()), [message] if message else [], [])
+                error = ast.Call(
+                    ast.Name("AssertionError", ast.Load()), [message] if message else [], []
+                )
                 failing = self.statement(at(node, ast.Raise(error)), live)
                 failing[0] = self._raising(node, "AssertionError")
                 arms = [self._function(node, own, []) for own in ([], failing)]
@@ -156,7 +173,12 @@ class Converter:
         node = clone(node)
         everything = Live.everywhere({*live.after(node), *scopes.read(node)})
         owners = node, *getattr(node, "handlers", ()), *getattr(node, "cases", ())
-        blocks = {(owner, field): getattr(owner, field) for owner in owners for field in ("body", "orelse", "finalbody") if getattr(owner, field, None)}
+        blocks = {
+            (owner, field): getattr(owner, field)
+            for owner in owners
+            for field in ("body", "orelse", "finalbody")
+            if getattr(owner, field, None)
+        }
         for owner, field in blocks:
             setattr(owner, field, [])
         self._expressions.visit(node)
@@ -164,7 +186,11 @@ class Converter:
             converted = [
                 new
                 for own in statements
-                for new in ([ExitsAsReturns().visit(self._expressions.converted(own))] if scopes.exits_of(own) else self.statement(own, everything))
+                for new in (
+                    [ExitsAsReturns().visit(self._expressions.converted(own))]
+                    if scopes.exits_of(own)
+                    else self.statement(own, everything)
+                )
             ]
             setattr(owner, field, converted or [at(node, ast.Pass())])
         return node  # type: ignore[no-any-return]
@@ -182,7 +208,13 @@ class Converter:
         if isinstance(node, ast.While):
             arms = [self._function(node, self.block(node.body, inner), node.body)]
             arms.append(self._function(node, parsed(node, f"return {FINISHED}"), []))
-            converted = self._call(steps[0], "branch", self._expressions.test(node.test), arms, self._dead(node.body, at_head))
+            converted = self._call(
+                steps[0],
+                "branch",
+                self._expressions.test(node.test),
+                arms,
+                self._dead(node.body, at_head),
+            )
         else:
             converted = self.block(steps, inner)
         body = self._function(node, converted, steps, _ITEM if header else "")
@@ -191,20 +223,37 @@ class Converter:
             "dead_after": self._dead(node.orelse, after),
             "assigned": sorted(scopes.assigned(*steps) - self._globals),
             "appends": dict(Counter(_appends(node.body))),
-            "is_simple": not scopes.exits_of(*node.body) - {ast.Continue} and not any(isinstance(own, _LOOPS) for own in scopes.own_nodes(*node.body)),
+            "is_simple": not scopes.exits_of(*node.body) - {ast.Continue}
+            and not any(isinstance(own, _LOOPS) for own in scopes.own_nodes(*node.body)),
         }
         result = self._call(node, "each" if header else "repeat", header, [body], facts)
         if node.orelse:
-            orelse = self._function(node, self.block(node.orelse, replace(live, is_tail=False)), node.orelse)
+            orelse = self._function(
+                node, self.block(node.orelse, replace(live, is_tail=False)), node.orelse
+            )
             last: Any = result[-1]
             last.value.args.append(at(node, ast.Name(orelse.name, ast.Load())))
             result.insert(0, orelse)
         return result
 
-    def _call(self, node: ast.stmt, hook: str, first: ast.expr | None, blocks: list[ast.FunctionDef], last: object) -> list[ast.stmt]:
+    def _call(
+        self,
+        node: ast.stmt,
+        hook: str,
+        first: ast.expr | None,
+        blocks: list[ast.FunctionDef],
+        last: object,
+    ) -> list[ast.stmt]:
         names = [ast.Name(block.name, ast.Load()) for block in blocks]
         literal: Any = parsed(node, str(last))[0]
-        made = call(node, hook, location(self._filename, node), *filter(None, [first]), *names, literal.value)
+        made = call(
+            node,
+            hook,
+            location(self._filename, node),
+            *filter(None, [first]),
+            *names,
+            literal.value,
+        )
         return [*blocks, at(node, ast.Return(made) if scopes.exits_of(node) else ast.Expr(made))]
 
     def _raising(self, node: ast.stmt, kind: str) -> ast.stmt:
@@ -213,10 +262,18 @@ class Converter:
     def _dead(self, statements: Sequence[ast.stmt], live: frozenset[str]) -> tuple[str, ...]:
         return tuple(sorted(scopes.assigned(*statements) - live - self._shared - self._globals))
 
-    def _function(self, place: ast.AST, body: list[ast.stmt], original: Sequence[ast.stmt], parameter: str = "") -> ast.FunctionDef:
+    def _function(
+        self,
+        place: ast.AST,
+        body: list[ast.stmt],
+        original: Sequence[ast.stmt],
+        parameter: str = "",
+    ) -> ast.FunctionDef:
         assigned = scopes.assigned(*original)
         kinds = {"nonlocal": assigned - self._globals, "global": self._globals}
-        text = "".join(f" {kind} {', '.join(sorted(names))}\n" for kind, names in kinds.items() if names)
+        text = "".join(
+            f" {kind} {', '.join(sorted(names))}\n" for kind, names in kinds.items() if names
+        )
         (function,) = parsed(place, f"def {next(self._names)}({parameter}):\n{text} pass")
         assert isinstance(function, ast.FunctionDef)
         function.body += body

@@ -19,7 +19,9 @@ def call(place: ast.AST, hook: str, *arguments: ast.expr) -> ast.Call:
 
 
 def location(filename: str, node: Any) -> ast.expr:
-    return ast.Constant((filename, node.lineno, node.col_offset, node.end_lineno, node.end_col_offset))  # type: ignore[arg-type]
+    return ast.Constant(
+        (filename, node.lineno, node.col_offset, node.end_lineno, node.end_col_offset)
+    )  # type: ignore[arg-type]
 
 
 def _lambda(body: ast.expr, *parameters: str) -> ast.expr:
@@ -31,7 +33,10 @@ def _may_be_deferred(*nodes: ast.AST) -> bool:
     """Whether they mean the same inside a lambda."""
     special = ast.NamedExpr | ast.Yield | ast.YieldFrom | ast.Await
     inner = [own for node in nodes for own in ast.walk(node)]
-    return not any(isinstance(node, special) or getattr(node, "id", "") in _SEE_THEIR_CALLER - {"super"} for node in inner)
+    return not any(
+        isinstance(node, special) or getattr(node, "id", "") in _SEE_THEIR_CALLER - {"super"}
+        for node in inner
+    )
 
 
 class Expressions(ast.NodeTransformer):
@@ -43,30 +48,60 @@ class Expressions(ast.NodeTransformer):
 
     def checks_before(self, statement: ast.stmt) -> list[ast.stmt]:
         """`x += 1` and `del x` read `x` with no expression that does."""
-        targets = [statement.target] if isinstance(statement, ast.AugAssign) else statement.targets if isinstance(statement, ast.Delete) else []
-        names = (node.id for node in targets if isinstance(node, ast.Name) and node.id in self.maybe_unbound)
+        targets = (
+            [statement.target]
+            if isinstance(statement, ast.AugAssign)
+            else statement.targets
+            if isinstance(statement, ast.Delete)
+            else []
+        )
+        names = (
+            node.id
+            for node in targets
+            if isinstance(node, ast.Name) and node.id in self.maybe_unbound
+        )
         return parsed(statement, "".join(f"{name} = {FLOW}.bound({name})\n" for name in names))
 
     def test(self, node: ast.expr) -> ast.expr:
         """For where only its truth matters, so that `a and b` is a bool whatever they are."""
         if isinstance(node, ast.BoolOp) and _may_be_deferred(node):
-            return self._chain(node, node.op, [call(own, "truth", self.test(own)) for own in node.values])
+            return self._chain(
+                node, node.op, [call(own, "truth", self.test(own)) for own in node.values]
+            )
         return self.converted(node)
 
     def iterable(self, node: ast.expr) -> ast.expr:
         if not isinstance(node, ast.Call) or getattr(node.func, "id", "") in _SEE_THEIR_CALLER:
             return self.converted(node)
-        is_adapter = getattr(node.func, "id", getattr(node.func, "attr", "")) in ("enumerate", "reversed", "zip", "product")
-        made = call(node, "iterable", self.converted(node.func), *map(self.iterable if is_adapter else self.converted, node.args))
+        is_adapter = getattr(node.func, "id", getattr(node.func, "attr", "")) in (
+            "enumerate",
+            "reversed",
+            "zip",
+            "product",
+        )
+        made = call(
+            node,
+            "iterable",
+            self.converted(node.func),
+            *map(self.iterable if is_adapter else self.converted, node.args),
+        )
         made.keywords = list(map(self.converted, node.keywords))
         return made
 
-    def _chain(self, node: ast.expr, operator: ast.boolop, operands: Sequence[ast.expr]) -> ast.expr:
+    def _chain(
+        self, node: ast.expr, operator: ast.boolop, operands: Sequence[ast.expr]
+    ) -> ast.expr:
         first, *rest = operands
         if not rest:
             return first
         hook = "both" if isinstance(operator, ast.And) else "either"
-        return call(node, hook, location(self._filename, first), first, _lambda(self._chain(node, operator, rest)))
+        return call(
+            node,
+            hook,
+            location(self._filename, first),
+            first,
+            _lambda(self._chain(node, operator, rest)),
+        )
 
     def visit_Name(self, node: ast.Name) -> ast.AST:
         is_checked = isinstance(node.ctx, ast.Load) and node.id in self.maybe_unbound
@@ -92,14 +127,21 @@ class Expressions(ast.NodeTransformer):
         """`a < b < c` is `a < b and b < c`, with `b` computed once."""
         if len(node.ops) == 1 or not _may_be_deferred(node):
             return self.generic_visit(node)
-        left, middle = (at(node, ast.Name(f"__truefold_{name}{len(node.ops)}__", ast.Load())) for name in ("left", "middle"))
+        left, middle = (
+            at(node, ast.Name(f"__truefold_{name}{len(node.ops)}__", ast.Load()))
+            for name in ("left", "middle")
+        )
         first = at(node.left, ast.Compare(left, node.ops[:1], [middle]))
         rest = at(node, ast.Compare(middle, node.ops[1:], node.comparators[1:]))
         both = _lambda(self._chain(node, ast.And(), [first, self.visit(rest)]), left.id, middle.id)
-        return at(node, ast.Call(both, [self.visit(node.left), self.visit(node.comparators[0])], []))
+        return at(
+            node, ast.Call(both, [self.visit(node.left), self.visit(node.comparators[0])], [])
+        )
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
-        is_lookup = isinstance(node.ctx, ast.Load) and not isinstance(node.slice, ast.Constant | ast.Slice | ast.Tuple)
+        is_lookup = isinstance(node.ctx, ast.Load) and not isinstance(
+            node.slice, ast.Constant | ast.Slice | ast.Tuple
+        )
         self.generic_visit(node)
         return call(node, "item", node.value, node.slice) if is_lookup else node
 
@@ -107,7 +149,9 @@ class Expressions(ast.NodeTransformer):
         match node:
             case ast.Call(ast.Name("sum" | "min" | "max"), [ast.GeneratorExp() as generator], []):
                 if parts := self._as_loop(generator):
-                    return call(node, "fold", location(self._filename, node), self.visit(node.func), *parts)
+                    return call(
+                        node, "fold", location(self._filename, node), self.visit(node.func), *parts
+                    )
         is_direct = getattr(node.func, "id", "") in _SEE_THEIR_CALLER
         self.generic_visit(node)
         node.func = node.func if is_direct else call(node.func, "callee", node.func)
@@ -121,12 +165,18 @@ class Expressions(ast.NodeTransformer):
     def _as_loop(self, node: ast.ListComp | ast.GeneratorExp) -> list[ast.expr]:
         """The iterable of a simple comprehension, and a function from an item to an element."""
         (first, *others), item = node.generators, "__truefold_element__"
-        makes_closure = any(isinstance(own, ast.Lambda | ast.GeneratorExp) for own in ast.walk(node.elt))
+        makes_closure = any(
+            isinstance(own, ast.Lambda | ast.GeneratorExp) for own in ast.walk(node.elt)
+        )
         if others or first.ifs or first.is_async or makes_closure or not _may_be_deferred(node):
             return []
         # A comprehension of one item unpacks the target, and keeps it in a scope of its own.
-        once = ast.comprehension(first.target, ast.Tuple([ast.Name(item, ast.Load())], ast.Load()), [], 0)
-        element = ast.Subscript(ast.ListComp(self.visit(node.elt), [once]), ast.Constant(0), ast.Load())
+        once = ast.comprehension(
+            first.target, ast.Tuple([ast.Name(item, ast.Load())], ast.Load()), [], 0
+        )
+        element = ast.Subscript(
+            ast.ListComp(self.visit(node.elt), [once]), ast.Constant(0), ast.Load()
+        )
         return [self.iterable(first.iter), _lambda(at(node, element), item)]
 
     def visit_ClassDef(self, node: ast.ClassDef) -> ast.AST:

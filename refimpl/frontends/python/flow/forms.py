@@ -131,7 +131,9 @@ class Parts(Form):
 
     def unpack(self, recording: Recording, tensors: Iterator[Tensor]) -> Any:
         parts = [part.unpack(recording, tensors) for part in self.parts]
-        return tuple.__new__(self.kind, parts) if issubclass(self.kind, tuple) else self.kind(*parts)
+        return (
+            tuple.__new__(self.kind, parts) if issubclass(self.kind, tuple) else self.kind(*parts)
+        )
 
     def arrays(self, value: Any) -> list[Tracer | None]:
         return [array for part, own in self._pairs(value) for array in part.arrays(own)]
@@ -201,7 +203,9 @@ def join(first: Form, second: Form) -> Form:
                 return Parts(kind, parts)
         case Fixed() as a, Fixed() as b if a == b:
             return a
-    raise TraceError(f"a variable is {_described(first)} on one path, and {_described(second)} on another")
+    raise TraceError(
+        f"a variable is {_described(first)} on one path, and {_described(second)} on another"
+    )
 
 
 def _may_match(first: TensorType, second: TensorType) -> bool:
@@ -221,13 +225,18 @@ def generalised(form: Form) -> Form:
         return Scalar(ScalarForm.of(value))
     if type(value) is Tracer and not value.is_scalar:
         memory = value.view_of_memory
-        return Array(value.type, memory.in_row_major_order, memory.is_contiguous, memory.is_read_only)
+        return Array(
+            value.type, memory.in_row_major_order, memory.is_contiguous, memory.is_read_only
+        )
     if type(value) is np.ndarray:
         raise RealArrayError("a variable that changes in a branch or a loop holds a real array")
     if type(value) is MaybeBound:
         return Optional(generalised(Fixed(value.value)))
     if (parts := _parts_of(value)) is not None:
-        return Parts(type(value) if isinstance(value, tuple) else Complex, tuple(generalised(Fixed(part)) for part in parts))
+        return Parts(
+            type(value) if isinstance(value, tuple) else Complex,
+            tuple(generalised(Fixed(part)) for part in parts),
+        )
     if not purity.is_immutable(value):
         raise TraceError(f"a variable that changes in a branch or a loop is {_described(form)}")
     return form

@@ -15,7 +15,13 @@ import numpy as np
 
 from refimpl.errors import TraceError
 from refimpl.frontends.numpy.memory import PATH_DEPENDENT, Storage
-from refimpl.frontends.numpy.recording import Location, NeedsPeelingError, Recording, Scope, user_line
+from refimpl.frontends.numpy.recording import (
+    Location,
+    NeedsPeelingError,
+    Recording,
+    Scope,
+    user_line,
+)
 from refimpl.frontends.numpy.sizes import note_unknowns
 from refimpl.frontends.python.flow.aliases import Aliases
 from refimpl.frontends.python.flow.forms import Fixed, Form, Scalar, join, narrowed
@@ -154,7 +160,11 @@ class Loop:
             else:
                 storage.stale = True
         has_steps = self.count is None or recording.ranges.proves(self.count - 1)
-        return list(map(narrowed, values, body.values)) if has_steps and type(start[0]) is int else values
+        return (
+            list(map(narrowed, values, body.values))
+            if has_steps and type(start[0]) is int
+            else values
+        )
 
     def _carried_here(self, form: Form) -> Form:
         """If the value of a number is needed after all, this loop is the one to unroll."""
@@ -196,11 +206,17 @@ class Loop:
         """A storage that the body only reads needs no parameter: it is captured."""
         recording, written, storages = self.recording, body.written, body.scope.storages
         same = {
-            inner.value: outer.value for own, (outer, inner) in storages.items() if own not in written
+            inner.value: outer.value
+            for own, (outer, inner) in storages.items()
+            if own not in written
         }
-        nodes = [replace(node, inputs=tuple(same.get(x, x) for x in node.inputs)) for node in body.nodes]
+        nodes = [
+            replace(node, inputs=tuple(same.get(x, x) for x in node.inputs)) for node in body.nodes
+        ]
         inputs = [x.value for x in (*parameters, *(storages[own][1] for own in written))]
-        outputs = [same.get(x.value, x.value) for x in (*results, *map(body.last.get, written)) if x]
+        outputs = [
+            same.get(x.value, x.value) for x in (*results, *map(body.last.get, written)) if x
+        ]
         recording.builder.source = source
         with recording.builder.aside() as test:
             tensors, truths = iter(parameters), []
@@ -208,7 +224,13 @@ class Loop:
                 truths.append(next(tensors) < self.count)
             if stop.types:
                 truths.append(next(tensors).equals(0))
-            goes_on = truths[0] & truths[1] if truths[1:] else truths[0] if truths else recording.constant(np.True_)
+            goes_on = (
+                truths[0] & truths[1]
+                if truths[1:]
+                else truths[0]
+                if truths
+                else recording.constant(np.True_)
+            )
         regions = OpenRegion(inputs, test, [goes_on.value]), OpenRegion(inputs, nodes, outputs)
         graphs, captured = close_regions(*regions, producers=recording.builder.producers)
         operands = [x.value for x in (*first, *(storages[own][0] for own in written))]
@@ -216,14 +238,18 @@ class Loop:
 
 
 def _packed(recording: Recording, forms: Sequence[Form], values: Sequence[Any]) -> list[Tensor]:
-    return [x for form, value in zip(forms, values, strict=True) for x in form.pack(recording, value)]
+    return [
+        x for form, value in zip(forms, values, strict=True) for x in form.pack(recording, value)
+    ]
 
 
 def _unpacked(recording: Recording, forms: Sequence[Form], tensors: Iterator[Tensor]) -> list[Any]:
     return [form.unpack(recording, tensors) for form in forms]
 
 
-def _emit(recording: Recording, source: str, op: If | While, operands: list[Value]) -> Iterator[Tensor]:
+def _emit(
+    recording: Recording, source: str, op: If | While, operands: list[Value]
+) -> Iterator[Tensor]:
     builder = recording.builder
     builder.source = source
     return (Tensor(builder, value) for value in builder.emit_many(op, operands))

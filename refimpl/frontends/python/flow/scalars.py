@@ -49,7 +49,11 @@ def truth_of(value: Any) -> Tensor:
 
 
 def _bool(value: Any) -> Any:
-    return bool(value) if isinstance(value, Size) and type(value != 0) is bool else _number(truth_of(value), value, limit=1)
+    return (
+        bool(value)
+        if isinstance(value, Size) and type(value != 0) is bool
+        else _number(truth_of(value), value, limit=1)
+    )
 
 
 def _float(value: Any) -> Any:
@@ -62,7 +66,9 @@ def _whole(rounding: np.ufunc, value: Any) -> Any:
     x = value.tensor
     if x.dtype.kind == "f":
         x = rounding(value).tensor
-        assert_all(abs(x.astype(FLOAT64)) < float(ANY_INT), "a float is no int of 64 bits", "ValueError")
+        assert_all(
+            abs(x.astype(FLOAT64)) < float(ANY_INT), "a float is no int of 64 bits", "ValueError"
+        )
     elif x.dtype == np.uint64:
         assert_all(x < ANY_INT, "a Python int needs over 64 bits")
     is_narrow = value.type.dtype.kind != "f" and x.dtype.itemsize < 8
@@ -77,7 +83,9 @@ def _math(ufunc: Function, *operands: Any, may_fail: bool = True) -> Any:
     if ufunc is np.sqrt:
         assert_all(~(floats[0] < 0).tensor, "math domain error", "ValueError")
     elif may_fail:
-        had_nan, had_infinity = (reduce(np.logical_or, map(test, floats)) for test in (np.isnan, np.isinf))
+        had_nan, had_infinity = (
+            reduce(np.logical_or, map(test, floats)) for test in (np.isnan, np.isinf)
+        )
         is_fine = np.isfinite(result) | had_nan | (had_infinity & np.isinf(result))
         assert_all(is_fine.tensor, "math domain or range error", "ValueError")
     return _number(result, *operands)
@@ -121,7 +129,7 @@ def _table_item(recording: Recording, table: Any, index: Any) -> Any:
 def item_of(container: Any, key: Any) -> Any:
     """`container[key]`, where a traced int may choose among Python's numbers."""
     if is_traced(key) and issubclass(type(container), list | tuple) and not isinstance(key, Size):
-        is_data = not isinstance(key, Number) or FROM_DATA <= key.unknowns
+        is_data = not isinstance(key, Number) or key.unknowns >= FROM_DATA
         are_alike = all(map(is_scalar, container)) and len({x.__class__ for x in container}) == 1
         if is_data and are_alike and is_traced_int(key):
             return _table_item(key.recording, container, key)
@@ -133,9 +141,18 @@ _PARTIAL = "sqrt exp expm1 log1p log2 log10 sin cos tan sinh cosh hypot fmod cbr
 _RULES: dict[Any, Function] = {
     **{getattr(math, name): partial(_math, getattr(np, name), may_fail=False) for name in _TOTAL},
     **{getattr(math, name): partial(_math, getattr(np, name)) for name in _PARTIAL},
-    **{getattr(math, f"a{name}"): partial(_math, getattr(np, f"arc{name}")) for name in ("sin", "cos", "sinh", "cosh", "tanh")},
-    **{getattr(math, f"a{name}"): partial(_math, getattr(np, f"arc{name}"), may_fail=False) for name in ("tan", "tan2")},
-    **{getattr(math, name): partial(_whole, getattr(np, name)) for name in ("floor", "ceil", "trunc")},
+    **{
+        getattr(math, f"a{name}"): partial(_math, getattr(np, f"arc{name}"))
+        for name in ("sin", "cos", "sinh", "cosh", "tanh")
+    },
+    **{
+        getattr(math, f"a{name}"): partial(_math, getattr(np, f"arc{name}"), may_fail=False)
+        for name in ("tan", "tan2")
+    },
+    **{
+        getattr(math, name): partial(_whole, getattr(np, name))
+        for name in ("floor", "ceil", "trunc")
+    },
     math.pow: partial(_math, np.float_power),
     math.erf: partial(_math, _erf, may_fail=False),
     math.log: _log,
@@ -144,7 +161,9 @@ _RULES: dict[Any, Function] = {
     float: _float,
     bool: _bool,
 }
-_COUNTS = dict.fromkeys([math.copysign, math.hypot, math.fmod, math.atan2, math.pow], (2,)) | {math.log: (1, 2)}
+_COUNTS = dict.fromkeys([math.copysign, math.hypot, math.fmod, math.atan2, math.pow], (2,)) | {
+    math.log: (1, 2)
+}
 
 
 def for_traced_numbers(function: Any) -> Function | None:
@@ -177,7 +196,13 @@ def _call_scalar_class(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
         return kind(*args, **kwargs)
     recording = args[0].recording
     with recording.step(kind.__name__):
-        return distribute(lambda x: Tracer.of(recording, to_tensor(recording, x, np.dtype(kind)), x), *args) if args[0].is_scalar else kind(*args)
+        return (
+            distribute(
+                lambda x: Tracer.of(recording, to_tensor(recording, x, np.dtype(kind)), x), *args
+            )
+            if args[0].is_scalar
+            else kind(*args)
+        )
 
 
 def _call_extreme(function: Any, /, *args: Any, **kwargs: Any) -> Any:

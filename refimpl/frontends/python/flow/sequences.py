@@ -72,7 +72,9 @@ def _as_count(length: Any) -> Dim:
 
 
 def _range(recording: Recording, *bounds: Any) -> Sequence | None:
-    are_ints = (is_traced_int(x) or (isinstance(x, int | np.integer) and abs(int(x)) < _FAR) for x in bounds)
+    are_ints = (
+        is_traced_int(x) or (isinstance(x, int | np.integer) and abs(int(x)) < _FAR) for x in bounds
+    )
     if not 0 < len(bounds) <= 3 or not all(are_ints):
         return None
     given = [x if is_traced_int(x) else int(x) for x in bounds]
@@ -84,13 +86,17 @@ def _range(recording: Recording, *bounds: Any) -> Sequence | None:
         sign = -1 if dims.never_negative(-stride) else 1
         require_at_most(recording, 1, sign * stride, "the step of a range is 0, or changes sign")
         count = dims.maximum((sign * (end - first + stride) - 1) // (sign * stride), 0)
-        return Sequence(recording.ranges.simplify(count), lambda at: present(recording, first + stride * at))
+        return Sequence(
+            recording.ranges.simplify(count), lambda at: present(recording, first + stride * at)
+        )
     return _range_from_data(recording, first, start, stop, step)
 
 
 def _range_from_data(recording: Recording, first: Dim | None, *bounds: Any) -> Sequence:
     """Its length is a new size. Its items are sizes too if its start and its step are."""
-    start, stop, step = (as_int64(x) if is_traced_int(x) else recording.constant(np.int64(x)) for x in bounds)
+    start, stop, step = (
+        as_int64(x) if is_traced_int(x) else recording.constant(np.int64(x)) for x in bounds
+    )
     stride = bounds[2] if type(bounds[2]) is int else None
     distance = stop - start
     if stride is None:
@@ -123,7 +129,9 @@ def _enumerate(recording: Recording, iterable: Any, start: Any = 0) -> Sequence 
 def _reversed(recording: Recording, iterable: Any, /) -> Sequence | None:
     if (inner := sequence_of(recording, iterable)) is None:
         return None
-    return replace(inner, item=lambda at: inner.item(recording.ranges.simplify(inner.length - 1 - at)))
+    return replace(
+        inner, item=lambda at: inner.item(recording.ranges.simplify(inner.length - 1 - at))
+    )
 
 
 def _all_of(recording: Recording, iterables: Iterable[Any]) -> list[Sequence]:

@@ -52,7 +52,10 @@ class Stack:
         if self._rows is None:
             with recording.outside(self._level):
                 whole = TensorType(row.dtype, (self._capacity, *row.shape))
-                self._rows, self.item_class = Tracer.of(recording, zeros(recording, whole)), item.__class__
+                self._rows, self.item_class = (
+                    Tracer.of(recording, zeros(recording, whole)),
+                    item.__class__,
+                )
         if (item.__class__, row.type) != (self.item_class, self._row_type):
             self._refuse("its items are not all of one type")
         self.is_regular &= len(recording.scopes) <= self._level + 1
@@ -69,7 +72,9 @@ class Stack:
         self._capacity, self.known_length, self.is_regular = self._capacity + room, None, False
         if self._rows is not None:
             more = TensorType(self._rows.dtype, (room, *self._row_type.shape))
-            self._rows = np.concatenate([self._rows, Tracer.of(self.recording, zeros(self.recording, more))])
+            self._rows = np.concatenate(
+                [self._rows, Tracer.of(self.recording, zeros(self.recording, more))]
+            )
 
     def close(self, has_run_every_step: bool) -> None:
         self.known_length = self._capacity if has_run_every_step and self.is_regular else None
@@ -104,10 +109,16 @@ class Stack:
         if not is_scalar(index) or self._rows is None:
             self._refuse("it is sliced")
         length = self.length
-        assert_all(to_tensor(self.recording, np.less(index, length) & np.greater_equal(index, -length)), "list index out of range", "IndexError")
+        assert_all(
+            to_tensor(self.recording, np.less(index, length) & np.greater_equal(index, -length)),
+            "list index out of range",
+            "IndexError",
+        )
         item = self._rows[np.where(np.less(index, 0), np.add(index, length), index)[()]]
         if self.item_class in PYTHON_CLASSES:
-            return ScalarForm((self.item_class,), False, FROM_DATA).unpack(self.recording, item.tensor)
+            return ScalarForm((self.item_class,), False, FROM_DATA).unpack(
+                self.recording, item.tensor
+            )
         if item.is_scalar:
             return item
         copy = Storage(item.tensor)

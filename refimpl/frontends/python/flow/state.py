@@ -92,8 +92,12 @@ class State:
             if _keys(container) != keys:
                 if type(container) is np.ndarray:
                     raise RealArrayError("a branch or a loop writes to a real array")
-                raise TraceError(f"a branch or a loop changes the size of a {type(container).__name__}")
-        return [contents(owner) if type(owner) is CellType else owner[key] for owner, key in self.places]
+                raise TraceError(
+                    f"a branch or a loop changes the size of a {type(container).__name__}"
+                )
+        return [
+            contents(owner) if type(owner) is CellType else owner[key] for owner, key in self.places
+        ]
 
     def assign(self, values: Sequence[Any]) -> None:
         pairs = [*zip(self.places, values, strict=True), *(((c, None), v) for c, v in self._dead)]

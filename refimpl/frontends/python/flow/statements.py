@@ -18,7 +18,13 @@ from refimpl.errors import DATA_ERRORS, TraceError
 from refimpl.frontends.numpy.complex_tracer import Complex
 from refimpl.frontends.numpy.mixed import is_scalar
 from refimpl.frontends.numpy.numbers import Number
-from refimpl.frontends.numpy.recording import FROM_DATA, Location, NeedsValueError, Recording, user_line
+from refimpl.frontends.numpy.recording import (
+    FROM_DATA,
+    Location,
+    NeedsValueError,
+    Recording,
+    user_line,
+)
 from refimpl.frontends.numpy.sizes import Size, prefer_value, present, require_at_most
 from refimpl.frontends.numpy.tracer import LONG_LOOP, MAX_UNROLLED, Tracer, dispatch
 from refimpl.frontends.python.flow import exits, regions, scalars, sequences
@@ -46,7 +52,9 @@ class RaisedInRegion(BaseException):
 
 
 class Flow:
-    def __init__(self, recording: Recording, attempt: Attempt, from_outside: Collection[int]) -> None:
+    def __init__(
+        self, recording: Recording, attempt: Attempt, from_outside: Collection[int]
+    ) -> None:
         self._recording, self._attempt, self._from_outside = recording, attempt, from_outside
         self._steps = 0
 
@@ -62,7 +70,9 @@ class Flow:
         if function is np.ndarray:
             return self._new_array
         traced = scalars.for_traced_numbers(function)
-        return traced or (partial(self._call, function) if self._attempt.traces_all_arrays else function)
+        return traced or (
+            partial(self._call, function) if self._attempt.traces_all_arrays else function
+        )
 
     def _reduce(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and not kwargs and type(args[0]) in (Tracer, Complex, Stack):
@@ -106,7 +116,7 @@ class Flow:
 
     def truth(self, value: Any) -> Any:
         """A bool, or a traced one."""
-        if type(value) is Stack or isinstance(value, Size) and scalars.is_traced(value):
+        if type(value) is Stack or (isinstance(value, Size) and scalars.is_traced(value)):
             value = (value.length if type(value) is Stack else value) != 0
         if type(value) is Complex:
             value = value != 0
@@ -134,7 +144,9 @@ class Flow:
         """Comes before each `raise`. In a region, that is a check which a run may never reach."""
         if self._recording.scopes:
             is_named = kind in DATA_ERRORS and not self._recording.is_speculative
-            raise RaisedInRegion(f"the function reaches `{text}`", kind if is_named else "Exception", user_line())
+            raise RaisedInRegion(
+                f"the function reaches `{text}`", kind if is_named else "Exception", user_line()
+            )
 
     # ---- Branches
 
@@ -154,9 +166,13 @@ class Flow:
 
     def then(self, first: Function, rest: Function, dead: Sequence[str] = ()) -> Any:
         """A statement that may exit, and the rest of its block."""
-        return self._after(first(), rest, [cell for name, cell in cells_of(rest).items() if name in dead])
+        return self._after(
+            first(), rest, [cell for name, cell in cells_of(rest).items() if name in dead]
+        )
 
-    def _after(self, exit: Any, rest: Function, dead: Sequence[CellType], code: int = ONWARD) -> Any:
+    def _after(
+        self, exit: Any, rest: Function, dead: Sequence[CellType], code: int = ONWARD
+    ) -> Any:
         """Runs `rest` if the exit is `code`."""
         if code not in exits.possible(exit):
             return exit
@@ -195,7 +211,9 @@ class Flow:
                 code, returned, *values = regions.join_arms(self._recording, at, truth, *arms)
                 self._require_watched()
                 state.assign(values)
-                return exits.from_values(code, returned, frozenset().union(*map(exits.possible, ends)), at)
+                return exits.from_values(
+                    code, returned, frozenset().union(*map(exits.possible, ends)), at
+                )
         try:
             return other()
         except RaisedInRegion:
@@ -226,20 +244,37 @@ class Flow:
 
     # ---- Loops
 
-    def each(self, at: Location, iterable: Any, body: Function, facts: Mapping[str, Any], orelse: Function | None = None) -> Any:
+    def each(
+        self,
+        at: Location,
+        iterable: Any,
+        body: Function,
+        facts: Mapping[str, Any],
+        orelse: Function | None = None,
+    ) -> Any:
         """A `for`, and its exit. `facts` are what `converting.py` found out about its variables."""
         sequence = sequences.sequence_of(self._recording, iterable)
         if sequence is None:
-            exit = self._unroll(at, (partial(body, item) for item in iterable), type(iterable) is list or iterable.__class__ in (list, dict), facts, body)
+            exit = self._unroll(
+                at,
+                (partial(body, item) for item in iterable),
+                type(iterable) is list or iterable.__class__ in (list, dict),
+                facts,
+                body,
+            )
         else:
             exit = self._repeat(at, sequence, body, facts)
         return self._finish(exit, orelse, ONWARD, facts)
 
-    def repeat(self, at: Location, step: Function, facts: Mapping[str, Any], orelse: Function | None = None) -> Any:
+    def repeat(
+        self, at: Location, step: Function, facts: Mapping[str, Any], orelse: Function | None = None
+    ) -> Any:
         """A `while`, and its exit. A step starts with the test."""
         return self._finish(self._repeat(at, None, step, facts), orelse, FINISHED, facts)
 
-    def _finish(self, exit: Any, orelse: Function | None, ended: int, facts: Mapping[str, Any]) -> Any:
+    def _finish(
+        self, exit: Any, orelse: Function | None, ended: int, facts: Mapping[str, Any]
+    ) -> Any:
         if orelse is None:
             return exits.handled(exits.handled(exit, ended), BREAK)
         # A `break` in the `else` belongs to an outer loop, so this loop's is set aside first.
@@ -248,7 +283,14 @@ class Flow:
         dead = [cell for name, cell in cells_of(orelse).items() if name in facts["dead_after"]]
         return self._after(exits.handled(exit, BREAK), orelse, dead, FINISHED)
 
-    def _unroll(self, at: Location, steps: Iterator[Function], is_finite: bool, facts: Mapping[str, Any], body: Function) -> Any:
+    def _unroll(
+        self,
+        at: Location,
+        steps: Iterator[Function],
+        is_finite: bool,
+        facts: Mapping[str, Any],
+        body: Function,
+    ) -> Any:
         """Runs the steps one by one, until one is sure to have left the loop."""
         recording, exit, unrolled = self._recording, None, 0
         cells = cells_of(body)
@@ -271,7 +313,13 @@ class Flow:
         text = f"this loop cannot be compiled ({cause})" if cause else LONG_LOOP
         self._recording.refuse(NeedsValueError(text, unknowns))
 
-    def _repeat(self, at: Location, sequence: sequences.Sequence | None, body: Function, facts: Mapping[str, Any]) -> Any:
+    def _repeat(
+        self,
+        at: Location,
+        sequence: sequences.Sequence | None,
+        body: Function,
+        facts: Mapping[str, Any],
+    ) -> Any:
         recording, count = self._recording, None if sequence is None else sequence.length
 
         def step(index: Any) -> Any:
@@ -281,7 +329,11 @@ class Flow:
             return self._unroll(at, map(step, indices), is_finite, facts, body)
 
         is_short = isinstance(count, int) and count <= (_SHORT_LOOP if facts["is_simple"] else 1)
-        if is_short or at in self._attempt.in_python or (sequence is not None and not sequence.is_countable):
+        if (
+            is_short
+            or at in self._attempt.in_python
+            or (sequence is not None and not sequence.is_countable)
+        ):
             if count is None:
                 return unrolled(itertools.count(), is_finite=False)
             if not isinstance(count, int):
@@ -292,17 +344,42 @@ class Flow:
         with self._blaming(at):
             if at in self._attempt.peeled:
                 if count is not None:
-                    require_at_most(recording, 1, count, "a loop that had to take a step takes none", "RuntimeError")
+                    require_at_most(
+                        recording,
+                        1,
+                        count,
+                        "a loop that had to take a step takes none",
+                        "RuntimeError",
+                    )
                 exit, done = unrolled(iter([0])), 1
-            elif (count is None or isinstance(count, int)) and not State(roots, (), self._from_outside).has_arrays:
-                before = recording.steps  # while it only computes with Python's values, Python runs it
+            elif (count is None or isinstance(count, int)) and not State(
+                roots, (), self._from_outside
+            ).has_arrays:
+                before = (
+                    recording.steps
+                )  # while it only computes with Python's values, Python runs it
                 while recording.steps == before and exit is None and done != count:
                     exit, done = unrolled(iter([done])), done + 1
             if ONWARD not in exits.possible(exit) or done == count:
                 return exit
-            return self._roll(at, None if count is None else count - done, lambda index: step(None if index is None else index + done)(), exit, roots, facts)
+            return self._roll(
+                at,
+                None if count is None else count - done,
+                lambda index: step(None if index is None else index + done)(),
+                exit,
+                roots,
+                facts,
+            )
 
-    def _roll(self, at: Location, count: Dim | None, step: Function, start: Any, roots: list[Any], facts: Mapping[str, Any]) -> Any:
+    def _roll(
+        self,
+        at: Location,
+        count: Dim | None,
+        step: Function,
+        start: Any,
+        roots: list[Any],
+        facts: Mapping[str, Any],
+    ) -> Any:
         recording, cells, codes = self._recording, cells_of(roots[0]), set(exits.possible(start))
         stacks = [] if count is None else list(self._stacks(at, count, cells, facts["appends"]))
         state = self._state(roots, [cells[name] for name in facts["dead"]])
@@ -334,14 +411,18 @@ class Flow:
             codes.remove(ONWARD)
         return exits.from_values(code, returned, frozenset(codes), at)
 
-    def _stacks(self, at: Location, count: Dim, cells: Mapping[str, CellType], appends: Mapping[str, int]) -> Iterator[Stack]:
+    def _stacks(
+        self, at: Location, count: Dim, cells: Mapping[str, CellType], appends: Mapping[str, int]
+    ) -> Iterator[Stack]:
         for name in appends.keys() & cells.keys():
             cell = cells[name]
             if type(contents(cell)) is Stack:
                 cell.cell_contents.extend_by(count * appends[name])
             # Only the cell and this call refer to the list, so nothing can tell if it is replaced.
             elif type(contents(cell)) is list and sys.getrefcount(cell.cell_contents) == 2:
-                cell.cell_contents = Stack(self._recording, at, cell.cell_contents, count * appends[name])
+                cell.cell_contents = Stack(
+                    self._recording, at, cell.cell_contents, count * appends[name]
+                )
                 yield cell.cell_contents
 
     # ---- Comprehensions
@@ -365,7 +446,9 @@ class Flow:
         combine = operator.add if function is sum else self.callee(function)
         total: Any = 0
         if function is not sum:
-            require_at_most(self._recording, 1, sequence.length, "the sequence is empty", "ValueError")
+            require_at_most(
+                self._recording, 1, sequence.length, "the sequence is empty", "ValueError"
+            )
             whole, total = sequence, element(sequence.item(0))
             sequence = replace(whole, length=whole.length - 1, item=lambda at: whole.item(at + 1))
 
