@@ -52,11 +52,16 @@ class ProgramRaisedError(DataError):
     """The program that was read has reached a `raise` of its own."""
 
 
+class OutOfRoomError(DataError):
+    """A list that grows in a loop has more items than its graph has room for."""
+
+
 #: What a check on data raises, by the built-in error that callers of the original program catch.
 DATA_ERRORS: dict[str, type[InputError]] = {
     "AssertionError": DataAssertionError,
     "Exception": ProgramRaisedError,
     "IndexError": BadIndexError,
+    "MemoryError": OutOfRoomError,
     "RuntimeError": DataError,
     "ValueError": InputError,
     "ZeroDivisionError": DataZeroDivisionError,

@@ -270,7 +270,7 @@ class View:
     @property
     def _has_known_strides(self) -> bool:
         """A slice may leave gaps, and a transpose may matter, for some sizes and not for others."""
-        is_symbolic = any(isinstance(size, Expr) for size in self.storage.contents.shape)
+        is_symbolic = any(isinstance(size, Expr) for view in self._path() for size in view._shape)
         is_whole = all(isinstance(view.op, Reshape | Bitcast | None) for view in self._path())
         is_known = self.storage.row_major or self.storage.strides is not None
         return is_known and not self.storage.has_gaps and (is_whole or not is_symbolic)
@@ -289,6 +289,9 @@ class View:
             op: Any = view.op and view.op.with_sizes(_SizeHints())
             if isinstance(op, Reshape):
                 layout = np.reshape(layout, concrete(op.shape), copy=False)
+            elif isinstance(op, Slice):  # where it starts has no bearing on its strides
+                strides = [stride * step for stride, step in zip(layout.strides, op.steps, strict=True)]
+                layout = np.lib.stride_tricks.as_strided(layout, concrete(op.sizes), strides)
             elif isinstance(op, Movement):
                 layout = op.evaluate(layout)
         return layout
@@ -311,7 +314,7 @@ class _SizeHints(dict[Symbol, int]):
 
 
 def _hinted(shape: Shape) -> tuple[int, ...]:
-    return tuple(substitute(dim, _SizeHints()) for dim in shape)
+    return tuple(abs(substitute(dim, _SizeHints())) for dim in shape)
 
 
 def has_one_order(shape: Shape) -> bool:

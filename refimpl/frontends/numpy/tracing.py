@@ -15,6 +15,7 @@ from refimpl.frontends.numpy.promotion import has_own_meaning, to_tensor
 from refimpl.frontends.numpy.recording import Recording
 from refimpl.frontends.numpy.tracer import Tracer, is_complex
 from refimpl.frontends.python.flow.attempts import Attempt
+from refimpl.frontends.python.flow.stacks import Stack
 from refimpl.frontends.python.proxies import unwrapped
 from refimpl.frontends.python.snapshots import Snapshot
 from refimpl.frontends.shared.index_checks import keep_index_checks
@@ -82,6 +83,8 @@ def _trace_once(
         return Tracer(recording, View(storages[value]), isinstance(example, np.generic))
 
     def output(leaf: Any) -> Value:
+        if type(leaf) is Stack:
+            return leaf.rows().tensor.value
         if type(leaf) is Mixed:
             return leaf.payload.value
         if is_complex(leaf):

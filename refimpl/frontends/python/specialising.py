@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from refimpl.errors import TraceError, TruefoldError
+from refimpl.errors import OutOfRoomError, TraceError, TruefoldError
 from refimpl.frontends.numpy.recording import NeedsValueError, PrefersValueError, Unknowns, line_of
 from refimpl.frontends.numpy.tracing import tidied
 from refimpl.frontends.numpy.traps import TRAPS, errstate, has_traps
@@ -32,6 +32,8 @@ from refimpl.ops.sources import Constant
 
 #: The most specialisations that are kept where there is no other limit.
 _REMEMBERED = 1024
+#: In elements, for a list whose length only a run can tell.
+_FIRST_ROOM, _MOST_ROOM = 1 << 14, 1 << 29
 
 
 class Session:
@@ -88,9 +90,22 @@ class Site:
         self._history = History(policy.patience)
         self._facts: dict[str, tuple[str, str]] = {}
         self._attempts = 0
+        self._room = _FIRST_ROOM
 
     def __call__(self, values: tuple[Any, ...]) -> Any:
         """What the code gives for these values, or else a `Refusal`, if nothing has been done."""
+        while type(result := self._run(values)) is Refusal and self._makes_room(result):
+            pass
+        return result
+
+    def _makes_room(self, refusal: Refusal) -> bool:
+        """If a list has outgrown its room, the code is to be compiled again with more."""
+        if not isinstance(refusal.error, OutOfRoomError) or self._room >= _MOST_ROOM:
+            return False
+        self._room, self.entries = self._room * 8, ()
+        return True
+
+    def _run(self, values: tuple[Any, ...]) -> Any:
         entries = self.entries
         for entry in entries:
             if (result := entry(values)) is not MISS:
@@ -120,7 +135,7 @@ class Site:
     def _specialise(self, values: tuple[Any, ...]) -> Entry | Refusal:
         if len(self.entries) >= self._policy.limit:
             return Refusal(f"it has been compiled {len(self.entries)} times, at {self.where}")
-        has_symbols, attempt = True, Attempt()
+        has_symbols, attempt = True, Attempt(room=self._room, has_run_out=self._room > _FIRST_ROOM)
         while True:
             reader = Guarded(self._history, self.session.target, has_symbols, attempt)
             reader.recording.is_strict = self.session.is_strict

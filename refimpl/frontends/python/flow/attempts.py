@@ -12,11 +12,14 @@ class Attempt:
     in_python: dict[Location, str] = field(default_factory=dict)
     #: The loops whose first step is traced apart, so that their variables' types can settle.
     peeled: set[Location] = field(default_factory=set)
-    #: Whether arrays that follow from constants alone are traced, so that they can take traced ones.
+    #: Whether arrays that follow from constants alone are traced, so that they can be written.
     traces_all_arrays: bool = False
     #: Of the last trace: the innermost region that failed, and an object that it could not watch.
     failed_at: Location = ()
     unwatched: str = ""
+    #: The elements that a list may hold if its loop has no count, and whether that was too few.
+    room: int = 1 << 20
+    has_run_out: bool = False
 
     _cause_of_tracing_all: str = ""
 
@@ -34,7 +37,7 @@ class Attempt:
         return False
 
     def give_up_loop(self, error: Exception) -> bool:
-        """Leaves to Python the last loop or branch that a needed value came from, if there is one."""
+        """Leaves to Python the last loop or branch that a needed value came from, if any."""
         unknowns = error.unknowns if isinstance(error, NeedsValueError) else ()
         loops = {at for at in unknowns if isinstance(at, tuple) and at} - self.in_python.keys()
         return self._give_up(max(loops, default=()), error)

@@ -222,7 +222,7 @@ class Converter:
             "dead": self._dead(steps, at_head),
             "dead_after": self._dead(node.orelse, after),
             "assigned": sorted(scopes.assigned(*steps) - self._globals),
-            "appends": dict(Counter(_appends(node.body))),
+            "appends": _appends(node),
             "is_simple": not scopes.exits_of(*node.body) - {ast.Continue}
             and not any(isinstance(own, _LOOPS) for own in scopes.own_nodes(*node.body)),
         }
@@ -287,14 +287,17 @@ def is_convertible(function: ast.FunctionDef) -> bool:
     return is_plain and not scopes.looks_at_its_frame(function)
 
 
-def _appends(statements: Sequence[ast.stmt]) -> Iterator[str]:
-    """The variable of each `name.append(...)` that runs at most once a step."""
-    for statement in statements:
-        match statement:
-            case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "append"))):
-                yield name
-            case ast.If(_, body, orelse):
-                yield from _appends([*body, *orelse])
+def _appends(loop: ast.For | ast.While) -> dict[str, int | None]:
+    """How often a step may run `name.append(...)`, by name. None if an inner loop does."""
+
+    def names(*statements: ast.AST) -> Iterator[str]:
+        for node in scopes.own_nodes(*statements):
+            match node:
+                case ast.Call(ast.Attribute(ast.Name(name), "append")):
+                    yield name
+
+    inner = (node for node in scopes.own_nodes(*loop.body) if isinstance(node, _LOOPS))
+    return {**Counter(names(*loop.body)), **dict.fromkeys(names(*inner))}
 
 
 class ExplicitSuper(scopes.InOneScope):

@@ -17,67 +17,103 @@ from refimpl.frontends.numpy.sizes import present, require_at_most
 from refimpl.frontends.numpy.tracer import Tracer
 from refimpl.frontends.python.flow.forms import zeros
 from refimpl.frontends.shared.assertions import assert_all
-from refimpl.ir.dims import Dim
+from refimpl.ir.dims import Dim, maximum
 from refimpl.ir.types import TensorType
+
+
+#: A guess at room is for so many elements, but for no fewer rows than if each had this many.
+_LONG_ROW = 4096
 
 
 class Stack:
     """It takes the place of a list that only one variable refers to, just before the loop."""
 
-    def __init__(self, recording: Recording, at: Location, items: list[Any], room: Dim) -> None:
-        """`room` is the most that the loop can append."""
+    def __init__(self, recording: Recording, at: Location, items: list[Any]) -> None:
         self.recording, self._at, self._level = recording, at, len(recording.scopes)
-        self._capacity = len(items) + room
+        #: It has room for so many rows, and then for about so many more elements.
+        self._capacity: Dim = 0
+        self._spare = 0
         self._rows: Any = None
         self._length: Any = Tracer.of(recording, recording.constant(np.zeros(1, np.int64)))
         #: The class of the items, and their number if no run can change it.
         self.item_class: type = np.float64
-        self.known_length: Dim | None = None
+        self.known_length: Dim | None = 0
         #: It overlaps the items, whose rows are copies, and so is stale once one is written.
         self.originals = Storage(self._length.tensor)
-        #: Whether every append was made straight from the loop's body, and so at each step.
-        self.is_regular = True
+        #: Whether a loop is filling it, and whether each step appends as many as that expects.
+        self.is_open, self._is_regular = False, True
+        self.open(len(items))
         for item in items:
             self.append(item)
+        self.close(has_run_every_step=True)
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
         return list
 
+    def open(self, rows: Dim, spare: int = 0) -> None:
+        """Makes room for what a loop appends: so many rows, or else `spare` elements."""
+        if len(self.recording.scopes) != self._level:
+            self._refuse("it grows in a branch")
+        self._is_regular = self.known_length == self._capacity and not spare
+        self._capacity, self._spare = self._capacity + rows, max(self._spare, spare)
+        self.is_open, self.known_length = True, None
+        if self._rows is not None:
+            old, self._rows = self._rows, self._new_rows(self._row_type)
+            self._rows[: old.shape[0]] = old
+
+    def close(self, has_run_every_step: bool) -> None:
+        self.is_open = False
+        self.known_length = self._capacity if has_run_every_step and self._is_regular else None
+
+    def _new_rows(self, row: TensorType) -> Tracer:
+        guess = maximum(self._spare // maximum(row.size, 1), self._spare // _LONG_ROW)
+        whole = TensorType(row.dtype, (self._capacity + guess, *row.shape))
+        with self.recording.outside(self._level):
+            return Tracer.of(self.recording, zeros(self.recording, whole))
+
     def append(self, item: Any) -> None:
+        if not self.is_open:
+            self.open(1)
+            self.append(item)
+            return self.close(has_run_every_step=True)
         recording, item = self.recording, settled(item)
         if not (is_scalar(item) or type(item) in (Tracer, np.ndarray)):
             self._refuse(f"it holds a {item.__class__.__name__}")
         row = to_tensor(recording, item)
         if self._rows is None:
-            with recording.outside(self._level):
-                whole = TensorType(row.dtype, (self._capacity, *row.shape))
-                self._rows, self.item_class = (
-                    Tracer.of(recording, zeros(recording, whole)),
-                    item.__class__,
-                )
+            self._rows, self.item_class = self._new_rows(row.type), item.__class__
         if (item.__class__, row.type) != (self.item_class, self._row_type):
             self._refuse("its items are not all of one type")
-        self.is_regular &= len(recording.scopes) <= self._level + 1
+        self._is_regular &= len(recording.scopes) <= self._level + 1
         _ = self.originals.contents  # so that the loop checks that it does not go stale
         if type(item) is Tracer and not item.is_scalar:
             self.originals.overlap(item.view_of_memory.storage.aliases)
+        has_room = self._length[0].tensor < self._rows.type.shape[0]
+        assert_all(has_room, "a list has outgrown the room that it was traced with", "MemoryError")
         self._rows[self._length[0]] = Tracer.of(recording, row)
         self._length += 1
 
-    def extend_by(self, room: Dim) -> None:
-        """Makes room for another loop, or for one more item."""
-        if len(self.recording.scopes) != self._level:
-            self._refuse("it grows in two loops, one inside the other")
-        self._capacity, self.known_length, self.is_regular = self._capacity + room, None, False
-        if self._rows is not None:
-            more = TensorType(self._rows.dtype, (room, *self._row_type.shape))
-            self._rows = np.concatenate(
-                [self._rows, Tracer.of(self.recording, zeros(self.recording, more))]
-            )
+    def pop(self, *index: Any) -> Any:
+        is_in_region = len(self.recording.scopes) > self._level
+        if index or (is_in_region and self.known_length is not None):
+            self._refuse("an item is taken out")
+        if self._rows is not None and self._rows.ndim > 1:
+            self._refuse("an array is taken out")
+        item, self._is_regular, self.known_length = self[-1], False, None
+        self._length -= 1
+        return item
 
-    def close(self, has_run_every_step: bool) -> None:
-        self.known_length = self._capacity if has_run_every_step and self.is_regular else None
+    def reverse(self) -> None:
+        self._rows[: self.length] = self.rows()[::-1]
+
+    def _sliced(self, key: slice) -> Stack:
+        rows, part = self.rows()[key].copy(), Stack(self.recording, self._at, [])
+        part.item_class, part.originals = self.item_class, self.originals
+        part._rows, part._capacity = rows, rows.type.shape[0]
+        part._length += rows.shape[0]
+        part.known_length = part._capacity
+        return part
 
     @property
     def _row_type(self) -> TensorType:
@@ -101,19 +137,18 @@ class Stack:
     def as_array(self, needs_items: bool = False) -> Tracer:
         """What NumPy makes of the list. An empty one would be a vector of float64."""
         rows = self.rows()
-        if needs_items or (rows.dtype, rows.ndim) != (np.float64, 1):
+        if needs_items or rows.dtype != np.float64 or rows.ndim != 1:
             require_at_most(self.recording, 1, rows.type.shape[0], "a list is empty", "ValueError")
         return rows
 
     def __getitem__(self, index: Any) -> Any:
+        if type(index) is slice:
+            return self._sliced(index)
         if not is_scalar(index) or self._rows is None:
-            self._refuse("it is sliced")
+            self._refuse("it is read before anything is appended")
         length = self.length
-        assert_all(
-            to_tensor(self.recording, np.less(index, length) & np.greater_equal(index, -length)),
-            "list index out of range",
-            "IndexError",
-        )
+        is_inside = np.less(index, length) & np.greater_equal(index, -length)
+        assert_all(to_tensor(self.recording, is_inside), "list index out of range", "IndexError")
         item = self._rows[np.where(np.less(index, 0), np.add(index, length), index)[()]]
         if self.item_class in PYTHON_CLASSES:
             return ScalarForm((self.item_class,), False, FROM_DATA).unpack(
@@ -139,7 +174,7 @@ class Stack:
     def _unsupported(self, *_: Any, **__: Any) -> NoReturn:
         self._refuse("it is used as more than an array")
 
-    __iter__ = __eq__ = __repr__ = __add__ = __radd__ = __iadd__ = __mul__ = _unsupported  # type: ignore[assignment]
+    __iter__ = __eq__ = __repr__ = __add__ = __radd__ = __iadd__ = __mul__ = _unsupported
     __setitem__ = __delitem__ = __array__ = __lt__ = __gt__ = __le__ = __ge__ = _unsupported
 
     def _refuse(self, cause: str) -> NoReturn:

@@ -40,6 +40,7 @@ from refimpl.ir.trees import flatten
 from refimpl.tensor import Tensor
 
 Function = Callable[..., Any]
+Cells = Mapping[str, CellType]
 
 #: An innermost loop of no more steps than this is unrolled, so that its steps can be fused.
 _SHORT_LOOP = 8
@@ -143,7 +144,7 @@ class Flow:
     def raising(self, kind: str, text: str) -> None:
         """Comes before each `raise`. In a region, that is a check which a run may never reach."""
         if self._recording.scopes:
-            is_named = kind in DATA_ERRORS and not self._recording.is_speculative
+            is_named = kind in DATA_ERRORS.keys() - {"MemoryError"} and not self._recording.is_speculative
             raise RaisedInRegion(
                 f"the function reaches `{text}`", kind if is_named else "Exception", user_line()
             )
@@ -381,7 +382,7 @@ class Flow:
         facts: Mapping[str, Any],
     ) -> Any:
         recording, cells, codes = self._recording, cells_of(roots[0]), set(exits.possible(start))
-        stacks = [] if count is None else list(self._stacks(at, count, cells, facts["appends"]))
+        stacks = list(self._stacks(at, count, cells, facts["appends"]))
         state = self._state(roots, [cells[name] for name in facts["dead"]])
 
         def block(index: Dim | None, values: Sequence[Any]) -> list[Any]:
@@ -412,18 +413,20 @@ class Flow:
         return exits.from_values(code, returned, frozenset(codes), at)
 
     def _stacks(
-        self, at: Location, count: Dim, cells: Mapping[str, CellType], appends: Mapping[str, int]
+        self, at: Location, count: Dim | None, cells: Cells, appends: Mapping[str, int | None]
     ) -> Iterator[Stack]:
-        for name in appends.keys() & cells.keys():
-            cell = cells[name]
-            if type(contents(cell)) is Stack:
-                cell.cell_contents.extend_by(count * appends[name])
+        """The lists that this loop is the outermost to append to, each with room for that."""
+        for name in sorted(appends.keys() & cells.keys()):
+            cell, per_step = cells[name], appends[name]
             # Only the cell and this call refer to the list, so nothing can tell if it is replaced.
-            elif type(contents(cell)) is list and sys.getrefcount(cell.cell_contents) == 2:
-                cell.cell_contents = Stack(
-                    self._recording, at, cell.cell_contents, count * appends[name]
-                )
-                yield cell.cell_contents
+            if type(contents(cell)) is list and sys.getrefcount(cell.cell_contents) == 2:
+                cell.cell_contents = Stack(self._recording, at, cell.cell_contents)
+            if type(stack := contents(cell)) is Stack and not stack.is_open:
+                if count is None or per_step is None or self._attempt.has_run_out:
+                    stack.open(0, spare=self._attempt.room)
+                else:
+                    stack.open(count * per_step)
+                yield stack
 
     # ---- Comprehensions
 
