@@ -83,8 +83,10 @@ def emit_function(function: Function, symbol: str) -> Any:
     emitter = _Emitter(builder, function, pointers, arguments[first_size:first_callee], scratch)
     emitter.units, emitter.status = units, Memory(builder, scratch, INT64)
     emitter.callees = dict(zip(function.callees, arguments[first_callee:], strict=True))
+    if function.is_restricted:
+        emitter.restrict()
     emitter.block(function.body)
-    builder.ret(I64(0))
+    emitter.builder.ret(I64(0))
     return module
 
 
@@ -138,6 +140,31 @@ class _Emitter:
         self.units: Sequence[Any] | None = None
         #: From the number of a bounds check to what the kernel returns, which inlining changes.
         self.failure: Callable[[int], int] = lambda number: number
+
+    def restrict(self) -> None:
+        """Goes on in an inner function, since only a parameter can be marked `noalias`."""
+        outer, tables = (
+            self.builder,
+            list[dict[Any, Any]]([self.pointers, self.scope, self.callees]),
+        )
+        given = [
+            *(x for table in tables for x in table.values()),
+            self.status.start,
+            *(self.units or ()),
+        ]
+        inner = ir.Function(
+            outer.module, ir.FunctionType(I64, [x.type for x in given]), "restricted"
+        )
+        inner.linkage = "internal"
+        inner.attributes.add("alwaysinline")
+        outer.ret(outer.call(inner, given))
+        self.builder, parameters = ir.IRBuilder(inner.append_basic_block()), iter(inner.args)
+        for table in tables:
+            table.update(zip(list(table), parameters, strict=False))
+        for pointer in self.pointers.values():
+            pointer.add_attribute("noalias")
+        self.status = Memory(self.builder, next(parameters), INT64)
+        self.units = list(parameters)
 
     def block(self, block: Block) -> None:
         for statement in block:

@@ -39,7 +39,7 @@ def schedule_region(
     schedule: Callable[[Kernel], Schedule],
     expand: Callable[[Function], Function],
 ) -> Schedule:
-    """`schedule` is for a kernel on one thread, and `expand` gives reductions their accumulators."""
+    """`schedule` is for a kernel on one thread. `expand` gives reductions their accumulators."""
     function = promote(_Writer(kernel, schedule, expand).function())
     lockstep = {symbol for symbol, found in kernel.independence.items() if found}
     shared = _shared_counter(kernel)
@@ -96,7 +96,7 @@ class _Writer:
             whole = replace(_OF_PARTS, size=reduce(maximum, self.scratch_sizes))
             body = map_parts(function.body, lambda part: whole if part is _OF_PARTS else None)
             function = replace(function, locals=(*function.locals, whole), body=body)
-        return replace(function, inner_sizes=kernel.inner_symbols)
+        return replace(function, inner_sizes=kernel.inner_symbols, is_restricted=True)
 
     def own_buffer(self, value: Value, size: Dim) -> Buffer:
         self.buffers[value] = self.out.allocate(f"v{len(self.buffers)}", value.type.dtype, size)

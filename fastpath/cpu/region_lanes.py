@@ -36,7 +36,7 @@ def with_lanes(
     ranges: Ranges,
     target: Target,
 ) -> Function:
-    """The steps of the `independent` loops may run in lock step. Those of `shared` go to threads."""
+    """The steps of `independent` loops may run in lock step. Those of `shared` go to threads."""
     chooser = _Chooser(independent, ranges, target)
     chosen = chooser.best(function.body)[1]
     if shared is not None:
@@ -57,7 +57,7 @@ class _Chooser:
 
     def best(self, block: Block) -> tuple[float, dict[Atom, int]]:
         """The least cost of a block, and the lanes of the loops that give it."""
-        total, chosen = 0.0, {}
+        total, chosen = 0.0, dict[Atom, int]()
         for statement in block:
             inner = [self.best(own) for own in statement.blocks]
             cost = self._own_cost(statement) + self._steps(statement) * sum(
@@ -99,7 +99,7 @@ class _Chooser:
                 },
             ),
             1,
-        )  # type: ignore[no-any-return]
+        )
 
     def _steps(self, statement: Statement) -> float:
         if isinstance(statement, For):
@@ -143,4 +143,4 @@ class _Chooser:
             1
             if value.lanes == 1
             else max(1.5 * value.lanes * value.dtype.itemsize / self._target.vector_bytes, 1.5)
-        )  # type: ignore[no-any-return]
+        )

@@ -190,6 +190,8 @@ class _Run:
                     evaluate_node(step.node, (), self.sizes)
             elif isinstance(step, Bind):
                 self.bind(step)
+            elif not isinstance(step, Launch):
+                raise AssertionError(f"a GPU's plan has no {step}")
             elif stepper:
                 self.show(at, step, stepper)
             else:

@@ -137,7 +137,7 @@ class _Evaluator:
             case LaneMask(live, count):
                 return np.arange(count) < self.index(live)
             case AnyLane(mask):
-                return self.value(mask).any(keepdims=True)
+                return np.array([self.value(mask).any()])
             case Load(access, mask):
                 places, is_live = self.places(access)
                 wanted = is_live & self.value(mask) if mask else is_live

@@ -72,7 +72,8 @@ class _Printer:
         function = self.function
         parameters = [f"{buffer.name}: {name_of(buffer.dtype)}" for buffer in function.buffers]
         parameters += map(function.name_of, function.sizes)
-        yield f"def {function.name}({', '.join(parameters)}):"
+        note = "  # its buffers do not overlap" * function.is_restricted
+        yield f"def {function.name}({', '.join(parameters)}):{note}"
         for own in function.locals:
             yield f"    {own.name} = {own.space.value}({name_of(own.dtype)}, {self.text(own.size)})"
         yield from self.block(function.body)

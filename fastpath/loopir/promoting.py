@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from fastpath.loopir.statements import (
@@ -16,7 +17,7 @@ from fastpath.loopir.statements import (
     parts_of,
 )
 from fastpath.loopir.values import Access, Buffer, Load, Var, constant
-from refimpl.ir.dims import Expr, substitute
+from refimpl.ir.dims import Atom, Expr, substitute
 
 
 def unrolled(block: Block) -> Block:
@@ -28,13 +29,12 @@ def unrolled(block: Block) -> Block:
             continue
         assert isinstance(statement.start, int) and isinstance(statement.stop, int)
         for step in range(statement.start, statement.stop, statement.step):
-            at = {statement.counter: step}
-            result += unrolled(
-                map_parts(
-                    statement.body, lambda x, at=at: substitute(x, at) if type(x) is Expr else None
-                )
-            )  # type: ignore[misc]
+            result += unrolled(map_parts(statement.body, partial(_at, {statement.counter: step})))
     return tuple(result)
+
+
+def _at(steps: dict[Atom, int], part: Any) -> Any:
+    return substitute(part, steps) if type(part) is Expr else None
 
 
 def promote(function: Function) -> Function:

@@ -218,6 +218,8 @@ class Function:
     body: Block
     #: The sizes of a graph that it binds itself.
     inner_sizes: tuple[Atom, ...] = ()
+    #: Whether a buffer that it writes is sure to share no memory with another, as C's `restrict`.
+    is_restricted: bool = False
 
     def __repr__(self) -> str:
         from fastpath.loopir.printer import format_function

@@ -121,7 +121,7 @@ class Plan(Steps):
         self.steps = flat(coalesced(nested(self.steps), self.result_buffers, read_only))
 
     def _swap_buffers(self) -> None:
-        """The caller's memory stays where it is, so a result that is swapped is copied at the end."""
+        """The caller's memory cannot move, so a result that is swapped is copied at the end."""
         if not self._fuses_regions or not any(isinstance(step, Jump) for step in self.steps):
             return
         block = nested(self.steps)

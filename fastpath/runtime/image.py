@@ -51,7 +51,7 @@ class Image:
 
 
 def cause_of(node: Node) -> str:
-    """Why a `check` or a `bind_size` has failed, for where the values of its sizes are not known."""
+    """Why a `check` or a `bind_size` has failed, where the values of its sizes are not known."""
     if isinstance(op := node.op, BindSize):
         return f"the data makes size {op.size} negative"
     assert isinstance(op, Check)

@@ -141,7 +141,7 @@ def _are_natural(factors: Iterable[Atom]) -> bool:
 
 
 def slope(dim: Dim, symbol: Symbol) -> int | None:
-    """UP if `dim` never falls as `symbol` grows, DOWN if it never rises, and 0 if it has no part."""
+    """UP if `dim` never falls as `symbol` grows, DOWN if it never rises, and 0 if both."""
 
     def of_atom(atom: Atom) -> int | None:
         if not isinstance(atom, Apply):

@@ -107,7 +107,7 @@ def independence(node: Node, counter: Counter, outer: Ranges) -> Independence:
 def _accesses(
     graph: Graph, versions: set[Value], inner: Ranges, counter: Symbol | None
 ) -> Iterator[_Access | None]:
-    """In order, to an array and its later `versions`, which this adds to. None is an unknown one."""
+    """Those to an array and its later `versions`, which this adds to. None is an unknown one."""
     for node in graph.nodes:
         if isinstance(node.op, BindSize) and node.op.symbol != counter:
             inner = inner.with_limit(node.op.symbol, None)
@@ -152,7 +152,7 @@ def _may_meet(earlier: _Access, later: _Access, counter: Counter, outer: Ranges)
     ranges = outer.with_limit(step, last - 1).with_limit(_GAP, last - 1 - step.expr)
 
     def moved(dim: Dim) -> Dim:
-        return substitute(dim, {step: step.expr + 1 + _GAP.expr})  # type: ignore[no-any-return]
+        return substitute(dim, {step: step.expr + 1 + _GAP.expr})
 
     def is_below(high: Dim | None, low: Dim | None) -> bool:
         return high is not None and low is not None and ranges.proves(low - high - 1)

@@ -62,7 +62,7 @@ class RegionKernel(Kernel):
         return tuple(symbol for symbol, _ in self.ranges.limits)
 
     @property
-    def symbols(self) -> tuple[Symbol, ...]:  # type: ignore[override]
+    def symbols(self) -> tuple[Symbol, ...]:
         dims = [self.work, *self.temporaries.values(), *(x.type.size for x in self.parameters)]
         for item in walk(self.block):
             if isinstance(item, Launch):
@@ -234,46 +234,24 @@ class _Fuser:
         """One launch for these steps, if their temporaries have a bounded size."""
         items, uses, inner = list(walk(block)), _uses_in(block), _ranges_in(block, Ranges())
         launches = [item for item in items if isinstance(item, Launch)]
-        if len(launches) > _MAX_LAUNCHES or any(
-            isinstance(item, Swap | ExternalLaunch) for item in items
-        ):
+        needs_runner = any(isinstance(item, Swap | ExternalLaunch) for item in items)
+        if needs_runner or not 0 < len(launches) <= _MAX_LAUNCHES:
             return None
-        kept = {x for item in block if steps_per_launch for x in item.values} - {
-            getattr(block[0], "truth", None)
-        }
         written = frozenset(value for launch in launches for value in launch.writes)
-        parameters = tuple(
-            x
-            for x in uses
-            if x in self._external or uses[x] < self._uses[x] or x in kept or x not in written
-        )
-        temporaries = {x: inner.bound(x.type.size, UP) for x in uses if x not in parameters}
-        if not launches or None in temporaries.values():
-            return None
+        private = {x for x in written if uses[x] == self._uses[x] and x not in self._external}
         work = _work(block, inner)
-        if steps_per_launch:
-            work = (
-                minimum(work, _LONG_WORK // 8)
-                if isinstance(block[0], Loop) and block[0].counter
-                else _LONG_WORK // 8
-            )
+        if steps_per_launch and isinstance(loop := block[0], Loop):
+            private -= set(loop.entry.values) - {loop.truth}  # the next launch goes on from them
+            work = minimum(work, _LONG_WORK // 8) if loop.counter else _LONG_WORK // 8
+        parameters = tuple(x for x in uses if x not in private)
+        bounds = {x: inner.bound(x.type.size, UP) for x in uses if x in private}
+        temporaries = {x: size for x, size in bounds.items() if size is not None}
+        if len(temporaries) < len(bounds):
+            return None
         buffers = tuple(Buffer(number, value.type.dtype) for number, value in enumerate(parameters))
-        own = {
-            symbol: self._independence.get(symbol, Independence.NONE) for symbol, _ in inner.limits
-        }
-        kernel = RegionKernel(
-            (),
-            buffers,
-            (),
-            block,
-            parameters,
-            written,
-            temporaries,
-            inner,
-            own,
-            work,
-            steps_per_launch,
-        )  # type: ignore[arg-type]
+        own = {at: self._independence.get(at, Independence.NONE) for at, _ in inner.limits}
+        facts = written, temporaries, inner, own, work, steps_per_launch
+        kernel = RegionKernel((), buffers, (), block, parameters, *facts)
         nodes = tuple(dict.fromkeys(node for launch in launches for node in launch.nodes))
         return RegionLaunch(kernel, parameters, nodes, tuple(checks_in(block)), steps=flat(block))
 

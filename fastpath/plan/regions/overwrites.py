@@ -84,9 +84,10 @@ class Overwrites:
             node = self._graph.producers.get(value)
             if node is None or node.op.pattern in (None, Pattern.STAGED):
                 continue
-            if not any(self._array_of(x) is array for x in node.inputs) or isinstance(
-                node.op, Reshape
-            ):
+            if value in self._graph.outputs:  # which is stored anyway
+                operand = value
+            reads_array = any(self._array_of(x) is array for x in node.inputs)
+            if not reads_array or isinstance(node.op, Reshape):
                 keeps_places = isinstance(node.op, Reshape) or (
                     node.op.pattern is Pattern.POINTWISE and node.op.name != "pad"
                 )

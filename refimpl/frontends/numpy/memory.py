@@ -43,7 +43,7 @@ class Storage:
     ) -> None:
         #: Whether NumPy is sure to have laid this memory out in row-major order.
         self.row_major = row_major
-        #: NumPy would be using the memory of an argument, or of a real array that no graph can write.
+        #: NumPy would use the memory of an argument, or of a real array that no graph can write.
         self.is_argument, self.is_captured = is_argument, is_captured
         #: Storages that NumPy may or may not have put in the same memory.
         self.may_alias: list[Storage] = []
@@ -290,7 +290,9 @@ class View:
             if isinstance(op, Reshape):
                 layout = np.reshape(layout, concrete(op.shape), copy=False)
             elif isinstance(op, Slice):  # where it starts has no bearing on its strides
-                strides = [stride * step for stride, step in zip(layout.strides, op.steps, strict=True)]
+                strides = [
+                    stride * step for stride, step in zip(layout.strides, op.steps, strict=True)
+                ]
                 layout = np.lib.stride_tricks.as_strided(layout, concrete(op.sizes), strides)
             elif isinstance(op, Movement):
                 layout = op.evaluate(layout)

@@ -1,6 +1,7 @@
 """Running a function on tracers, to get its graph."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,10 +21,12 @@ from refimpl.frontends.python.proxies import unwrapped
 from refimpl.frontends.python.snapshots import Snapshot
 from refimpl.frontends.shared.index_checks import keep_index_checks
 from refimpl.frontends.shared.masks import convert_masked_updates
-from refimpl.ir.graph import Graph, Value
+from refimpl.ir.graph import Graph, Node, Value
+from refimpl.ir.op import BindSize
 from refimpl.ir.trees import map_leaves
 from refimpl.ir.types import TensorType, type_of
 from refimpl.ir.verify import verify
+from refimpl.ops.pointwise import Neg
 from refimpl.passes.dead_code import remove_dead_code
 from refimpl.tensor import Tensor
 
@@ -112,7 +115,19 @@ def _trace_once(
 
 def tidied(graph: Graph) -> Graph:
     """What every trace goes through when it ends."""
-    return remove_dead_code(keep_index_checks(convert_masked_updates(graph)))
+    return _with_sizes_first(remove_dead_code(keep_index_checks(convert_masked_updates(graph))))
+
+
+def _with_sizes_first(graph: Graph) -> Graph:
+    """Binding a size may fail, and no argument is written in place before something that may."""
+    scalars = {value for value in graph.inputs if not value.type.rank}
+    early: list[Node] = []
+    for node in graph.nodes:
+        is_cheap = isinstance(node.op, BindSize | Neg)
+        if is_cheap and scalars.issuperset(node.inputs):
+            early.append(node)
+            scalars.update(node.outputs)
+    return replace(graph, nodes=tuple(dict.fromkeys([*early, *graph.nodes])))
 
 
 def _is_row_major(example: Any) -> bool:

@@ -41,7 +41,7 @@ class Live:
 
     @classmethod
     def everywhere(cls, names: set[str]) -> Live:
-        return cls(*[frozenset(names)] * 3)
+        return cls(frozenset(names), frozenset(names), frozenset(names))
 
     def after(self, *statements: ast.stmt) -> frozenset[str]:
         """Those that are live where these statements, which end the block, may lead."""
@@ -59,7 +59,7 @@ class Live:
 
 
 class Converter:
-    """For the code of one function. Closures, or code elsewhere, may read the `shared` variables."""
+    """For one function. Closures, or code elsewhere, may read its `shared` variables."""
 
     def __init__(self, filename: str, function: ast.FunctionDef, shared: set[str]) -> None:
         nodes = list(scopes.own_nodes(*function.body))
@@ -193,7 +193,7 @@ class Converter:
                 )
             ]
             setattr(owner, field, converted or [at(node, ast.Pass())])
-        return node  # type: ignore[no-any-return]
+        return node
 
     def _loop(self, node: ast.For | ast.While, live: Live) -> list[ast.stmt]:
         after = replace(live, is_tail=False).after(*node.orelse) if node.orelse else live.onward

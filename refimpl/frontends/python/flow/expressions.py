@@ -19,9 +19,8 @@ def call(place: ast.AST, hook: str, *arguments: ast.expr) -> ast.Call:
 
 
 def location(filename: str, node: Any) -> ast.expr:
-    return ast.Constant(
-        (filename, node.lineno, node.col_offset, node.end_lineno, node.end_col_offset)
-    )  # type: ignore[arg-type]
+    place: Any = filename, node.lineno, node.col_offset, node.end_lineno, node.end_col_offset
+    return ast.Constant(place)
 
 
 def _lambda(body: ast.expr, *parameters: str) -> ast.expr:
@@ -44,17 +43,13 @@ class Expressions(ast.NodeTransformer):
         self._filename, self.maybe_unbound = filename, maybe_unbound
 
     def converted(self, node: Tree) -> Tree:
-        return self.visit(clone(node))  # type: ignore[no-any-return]
+        return self.visit(clone(node))
 
     def checks_before(self, statement: ast.stmt) -> list[ast.stmt]:
         """`x += 1` and `del x` read `x` with no expression that does."""
-        targets = (
-            [statement.target]
-            if isinstance(statement, ast.AugAssign)
-            else statement.targets
-            if isinstance(statement, ast.Delete)
-            else []
-        )
+        targets = statement.targets if isinstance(statement, ast.Delete) else []
+        if isinstance(statement, ast.AugAssign):
+            targets = [statement.target]
         names = (
             node.id
             for node in targets

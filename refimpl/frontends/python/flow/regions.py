@@ -61,8 +61,9 @@ def _region(recording: Recording, is_loop: bool, earlier: Traced | None = None) 
     recording.scopes.append(scope := Scope(is_loop, builder.nodes))
     try:
         with builder.aside(earlier.nodes if earlier else ()) as nodes:
-            for storage in earlier.written if earlier else ():
-                storage.replace(earlier.last[storage])  # type: ignore[union-attr]
+            if earlier:
+                for storage in earlier.written:
+                    storage.replace(earlier.last[storage])
             yield (traced := Traced(nodes, scope))
     finally:
         last = {storage: storage.leave(scope) for storage in scope.storages}
@@ -91,11 +92,11 @@ def join_arms(recording: Recording, at: Location, truth: Tensor, *arms: Traced) 
             results += [storage.contents for storage in written]
         regions.append(OpenRegion([], resumed.nodes, [x.value for x in results]))
     graphs, captured = close_regions(*regions, producers=recording.builder.producers)
-    results = _emit(recording, source, If(*graphs), [truth.value, *captured])
-    values = _unpacked(recording, forms, results)
-    aliases.apply(values, results)
+    outputs = _emit(recording, source, If(*graphs), [truth.value, *captured])
+    values = _unpacked(recording, forms, outputs)
+    aliases.apply(values, outputs)
     for storage in written:
-        storage.replace(next(results))
+        storage.replace(next(outputs))
     return values
 
 
@@ -180,7 +181,7 @@ class Loop:
         tensors, self._counter = iter(parameters), None
         if self.count is not None:
             (self._counter,) = bind_sizes([next(tensors)], "step")
-            recording.ranges = recording.ranges.in_loop(*symbols_in(self._counter), self.count)
+            recording.ranges = recording.ranges.in_loop(symbols_in(self._counter)[0], self.count)
             note_unknowns(recording, self._counter, frozenset([self.at]))
         values = _unpacked(recording, forms, tensors)
         aliases.apply(values, tensors)

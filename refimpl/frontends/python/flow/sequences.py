@@ -53,7 +53,7 @@ def in_python(value: Any) -> Any:
 def sequence_of(recording: Recording, value: Any) -> Sequence | None:
     kind = type(value)
     if kind is Sequence:
-        return value  # type: ignore[no-any-return]
+        return value
     if kind is range:
         return _range(recording, value.start, value.stop, value.step)
     if kind is Stack:

@@ -20,7 +20,6 @@ from refimpl.frontends.shared.assertions import assert_all
 from refimpl.ir.dims import Dim, maximum
 from refimpl.ir.types import TensorType
 
-
 #: A guess at room is for so many elements, but for no fewer rows than if each had this many.
 _LONG_ROW = 4096
 
@@ -76,7 +75,8 @@ class Stack:
         if not self.is_open:
             self.open(1)
             self.append(item)
-            return self.close(has_run_every_step=True)
+            self.close(has_run_every_step=True)
+            return
         recording, item = self.recording, settled(item)
         if not (is_scalar(item) or type(item) in (Tracer, np.ndarray)):
             self._refuse(f"it holds a {item.__class__.__name__}")

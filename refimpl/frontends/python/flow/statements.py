@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from types import CellType
+from types import BuiltinFunctionType, CellType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -88,7 +88,7 @@ class Flow:
     def _call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """A new real array is traced from the start, before anything else can refer to it."""
         result = function(*args, **kwargs)
-        owner = function.__self__ if type(function) is type(len) else None
+        owner = function.__self__ if type(function) is BuiltinFunctionType else None
         if any(type(leaf) is np.ndarray for leaf in flatten((args, kwargs, owner))[0]):
             return result
         if type(result) in (list, tuple) and any(type(item) is np.ndarray for item in result):
@@ -144,7 +144,9 @@ class Flow:
     def raising(self, kind: str, text: str) -> None:
         """Comes before each `raise`. In a region, that is a check which a run may never reach."""
         if self._recording.scopes:
-            is_named = kind in DATA_ERRORS.keys() - {"MemoryError"} and not self._recording.is_speculative
+            is_named = (
+                kind in DATA_ERRORS.keys() - {"MemoryError"} and not self._recording.is_speculative
+            )
             raise RaisedInRegion(
                 f"the function reaches `{text}`", kind if is_named else "Exception", user_line()
             )
@@ -199,12 +201,13 @@ class Flow:
 
         with self._blaming(at):
             state = self._state(roots or [then, otherwise], dead)
-            for arm, other, is_avoided in (then, otherwise, ~truth), (otherwise, then, truth):
+            for arm, is_avoided in (then, ~truth), (otherwise, truth):
                 try:
                     arms.append(regions.trace_arm(self._recording, partial(block, arm), ()))
                 except RaisedInRegion as raised:
                     message, kind, self._recording.builder.source = raised.args
                     assert_all(is_avoided, message, kind)
+                    other = otherwise if arm is then else then
                     break
                 finally:
                     state.assign(state.initial)
@@ -356,9 +359,8 @@ class Flow:
             elif (count is None or isinstance(count, int)) and not State(
                 roots, (), self._from_outside
             ).has_arrays:
-                before = (
-                    recording.steps
-                )  # while it only computes with Python's values, Python runs it
+                # While it only computes with Python's values, Python runs it.
+                before = recording.steps
                 while recording.steps == before and exit is None and done != count:
                     exit, done = unrolled(iter([done])), done + 1
             if ONWARD not in exits.possible(exit) or done == count:
