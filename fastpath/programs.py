@@ -1,5 +1,6 @@
 """`compile`: a program from the cache, or else from the compiler, which is only then imported."""
 
+import contextvars
 import copyreg
 import os
 from functools import partial
@@ -10,11 +11,11 @@ from fastpath.cpu.target import host
 from fastpath.pickling import reduce_program
 from fastpath.program_cache import compile_file
 from fastpath.progress import shown_if_slow
-from fastpath.runtime.program import Program
+from fastpath.runtime.program import Program, linkage_of
 from refimpl.cpus import available_cpus
 from refimpl.errors import InputError, UnsupportedError
 from refimpl.interpreter.backend import Progress
-from refimpl.interpreter.executor import plan_of, require_graph
+from refimpl.interpreter.executor import Executor, plan_of, require_graph, with_plain_regions
 from refimpl.ir.graph import Graph
 from refimpl.loading import load
 from refimpl.ops.precision import stamp
@@ -22,6 +23,18 @@ from refimpl.ops.precision import stamp
 MAX_THREADS = 1024
 
 copyreg.pickle(Program, reduce_program)  # a method could not reach the compiler
+
+
+@with_plain_regions.register
+@compile_scope()
+def _(program: Program) -> Executor:
+    from fastpath.compiler import build
+    from fastpath.plan.planning import REGION_PASSES, Plan
+
+    if not (plan := linkage_of(program).plan).has_regions:
+        return program
+    plain = contextvars.Context().run(Plan, plan.folded, bytewise=False, without=REGION_PASSES)
+    return build(plain, host(), program.threads)
 
 
 @compile_scope()

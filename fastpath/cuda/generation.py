@@ -1,6 +1,7 @@
 """From a graph to the plan that suits a GPU, and from each of its launches to source."""
 
-from functools import lru_cache
+from collections.abc import Collection
+from functools import lru_cache, partial
 
 from fastpath.cuda.gemm import schedule_gemm
 from fastpath.cuda.loop_nest import schedule_loop_nest
@@ -28,18 +29,13 @@ _PARTS = 512
 _PRECISION = Precision(lambda _, given: working(given), run=1, compensates_scans=True)
 
 
-def plan_for_gpu(graph: Graph, after_pass: AfterPass | None = None) -> Plan:
-    """A plan without tile-level fusion or bytewise products, which only pay on a CPU."""
+def plan_for_gpu(
+    graph: Graph, after_pass: AfterPass | None = None, without: Collection[str] = ()
+) -> Plan:
+    """A plan without tile-level fusion, bytewise products or fused loops, which are for a CPU."""
     graph = apply_rules(graph, {Nonzero: nonzero_by_scatter})  # so that threads share its scan
-    return Plan(
-        graph,
-        fuse,
-        backend=BACKEND,
-        bytewise=False,
-        parts=_PARTS,
-        fuses_regions=False,
-        after_pass=after_pass,
-    )
+    plan = partial(Plan, backend=BACKEND, bytewise=False, parts=_PARTS, after_pass=after_pass)
+    return plan(graph, fuse, without=("swap-buffers", "fuse-regions", *without))
 
 
 def generate_all(plan: Plan, target: Target) -> list[KernelSource]:

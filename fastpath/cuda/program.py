@@ -14,13 +14,13 @@ from fastpath.cuda.discovery import find_device
 from fastpath.cuda.generation import plan_for_gpu
 from fastpath.cuda.running import LoadedPlan
 from fastpath.listing import listing
-from fastpath.plan.planning import Plan
+from fastpath.plan.planning import REGION_PASSES, Plan
 from refimpl.debugging.printer import active_watcher
 from refimpl.debugging.stepping import Stepper
 from refimpl.errors import InputError
 from refimpl.interpreter.arguments import as_array, bind_sizes, by_position, require_writable
 from refimpl.interpreter.backend import Progress
-from refimpl.interpreter.executor import Executor, merge_named
+from refimpl.interpreter.executor import Executor, merge_named, with_plain_regions
 from refimpl.ir.graph import Graph, Value
 from refimpl.ir.trees import map_leaves
 from refimpl.ir.types import Array, Sizes
@@ -155,3 +155,12 @@ class CudaProgram(Executor):
         return list(
             map(np.asarray, self._loaded.run(list(map(self._upload, arrays)), sizes, stepper))
         )
+
+
+@with_plain_regions.register
+@compile_scope()
+def _(program: CudaProgram) -> Executor:
+    if not (plan := program._plan).has_regions:
+        return program
+    plain = contextvars.Context().run(plan_for_gpu, plan.folded, without=REGION_PASSES)
+    return CudaProgram(plain, program.device)

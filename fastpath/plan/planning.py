@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cache, partial
 
 from fastpath.compile_scope import compile_scope
@@ -26,9 +26,10 @@ from fastpath.plan.regions.structure import flat, mapped, nested
 from fastpath.plan.tile_fusion import fuse_with_tiles
 from refimpl.composites.convolution import Conv
 from refimpl.ir.graph import Graph, Value
+from refimpl.ir.op import Control
 from refimpl.locks import cached_property
 from refimpl.loops.lowering import Launch
-from refimpl.loops.steps import Assembler, Grouping, Jump, Steps
+from refimpl.loops.steps import Assembler, Grouping, Steps
 from refimpl.ops.precision import stamp
 from refimpl.passes.custom_kernels import choose_kernels
 from refimpl.passes.decomposition import decompose
@@ -55,13 +56,16 @@ class Plan(Steps):
         backend: str = "fastpath",
         bytewise: bool = True,
         parts: int = 32,
-        fuses_regions: bool = True,
+        without: Collection[str] = (),
         after_pass: AfterPass | None = None,
     ) -> None:
-        """The defaults suit a CPU. A long reduction is cut into at most so many `parts`."""
+        """The defaults suit a CPU. A long reduction is cut into at most so many `parts`.
+
+        It is made `without` the passes of these names.
+        """
         self._source, self._grouping = graph, grouping
         self._backend, self._bytewise, self._parts = backend, bytewise, parts
-        self.graph, self.steps, self._fuses_regions = graph, [], fuses_regions
+        self.graph, self.steps = graph, []
         #: For each buffer that is updated in place, the buffer that it finally becomes.
         self.aliases: dict[Value, Value] = {}
         #: By position, the results that may be written straight into the inputs that they update.
@@ -71,7 +75,8 @@ class Plan(Steps):
         self.arenas = Arenas({}, [])
         for name, run in PASSES.items():
             try:
-                run(self)
+                if name not in without:
+                    run(self)
                 if after_pass:
                     after_pass(name, self)
             except Exception as error:
@@ -82,6 +87,10 @@ class Plan(Steps):
     @cached_property
     def launches(self) -> list[Launch]:
         return [step for step in self.steps if isinstance(step, Launch)]
+
+    @property
+    def has_regions(self) -> bool:
+        return any(isinstance(node.op, Control) for node in self.graph.nodes)
 
     @property
     def external_buffers(self) -> set[Value]:
@@ -122,7 +131,7 @@ class Plan(Steps):
 
     def _swap_buffers(self) -> None:
         """The caller's memory cannot move, so a result that is swapped is copied at the end."""
-        if not self._fuses_regions or not any(isinstance(step, Jump) for step in self.steps):
+        if not self.has_regions:
             return
         block = nested(self.steps)
         swaps = swappable(block, self.result_buffers, {*self.graph.inputs, *self.constants})
@@ -139,7 +148,7 @@ class Plan(Steps):
                 Assembler(self, writer.nodes[0], ()).copy(copy, buffer)
 
     def _fuse_regions(self) -> None:
-        if self._fuses_regions and any(isinstance(step, Jump) for step in self.steps):
+        if self.has_regions:
             self.steps = flat(with_regions_fused(nested(self.steps), self.external_buffers))
 
     def _bufferise(self) -> None:
@@ -160,6 +169,8 @@ def _on_graph(rewrite: Callable[[Graph], Graph]) -> Callable[[Plan], None]:
     return run
 
 
+#: After these passes, a launch in a region may no longer stand for whole nodes of the graph.
+REGION_PASSES = "coalesce-copies", "swap-buffers", "fuse-regions"
 #: Those before "fuse" rewrite the graph. It lowers that to steps, which the rest work on.
 PASSES: dict[str, Callable[[Plan], None]] = {
     "stamp-precision": _on_graph(stamp),

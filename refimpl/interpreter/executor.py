@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, singledispatch
 from operator import setitem
 from typing import Any
 
@@ -181,6 +181,12 @@ def on_trial(executor: Executor) -> Iterator[None]:
 def results_of(executor: Executor, arrays: Sequence[Array]) -> list[Array]:
     """The outputs and then the updates, given an array for each input, state too."""
     return executor._execute(arrays, bind_sizes(executor._interface.inputs, arrays))
+
+
+@singledispatch
+def with_plain_regions(executor: Executor) -> Executor:
+    """The same kernels, but with none that is a whole loop, so that each can be judged alone."""
+    return executor
 
 
 def rehearse(executor: Executor, arrays: Sequence[Array], watcher: Watcher) -> list[Array]:

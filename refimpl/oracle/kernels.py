@@ -7,7 +7,7 @@ import numpy as np
 
 from refimpl.debugging.stepping import LaunchView, Watcher
 from refimpl.interpreter.contract import Contract
-from refimpl.interpreter.executor import Executor, rehearse
+from refimpl.interpreter.executor import Executor, rehearse, with_plain_regions
 from refimpl.ir.graph import Value
 from refimpl.ir.types import Array, Sizes
 from refimpl.oracle.judging import Results, judge
@@ -22,6 +22,7 @@ def check_kernels(
 
     They are those of a second run, which vouches for the results `got` only if it has the same.
     """
+    executor = with_plain_regions(executor)
     checker = _KernelChecker(executor, contract)
     try:
         again = rehearse(executor, arrays, checker)

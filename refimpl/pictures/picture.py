@@ -15,7 +15,7 @@ from refimpl.interpreter.executor import Executor, plan_of, require_graph
 from refimpl.ir.graph import DISPLAYS, Graph
 from refimpl.ir.printer import format_graph
 from refimpl.loops.lowering import Launch
-from refimpl.loops.steps import Steps
+from refimpl.loops.steps import RegionLaunch, Steps
 from refimpl.pictures.dot import to_dot
 from refimpl.pictures.sketching import sketch
 from refimpl.pictures.window import window
@@ -46,8 +46,15 @@ DISPLAYS.append(lambda graph: draw(graph)._repr_mimebundle_())
 
 
 def _titled(plan: Steps) -> dict[str, Launch]:
-    launches = (step for step in plan.steps if isinstance(step, Launch))
-    return {f"{number}: {launch_name(launch)}": launch for number, launch in enumerate(launches)}
+    """A region that is one kernel is shown as its parts: 3.0, 3.1 and so on."""
+    titled: dict[str, Launch] = {}
+    for number, launch in enumerate(step for step in plan.steps if isinstance(step, Launch)):
+        if isinstance(launch, RegionLaunch):
+            parts = enumerate(step for step in launch.steps if isinstance(step, Launch))
+            titled |= {f"{number}.{at}: {launch_name(part)}": part for at, part in parts}
+        else:
+            titled[f"{number}: {launch_name(launch)}"] = launch
+    return titled
 
 
 class Picture:

@@ -60,9 +60,13 @@ def after_guards(draft: Draft, zeros: Sequence[Term], results: list[Term]) -> li
     return list(map(after, results)) if zeros else results
 
 
+def _always_fails(check: Check) -> bool:
+    return bool(check.error) and not check.symbols() and min(check.slacks) < 0
+
+
 def claim(check: Check) -> Hashable:
     """What checks that say the same thing have in common."""
-    if check.error:  # it says only that it is not reached
+    if _always_fails(check):  # it says only that it is not reached
         return check.error
     slack = check.right - check.left
     return frozenset([slack, -slack]) if check.relation == "==" else slack
@@ -119,8 +123,9 @@ def _guard(node: Node, draft: Draft, sizes: SizeWriter, reached: Term | None) ->
     check, draft.source = node.op, ""
     assert isinstance(check, Check)
     name = f"{ASSUMES}{check.left} {check.relation} {check.right}"
-    if check.error:  # a constant index would make a runtime complain as it loads the model
-        truth, name = reached or draft.constant(True), f"{check.error}: {check.message}"
+    name = f"{check.error}: {check.message}" if check.error else name
+    if _always_fails(check):  # a constant index would make a runtime complain as it loads the model
+        truth = reached or draft.constant(True)
         excess = draft.emit("Cast", ZERO, truth, to=element_type(INT64))
     elif check.relation == "==":
         gap = draft.emit("Sub", ZERO, sizes.scalar(check.left), sizes.scalar(check.right))
