@@ -57,7 +57,8 @@ def anchors(page):
 @each(PAGES)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(blocks(page, "python"), {})
+    (script := tmp_path / "examples.py").write_text(blocks(page, "python"), encoding="utf-8")
+    exec(compile(script.read_text(encoding="utf-8"), str(script), "exec"), {})
 
 
 @each(PAGES + COURSE)

@@ -126,6 +126,20 @@ def test_an_error_is_pythons_and_so_is_what_was_written_before_it(function):
     assert_same_bits(ours, arguments)
 
 
+def test_an_assert_compiles_though_pytest_has_rewritten_it():
+    def total(x):
+        result = 0.0
+        for value in x:
+            assert value < 10, "too large"
+            result += value
+        return result
+
+    jitted = fastpath.jit(total, strict=True)
+    assert jitted(LONG) == total(LONG)
+    with pytest.raises(AssertionError, match="too large"):
+        jitted(LONG + 1)
+
+
 def test_a_graph_raises_for_a_bad_index():
     places = np.full(21, 30)
     with pytest.raises(IndexError):

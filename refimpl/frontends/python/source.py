@@ -3,6 +3,7 @@
 import __future__
 
 import ast
+import dis
 import linecache
 import warnings
 from collections.abc import Iterable, Iterator
@@ -81,11 +82,32 @@ def _compiles_to(code: CodeType, module: ast.Module, statement: ast.stmt) -> boo
     imports = [it for it in module.body if not isinstance(it, ast.FunctionDef | ast.ClassDef)]
     for body in [statement], [it for it in module.body if it is statement or it in imports]:
         try:
-            if code in all_code(_compile(ast.Module(body, []), code)):
-                return True
+            compiled = list(all_code(_compile(ast.Module(body, []), code)))
         except SyntaxError:
             continue
+        if code in compiled or any(_differ_in_asserts(code, own, statement) for own in compiled):
+            return True
     return False
+
+
+def _differ_in_asserts(code: CodeType, compiled: CodeType, statement: ast.stmt) -> bool:
+    """An import hook, such as pytest's, may have given each `assert` a better message."""
+    names = (name for own in all_code(code) for name in own.co_names)
+    if all(name.replace(".", "").isidentifier() for name in names if name):
+        return False  # only such a hook makes names that could not be typed
+    asserts = (node for node in ast.walk(statement) if isinstance(node, ast.Assert))
+    lines = {line for node in asserts for line in range(node.lineno, (node.end_lineno or 0) + 1)}
+
+    def elsewhere(outer: CodeType) -> set[object]:
+        return {
+            (step.positions, step.opname, step.argrepr)
+            for own in all_code(outer)
+            for step in dis.get_instructions(own)
+            if step.positions and step.positions.lineno not in {None, *lines}
+            if step.argrepr and step.opcode not in dis.hasjrel and type(step.argval) is not CodeType
+        }
+
+    return code.co_qualname == compiled.co_qualname and elsewhere(code) == elsewhere(compiled)
 
 
 def _as_function(node: Definition, owner: str) -> ast.FunctionDef:
