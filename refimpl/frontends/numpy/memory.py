@@ -58,6 +58,8 @@ class Storage:
         self.strides: list[int] | None = None
         #: Whether it may stand for a slice of something larger, though its axes are in order.
         self.has_gaps = False
+        #: That of a scalar is not. An array of rank 0 says so when it is made.
+        self.is_mutable = bool(contents.rank) or is_argument
         self._contents, scopes = contents, _open_scopes()
         #: How many of `cond`'s and its kin's regions were open. Only in that one can it be written.
         self.depth = contents.builder.depth - len(scopes)
@@ -69,7 +71,7 @@ class Storage:
         """A loop may yet write it, so there it starts as a value that can become a parameter."""
         for scope in _open_scopes()[self._level :]:
             outer = self._contents
-            if scope.is_loop and outer.rank:
+            if scope.is_loop and self.is_mutable:
                 self._contents = Tensor(outer.builder, Value(outer.type))
             scope.storages[self], self._level = (outer, self._contents), self._level + 1
         return self._contents
@@ -94,7 +96,7 @@ class Storage:
         if self.is_captured:
             raise TraceError(_CAPTURED)
         is_in_loop = any(scope.is_loop for scope in scopes[self.birth :])
-        if self.depth != contents.builder.depth - len(scopes) or (is_in_loop and not contents.rank):
+        if self.depth != contents.builder.depth - len(scopes) or (is_in_loop and not self.is_mutable):
             raise TraceError(
                 "a branch or a loop can only write to arrays that it made. Write to a copy, "
                 "and return that"

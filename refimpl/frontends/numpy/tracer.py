@@ -184,6 +184,8 @@ class Tracer(NDArrayOperatorsMixin):
         self.is_scalar = is_scalar
         self.type = view.read().type
         self.made_by: Call | None = None
+        if not is_scalar and view.storage.birth == len(recording.scopes):
+            view.storage.is_mutable = True
 
     @classmethod
     def of(cls, recording: Recording, tensor: Tensor, *made_from: Any) -> Tracer:
