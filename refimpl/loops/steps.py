@@ -194,15 +194,19 @@ class Assembler:
 
     def new_counter(self) -> Value:
         ops, counter = Recorder(), Value(TensorType(INT64, ()))
-        ops.store(Buffer(0, INT64), 0, ops.constant(-1, INT64))
+        ops.store(Buffer(0, INT64), 0, ops.constant(0, INT64))
         self._launch(ops, (), counter)
         return counter
 
-    def advance(self, counter: Value, length: Dim) -> Value:
-        """Take the counter to its next step, and give whether that is below `length`."""
+    def advance(self, counter: Value) -> None:
+        ops, place = Recorder(), Buffer(0, INT64)
+        ops.store(place, 0, ops.add(ops.load(place, 0), ops.constant(1, INT64)))
+        self._launch(ops, (), counter)
+
+    def is_below(self, counter: Value, length: Dim) -> Value:
+        """It changes nothing, since a loop's test may be run twice."""
         ops, is_inside = Recorder(), Value(TensorType(BOOL, ()))
-        step = ops.add(ops.load(Buffer(0, INT64), 0), ops.constant(1, INT64))
-        ops.store(Buffer(0, INT64), 0, step)
+        step = ops.load(Buffer(0, INT64), 0)
         ops.store(Buffer(1, BOOL), 0, ops.lt(step, ops.index_expr(length)))
         self._launch(ops, (), counter, is_inside)
         return is_inside

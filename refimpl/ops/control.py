@@ -141,10 +141,11 @@ class Scan(Control):
         code.assign(carried, operands[: self.carried])
         counter, length = code.new_counter(), code.node.inputs[self.carried].type.shape[0]
         with code.loop(keeping=[counter, *results, *operands[self.carried :]]) as go_on_if:
-            go_on_if(code.advance(counter, length))
+            go_on_if(code.is_below(counter, length))
             for row, whole in zip(rows, operands[self.carried : end], strict=True):
                 code.copy(row, whole, counter)
             outcome = code.region(self.body, carried + rows + operands[end:])
             for whole, row in zip(stacked, outcome[self.carried :], strict=True):
                 code.copy(whole, row, counter, into_row=True)
             code.assign(carried, outcome[: self.carried])
+            code.advance(counter)

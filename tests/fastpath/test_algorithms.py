@@ -134,9 +134,10 @@ def test_integer_powers(rng):
 @pytest.mark.parametrize("ufunc", [np.bitwise_xor, np.fmax])
 def test_a_reduction_as_a_tree(ufunc, rng):
     graph = refimpl.trace(ufunc.reduce, TensorType("i8", ["n", 2]))
+    program = fastpath.compile(graph)
     for length in 1, 7, 8, 9, 64, 40_001:
         x = rng.integers(-1000, 1000, (length, 2))
-        assert_equal(refimpl.run(graph, x), ufunc.reduce(x))
+        assert_equal([refimpl.run(graph, x), program(x)], [ufunc.reduce(x)] * 2)
 
 
 @pytest.mark.parametrize("shape", [(64, 19), (600, 70), (70, 401)])
