@@ -51,7 +51,7 @@ def relative_difference(found: Any, expected: Any) -> float:
     """The largest difference in any output, over the largest finite element of that output."""
     worst = 0.0
     for a, b in zip(flatten(found)[0], flatten(expected)[0], strict=True):
-        x, y = np.asarray(a, float), np.asarray(b, float)
+        x, y = (np.asarray(own, complex if np.iscomplexobj(own) else float) for own in (a, b))
         if x.shape != y.shape or np.asarray(a).dtype != np.asarray(b).dtype:
             return np.inf
         differs = (x != y) & ~(np.isnan(x) & np.isnan(y))

@@ -12,6 +12,7 @@ _LENGTH = _SIDE * _SIDE
 def arrays():
     rng = np.random.default_rng(0)
     v, w = rng.standard_normal((2, _LENGTH))
+    pairs = v + 1j * w
     return {
         "v": v,
         "w": w,
@@ -36,7 +37,23 @@ def arrays():
         "columns": rng.integers(0, _SIDE, (_SIDE, _SIDE)),
         "mask": v > 0,
         "rare": w > 2.3,
+        "few": rng.integers(0, _LENGTH, 100),
+        "z": pairs,
+        "zs": w - 1j * v,
+        "plane": pairs.reshape(_SIDE, _SIDE),
+        "signal": rng.standard_normal(1 << 18),
+        "frames": rng.standard_normal((64, 4096)),
+        "short": rng.standard_normal((4096, 64)),
+        "image": rng.standard_normal((512, 512)),
+        "prime": rng.standard_normal(100_003),
+        "systems": _positive_definite(rng, 15_000, 4),
+        "larger": _positive_definite(rng, 4000, 8),
     }
+
+
+def _positive_definite(rng, count, order):
+    roots = rng.standard_normal((count, order, order))
+    return roots @ roots.mT + np.eye(order)
 
 
 def ufunc_cases():
@@ -117,5 +134,26 @@ np.unique(labels, return_inverse=True); np.unique(v, return_index=True, return_i
 v ** 2; v ** 3; unit ** 2.5; 2 ** v; single ** single; labels ** 2; labels ** small
 labels // 7; labels % 7; labels // small; labels % small; v % 1.5; np.exp(single); np.sin(single)
 np.log(single); np.tanh(single); mask & rare; ~mask; labels == small
+np.delete(v, 7); np.delete(v, few[0]); np.delete(v, few); np.delete(v, places); np.delete(m, 7, 1)
+np.delete(m, small[:5], 0); np.delete(v, [3, 70, 900]); np.delete(v, mask); np.insert(v, 7, 1)
+np.insert(v, few[0], 1); np.insert(v, few, window); np.insert(v, places, w); np.insert(m, 7, row, 1)
+np.extract(mask, v); np.extract(rare, v); np.extract(m > 0, m); np.place(v, mask, taps)
+np.trim_zeros(v); np.block([[m, n], [n, m]]); m[np.ix_(columns[0], columns[1])]; np.fix(v)
+np.piecewise(v, [v < 0, v > 1], [np.abs, np.sqrt, 0]); np.apply_along_axis(np.ptp, 1, m)
+np.unwrap(v); np.ediff1d(v); np.polyder(v); np.vander(v[:50000], 5); np.rollaxis(cube, 2)
+np.ascontiguousarray(m.T); m[np.diag_indices_from(m)]; m[np.tril_indices_from(m)]
+m[np.triu_indices_from(m, 1)]
+np.linalg.solve(systems, systems[..., :1]); np.linalg.inv(systems); np.linalg.inv(larger)
+np.linalg.cholesky(systems); np.linalg.cholesky(larger); np.linalg.det(systems)
+np.linalg.slogdet(larger)
+z + zs; z * zs; z / zs; z * v; z ** 2; np.abs(z); np.angle(z); np.conj(z); np.exp(z); np.log(z)
+np.sqrt(z); np.sum(z); np.vdot(z, zs); np.cumsum(z); z[places]; plane @ plane; v + 1j * w
+np.fft.fft(z); np.fft.ifft(z); np.fft.fft(signal); np.fft.rfft(signal); np.fft.rfft(v)
+np.fft.rfft(single); np.fft.irfft(z[:131073]); np.fft.fft(prime); np.fft.rfft(frames)
+np.fft.fft(frames); np.fft.rfft(short); np.fft.fft(short); np.fft.fft(plane); np.fft.fft(plane, axis=0)
+np.fft.fft(tall); np.fft.irfft(plane[:, :257]); np.fft.fft(plane[:, :499]); np.fft.hfft(z[:131073])
+np.fft.ihfft(v); np.fft.fft2(image); np.fft.ifft2(plane); np.fft.rfft2(image); np.fft.fftn(cube)
+np.fft.irfft2(plane[:, :251]); np.fft.ifftn(plane); np.fft.rfftn(cube); np.fft.irfftn(cube[..., :51])
+np.fft.fftfreq(v.size) * v; np.fft.rfftfreq(2 * v.size - 1) * v
 """
 CASES = [case.strip() for line in _TABLE.strip().splitlines() for case in line.split(";")]
