@@ -6,6 +6,7 @@ three coordinates, is better done for many results at once.
 
 import math
 
+from fastpath.cpu.interleaving import has_interleaved_stores
 from fastpath.cpu.target import Target
 from fastpath.loopir.values import ceil_divide
 from fastpath.loopir.vectorising import SHORT_STEPS
@@ -15,7 +16,7 @@ from fastpath.plan.loops import ordered_loops
 from refimpl.ir.dims import Dim, product
 from refimpl.ir.types import is_float, is_half
 from refimpl.loops.indices import Variable
-from refimpl.loops.instructions import Access, Fold, Instruction, Load, Scan, Sort
+from refimpl.loops.instructions import Access, Fold, Instruction, Load, Scan, Sort, Store
 from refimpl.loops.kernel import Kernel
 
 #: The price of the horizontal reduction that ends a vectorised reduction.
@@ -24,11 +25,17 @@ _HORIZONTAL_PRICE = 12
 _MOST_PER_REGISTER = 32
 #: The hardware prefetcher does not follow rows that are this many bytes apart.
 _FAR = 1024
+_MANY_STORES = 8
 
 
 def has_masked_stores(target: Target) -> bool:
     """Whether a store under a mask is as fast as a plain one, as it is with AVX-512."""
     return target.vector_bytes == 64
+
+
+def has_fast_short_stores(kernel: Kernel, variable: Variable, target: Target) -> bool:
+    """Whether stores with a short step along this loop can do without a scatter."""
+    return has_masked_stores(target) or has_interleaved_stores(kernel, variable)
 
 
 def choose_lanes(kernel: Kernel, target: Target) -> dict[Variable, int]:
@@ -116,6 +123,9 @@ def _lanes(kernel: Kernel, variable: Variable, target: Target) -> int:
     within = _within(kernel, variable)
     if any(scan.loops == (variable,) for scan in kernel.all(Scan)):
         return per_register
+    # So many results are work enough to hide latency, and would spill if they were any wider.
+    if sum(isinstance(instruction, Store) for instruction in within) >= _MANY_STORES:
+        return per_register
     has_inner_loops = any(loop.parent == variable for loop in kernel.all_variables)
     is_long_reduction = (
         any(variable in instruction.loops for instruction in within) and extent >= 32 * per_register
@@ -154,13 +164,13 @@ def _vector_cost(kernel: Kernel, variable: Variable, target: Target) -> float:
     """The price of everything in this loop if it is vectorised. A gather pays for each lane."""
     lanes, extent = _per_register(kernel, variable, target), size_hint(variable.extent)
     share = size_hint(ceil_divide(extent, lanes)) / extent
-    total = 0.0
+    total, stores_fast = 0.0, has_fast_short_stores(kernel, variable, target)
     for instruction in _within(kernel, variable):
         cost: float = price(instruction.op)
         if isinstance(instruction, Access):
             step = stride(instruction.index, variable)
             is_short = step in SHORT_STEPS and (
-                isinstance(instruction, Load) or has_masked_stores(target)
+                isinstance(instruction, Load) or (stores_fast and step != -1)
             )
             cost = 1 if step in (0, 1) else 4 if is_short else 2 * min(lanes, extent)
         if isinstance(instruction, Scan) and variable in instruction.loops:

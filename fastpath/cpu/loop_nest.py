@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
-from fastpath.cpu.cost_model import choose_lanes, estimate_work, far_pitch, has_masked_stores
+from fastpath.cpu.cost_model import choose_lanes, estimate_work, far_pitch, has_fast_short_stores
+from fastpath.cpu.interleaving import merge_interleaved
 from fastpath.cpu.jamming import unroll_and_jam
 from fastpath.cpu.rows import worth_keeping
 from fastpath.cpu.sorting import sort_row, sorted_position, sorting_room, store_key
@@ -42,7 +43,9 @@ def schedule_loop_nest(kernel: Kernel, target: Target) -> Schedule:
         function, part = split(function, last, max(steps_per_unit, 1) * step, "part")
         function = parallelise(function, [*outer, part])
     for variable, count in lanes.items():
-        function = vectorise(function, variable, count, has_masked_stores(target))
+        function = vectorise(function, variable, count, has_fast_short_stores(kernel, variable, target))
+    if not kernel.ordered:
+        function = merge_interleaved(function)
     if only_copies(kernel):  # the planner may have put the copy in the original's memory
         is_needed = ~Intrinsic("same_memory", function.buffers, BOOL)
         function = replace(function, body=(If(is_needed, body=function.body),))

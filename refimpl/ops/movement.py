@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
-from itertools import accumulate, groupby
+from itertools import accumulate
 from operator import add
 from typing import Any
 
@@ -23,7 +23,7 @@ from refimpl.loops.handlers import ops
 from refimpl.loops.indices import Index, flatten_index, replace_axes, unflatten_index
 from refimpl.loops.operands import Operand, Result, Scalar, Stage
 
-_MAX_PIECES_PER_KERNEL = 8
+_MAX_PIECES_PER_KERNEL = 16
 
 
 class Movement(Primitive, abstract=True):
@@ -236,9 +236,11 @@ class Concat(Movement):
                 result[replace_axes(index, [self.axis], [index[self.axis] + offset])] = x[index]
 
         offsets = accumulate((x.shape[self.axis] for x in operands), initial=0)
-        # Neighbours of one shape share a kernel, and so whatever they compute alike.
-        for shape, run in groupby(zip(operands, offsets, strict=False), lambda pair: pair[0].shape):
-            pieces = list(run)
+        # Pieces of one shape share a kernel, and so whatever they compute alike.
+        by_shape: dict[Shape, list[tuple[Operand, Dim]]] = {}
+        for x, offset in zip(operands, offsets, strict=False):
+            by_shape.setdefault(x.shape, []).append((x, offset))
+        for shape, pieces in by_shape.items():
             for start in range(0, len(pieces), _MAX_PIECES_PER_KERNEL):
                 yield Stage(shape, partial(copy, pieces[start : start + _MAX_PIECES_PER_KERNEL]))
 

@@ -75,7 +75,10 @@ def _untangled(x: Pair, axis: int, length: int, sign: int) -> Pair:
 
 
 def _joined(pieces: list[Pair], axis: int) -> Pair:
-    return Pair(*(concatenate(it, axis) for it in zip(*(x.parts for x in pieces), strict=True)))
+    """Both parts go into one array, so that one kernel computes them from the same loads."""
+    both = concatenate([x.real for x in pieces] + [x.imag for x in pieces], axis)
+    half = both.shape[axis] // 2
+    return Pair(take_slice(both, axis, 0, half), take_slice(both, axis, half, None))
 
 
 def _is_own_mirror(x: Tensor, axis: int, length: Dim) -> Tensor:
