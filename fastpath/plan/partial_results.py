@@ -113,14 +113,15 @@ class _Splitter(Rewriter):
         return bool(node and isinstance(node.op, Cast) and node.inputs[0].type.dtype == BOOL)
 
     def find(self, kind: str, x: Tensor) -> Tensor:
-        """The winner among those of the parts and the elements that are left over."""
+        """Only the part that holds the extreme is searched, since to track positions is slower."""
         parts, rest = self.cut(x, 0)
         count, length = parts.shape
-        starts = source(self.builder, Iota(count)) * length
-        winners = parts.then(ArgReduce(kind, 1)).reshape([count]) + starts
-        if rest.shape[0] != 0:
-            left_over = source(self.builder, Iota(rest.shape[0])) + count * length
-            winners = winners.then(Concat(0), left_over)
+        best = parts.reduce(kind, [1]).reshape([count]).then(ArgReduce(kind, 0))
+        winners = parts.then(Gather(0), best).then(ArgReduce(kind, 1)).reshape([1]) + best * length
+        if rest.shape[0] == 0:
+            return winners
+        left_over = source(self.builder, Iota(rest.shape[0])) + count * length
+        winners = winners.then(Concat(0), left_over)
         return winners.then(Gather(0), x.then(Gather(0), winners).then(ArgReduce(kind, 0)))
 
     def cut(self, x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
