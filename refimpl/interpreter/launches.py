@@ -28,14 +28,14 @@ class KernelInterpreter(Executor):
         given = dict(zip(self.graph.inputs, arrays, strict=True)) | self.program.constants
         sizes = dict(sizes)
         memory = {value: np.ravel(array) for value, array in given.items()}
-        self._run(self.program.steps, memory, sizes)
+        self._take_steps(self.program.steps, memory, sizes)
         pairs = zip(self.program.result_buffers, self.graph.results, strict=True)
         return [
             _buffer(memory, sizes, held).reshape(result.type.shape_at(sizes)).copy()
             for held, result in pairs
         ]
 
-    def _run(
+    def _take_steps(
         self, steps: Sequence[Step], memory: dict[Value, Array], sizes: dict[Symbol, int]
     ) -> None:
         position, buffer = 0, partial(_buffer, memory, sizes)
@@ -53,7 +53,7 @@ class KernelInterpreter(Executor):
             elif isinstance(step, Swap):
                 memory.update(zip(step.values, [*map(buffer, step.values)][::-1], strict=True))
             elif isinstance(step, RegionLaunch) and self._opens_regions:
-                self._run(step.steps, memory, sizes)
+                self._take_steps(step.steps, memory, sizes)
             elif not isinstance(step, Jump):
                 with default_float_mode():
                     self._launch(step, list(map(buffer, step.values)), sizes)

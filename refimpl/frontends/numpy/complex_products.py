@@ -75,7 +75,7 @@ in_complex_numpy(np.linalg.vecdot, arrays=2)(products.vecdot)
 @in_complex_numpy(np.linalg.matrix_power)
 def matrix_power(a: Any, n: Any) -> Any:
     if (n := operator.index(n)) < 2:
-        unchanged_or_identity = products.matrix_power(a.real, n)
+        unchanged_or_identity = np.linalg.matrix_power(a.real, n)
         return a if n else unchanged_or_identity.astype(a.dtype)
     half = matrix_power(a, n // 2)
     return half @ half @ a if n % 2 else half @ half
