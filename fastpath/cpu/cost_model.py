@@ -127,9 +127,9 @@ def _lanes(kernel: Kernel, variable: Variable, target: Target) -> int:
     if sum(isinstance(instruction, Store) for instruction in within) >= _MANY_STORES:
         return per_register
     has_inner_loops = any(loop.parent == variable for loop in kernel.all_variables)
-    is_long_reduction = (
-        any(variable in instruction.loops for instruction in within) and extent >= 32 * per_register
-    )
+    # Several reductions in one loop hide each other's latency, and need the registers.
+    reductions = sum(variable in instruction.loops for instruction in within)
+    is_long_reduction = reductions == 1 and extent >= 32 * per_register
     is_light = all(price(instruction.op) == 1 for instruction in within)
     lanes = per_register * (4 if is_light and (has_inner_loops or is_long_reduction) else 2)
     # A walk down columns uses more of each page if it is wider, but its stores would pile up.

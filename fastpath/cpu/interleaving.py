@@ -8,8 +8,23 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from fastpath.loopir.statements import Assign, Block, Function, Statement, Store
-from fastpath.loopir.values import Access, Load, Value, Var
+import numpy as np
+
+from fastpath.cpu.target import Target
+from fastpath.loopir.reductions import Accumulate
+from fastpath.loopir.statements import (
+    Assign,
+    Block,
+    For,
+    Function,
+    Kind,
+    Let,
+    Statement,
+    Store,
+    parts_of,
+    rewrite,
+)
+from fastpath.loopir.values import Access, Gather, LaneMask, Load, Ramp, Value, Var
 from fastpath.plan.indices import stride
 from refimpl.ir.dims import Dim
 from refimpl.loops import instructions as ins
@@ -17,6 +32,8 @@ from refimpl.loops.indices import Variable
 from refimpl.loops.kernel import Kernel
 
 _STEPS = (2, 3, 4)
+#: The lowest of some accesses that leave no gaps, and where in their block they all are.
+_Group = tuple[Access, list[int]]
 
 
 def has_interleaved_stores(kernel: Kernel, variable: Variable) -> bool:
@@ -30,36 +47,74 @@ def has_interleaved_stores(kernel: Kernel, variable: Variable) -> bool:
     return True
 
 
-def merge_interleaved(function: Function) -> Function:
+def merge_interleaved(function: Function, target: Target) -> Function:
     """For a kernel's loop nest, which sets each variable once.
 
     Loads move up and stores move down, so an update in place still reads before it writes.
     """
-    return replace(function, body=_merged(function.body))
+
+    def merged(statement: Statement) -> Block:
+        is_vector_loop = isinstance(statement, For) and statement.kind is Kind.VECTOR
+        blocks = (_merged(block, is_vector_loop, target) for block in statement.blocks)
+        return (statement.with_blocks(*blocks),)
+
+    return rewrite(function, merged)
 
 
-def _merged(block: Block) -> Block:
-    new = [[old.with_blocks(*map(_merged, old.blocks))] for old in block]
-    for first, places in _groups(block):
+def _merged(block: Block, is_vector_loop: bool, target: Target) -> Block:
+    if not (groups := list(_groups(block))):
+        return block
+    order: Sequence[int] = range(groups[0][0].lanes)
+    if is_vector_loop and _has_free_lanes(block, groups):
+        order = _unpacked_order(groups[0][0], target)
+    new = [[statement] for statement in block]
+    for first, places in groups:
         step, members = first.step, [block[place] for place in places]
         live = None if first.live is None else first.live * step
         whole = Access(first.buffer, first.index, first.lanes * step, live)
         for place in places:
             new[place] = []
         if values := [member.value for member in members if isinstance(member, Store)]:
-            new[max(places)] = [Store(whole, _zipped(values, first.lanes))]
+            new[max(places)] = [Store(whole, _zipped(values, order))]
         else:
-            targets = [member.target for member in members if isinstance(member, Assign)]
-            loaded = Var(f"around_{targets[0].name}", first.buffer.dtype, whole.lanes)
+            variables = [member.target for member in members if isinstance(member, Assign)]
+            loaded = Var(f"around_{variables[0].name}", first.buffer.dtype, whole.lanes)
             new[min(places)] = [Assign(loaded, Load(whole))] + [
-                Assign(target, loaded.shuffle(range(offset, whole.lanes, step)))
-                for offset, target in enumerate(targets)
+                Assign(variable, loaded.shuffle(lane * step + offset for lane in order))
+                for offset, variable in enumerate(variables)
             ]
     return tuple(statement for statements in new for statement in statements)
 
 
-def _groups(block: Block) -> Iterator[tuple[Access, list[int]]]:
-    """The lowest access of each full group, and where in the block its members are."""
+def _has_free_lanes(block: Block, groups: Sequence[_Group]) -> bool:
+    """Whether only the merged accesses can tell which lane takes which step of the loop."""
+    merged = {place for first, places in groups if first.step == 2 for place in places}
+
+    def can_tell(part: object) -> bool:
+        if isinstance(part, Accumulate):
+            return part.live is not None or isinstance(
+                part.instruction, ins.Scan | ins.ArgReduction
+            )
+        if isinstance(part, Statement):
+            return not isinstance(part, Let | Assign)
+        return isinstance(part, Load | Gather | Ramp | LaneMask) and part.lanes > 1
+
+    rest = [statement for place, statement in enumerate(block) if place not in merged]
+    stored = [statement.value for statement in block if isinstance(statement, Store)]
+    return not any(map(can_tell, parts_of((*rest, *stored))))
+
+
+def _unpacked_order(pairs: Access, target: Target) -> Sequence[int]:
+    """The order that x86's unpack leaves, which never moves an element out of its 16 bytes."""
+    itemsize = pairs.buffer.dtype.itemsize
+    per_register, run = target.vector_bytes // itemsize, 8 // itemsize
+    if pairs.lanes % per_register:
+        return range(pairs.lanes)
+    order = np.arange(pairs.lanes).reshape(-1, 2, target.vector_bytes // 16, run)
+    return [int(lane) for lane in order.swapaxes(1, 2).flat]
+
+
+def _groups(block: Block) -> Iterator[_Group]:
     kinds: dict[tuple[type, Access], dict[Dim, int]] = defaultdict(dict)
     for place, statement in enumerate(block):
         if (access := _access_of(statement)) and access.step in _STEPS:
@@ -78,9 +133,10 @@ def _access_of(statement: Statement) -> Access | None:
     return None
 
 
-def _zipped(values: Sequence[Value], lanes: int) -> Value:
-    """Lane 0 of each value, then lane 1 of each, and so on."""
-    picks = [part * lanes + lane for lane in range(lanes) for part in range(len(values))]
+def _zipped(values: Sequence[Value], order: Sequence[int]) -> Value:
+    """Step 0 of each value, then step 1 of each, and so on. `order` has the step of each lane."""
+    lanes, parts = len(order), range(len(values))
+    picks = [part * lanes + order.index(step) for step in range(lanes) for part in parts]
     first, second, *others = (value.splat(lanes) for value in values)
     if others:
         both = range(2 * lanes)

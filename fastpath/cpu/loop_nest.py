@@ -43,9 +43,11 @@ def schedule_loop_nest(kernel: Kernel, target: Target) -> Schedule:
         function, part = split(function, last, max(steps_per_unit, 1) * step, "part")
         function = parallelise(function, [*outer, part])
     for variable, count in lanes.items():
-        function = vectorise(function, variable, count, has_fast_short_stores(kernel, variable, target))
+        function = vectorise(
+            function, variable, count, has_fast_short_stores(kernel, variable, target)
+        )
     if not kernel.ordered:
-        function = merge_interleaved(function)
+        function = merge_interleaved(function, target)
     if only_copies(kernel):  # the planner may have put the copy in the original's memory
         is_needed = ~Intrinsic("same_memory", function.buffers, BOOL)
         function = replace(function, body=(If(is_needed, body=function.body),))

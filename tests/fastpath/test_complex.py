@@ -31,6 +31,7 @@ z.prod(), z.prod(0), z.prod(1, keepdims=True), z.cumprod(1), z[:0].prod(0), np.a
 z.var(), z.std(0, ddof=1), np.linalg.norm(z), np.linalg.norm(z, 1, axis=0), z.any(), z.all(0)
 z @ m, x @ m, z[0] @ w[0], z.dot(m), np.vdot(z, w), np.outer(z, x), np.inner(z, w), np.kron(z, w)
 np.einsum("ij,jk,lk->il", z, m, x), np.einsum("ii", m), np.tensordot(z, w), np.vecdot(z, w)
+np.linalg.matrix_power(m, 0), np.linalg.matrix_power(m, 1)
 np.linalg.matrix_power(m, 3), np.convolve(z[0], w[0]), np.correlate(z[0], x[0], "same")
 np.polyval(z[0], w), np.polyval([1, 2], z), np.multiply.outer(z[0], x[0]), np.round(z, 1)
 np.where(x > 0, z, 0), np.where(x > 0, 1j, x), np.where(z, 1, 2), np.count_nonzero(z)

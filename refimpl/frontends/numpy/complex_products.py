@@ -24,7 +24,9 @@ from refimpl.frontends.numpy.complex_tracer import (
     to_pair,
 )
 from refimpl.frontends.numpy.control import scan
+from refimpl.frontends.numpy.promotion import require_shape
 from refimpl.frontends.numpy.recording import Recording
+from refimpl.frontends.numpy.sizes import as_size
 from refimpl.frontends.numpy.tracer import (
     COMPLEX_FUNCTIONS,
     checked_call,
@@ -63,13 +65,19 @@ for _most, _names in [
     (1, "tensordot linalg.tensordot convolve"),
 ]:
     COMPLEX_FUNCTIONS |= {it: partial(_bilinear, it, _most) for it in named(_names)}
-in_complex_numpy(np.vdot, arrays=2)(lambda a, b: a.conj().ravel() @ b.ravel())
 in_complex_numpy(np.correlate, arrays=2)(
     lambda a, v, mode="valid": _multilinear(
         lambda x, y: np.correlate(x, y, mode), a.recording, a, v.conj()
     )
 )
 in_complex_numpy(np.linalg.vecdot, arrays=2)(products.vecdot)
+
+
+@in_complex_numpy(np.vdot, arrays=2)
+def vdot(a: Any, b: Any) -> Any:
+    """One pass over memory, where four real products would each take their own."""
+    require_shape(a.recording, (as_size(b.size),), (as_size(a.size),), "the second vector")
+    return (a.conj().ravel() * b.ravel()).sum()
 
 
 @in_complex_numpy(np.linalg.matrix_power)
