@@ -7,8 +7,9 @@ finds that both sides are the same memory.
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterator, Sequence
 
+from fastpath.plan.costs import size_hint
 from refimpl.ir.dims import product
-from refimpl.ir.graph import Graph, Value
+from refimpl.ir.graph import Graph, Node, Value
 from refimpl.loops.external import ExternalLaunch
 from refimpl.loops.indices import steps_taken
 from refimpl.loops.instructions import (
@@ -23,6 +24,11 @@ from refimpl.loops.instructions import (
 from refimpl.loops.kernel import Kernel
 from refimpl.loops.lowering import Launch
 from refimpl.loops.steps import Bind, Jump, RegionLaunch, Step, Swap
+from refimpl.ops.movement import Slice
+from refimpl.passes.rewriting import Rewriter
+
+#: Fewer elements than this cost less to copy again than a kernel costs to compile.
+_LARGE_COPY = 256
 
 
 def only_copies(kernel: Kernel) -> bool:
@@ -30,6 +36,25 @@ def only_copies(kernel: Kernel) -> bool:
     in_order = (steps_taken(kernel.variables),)
     calls = [(type(instruction), instruction.indices) for instruction in kernel.instructions]
     return not kernel.ordered and calls == [(Load, in_order), (Store, in_order)]
+
+
+def copy_assigned_inputs(graph: Graph) -> Graph:
+    """Gives `a[...] = b` a kernel, which can write in place. Otherwise b is copied twice."""
+    assigned = set(graph.updates.values()).intersection(graph.inputs).difference(graph.updates)
+    large = [x for x in graph.inputs if x in assigned and size_hint(x.type.size) >= _LARGE_COPY]
+    return _Copier(large).rewrite(graph) if large else graph
+
+
+class _Copier(Rewriter):
+    def __init__(self, inputs: Sequence[Value]) -> None:
+        super().__init__()
+        self._inputs = inputs
+
+    def rewrite_nodes(self, nodes: Sequence[Node], values: dict[Value, Value]) -> None:
+        super().rewrite_nodes(nodes, values)
+        for x in self._inputs:
+            whole = Slice((0,) * x.type.rank, (1,) * x.type.rank, x.type.shape)
+            (values[x],) = self.builder.emit_many(whole, [values[x]])
 
 
 class InPlaceBufferisation:

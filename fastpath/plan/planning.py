@@ -11,7 +11,7 @@ from functools import cache, partial
 
 from fastpath.compile_scope import compile_scope
 from fastpath.plan.bounds import without_needless_checks
-from fastpath.plan.bufferisation import InPlaceBufferisation
+from fastpath.plan.bufferisation import InPlaceBufferisation, copy_assigned_inputs
 from fastpath.plan.bytewise import multiply_bytewise
 from fastpath.plan.indices import simplify
 from fastpath.plan.layouts import choose_layouts
@@ -171,6 +171,7 @@ PASSES: dict[str, Callable[[Plan], None]] = {
     "multiply-bytewise": Plan._multiply_bytewise,
     "choose-custom-kernels": Plan._choose_kernels,
     "split-reductions": Plan._split_reductions,
+    "copy-assigned-inputs": _on_graph(copy_assigned_inputs),
     "fuse": Plan._fuse,
     "remove-bounds-checks": Plan._remove_bounds_checks,
     "tidy-loops": Plan._tidy_loops,
