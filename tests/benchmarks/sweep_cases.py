@@ -150,10 +150,11 @@ z + zs; z * zs; z / zs; z * v; z ** 2; np.abs(z); np.angle(z); np.conj(z); np.ex
 np.sqrt(z); np.sum(z); np.vdot(z, zs); np.cumsum(z); z[places]; plane @ plane; v + 1j * w
 np.fft.fft(z); np.fft.ifft(z); np.fft.fft(signal); np.fft.rfft(signal); np.fft.rfft(v)
 np.fft.rfft(single); np.fft.irfft(z[:131073]); np.fft.fft(prime); np.fft.rfft(frames)
-np.fft.fft(frames); np.fft.rfft(short); np.fft.fft(short); np.fft.fft(plane); np.fft.fft(plane, axis=0)
-np.fft.fft(tall); np.fft.irfft(plane[:, :257]); np.fft.fft(plane[:, :499]); np.fft.hfft(z[:131073])
+np.fft.fft(frames); np.fft.rfft(short); np.fft.fft(short); np.fft.fft(plane)
+np.fft.fft(plane, axis=0); np.fft.fft(tall); np.fft.irfft(plane[:, :257])
+np.fft.fft(plane[:, :499]); np.fft.hfft(z[:131073])
 np.fft.ihfft(v); np.fft.fft2(image); np.fft.ifft2(plane); np.fft.rfft2(image); np.fft.fftn(cube)
-np.fft.irfft2(plane[:, :251]); np.fft.ifftn(plane); np.fft.rfftn(cube); np.fft.irfftn(cube[..., :51])
-np.fft.fftfreq(v.size) * v; np.fft.rfftfreq(2 * v.size - 1) * v
+np.fft.irfft2(plane[:, :251]); np.fft.ifftn(plane); np.fft.rfftn(cube)
+np.fft.irfftn(cube[..., :51]); np.fft.fftfreq(v.size) * v; np.fft.rfftfreq(2 * v.size - 1) * v
 """
 CASES = [case.strip() for line in _TABLE.strip().splitlines() for case in line.split(";")]

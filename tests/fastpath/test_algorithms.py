@@ -169,3 +169,88 @@ def test_what_is_left_to_numpy_still_compiles_where_it_must(function, rng):
     assert_equal([relaxed(x), fastpath.jit(function, strict=True)(x)], [function(x)] * 2)
     assert looping(x) == function(x).max() and not fastpath.explain(looping).in_python
     assert "NumPy" in fastpath.explain(relaxed).in_python[0]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, places: np.delete(x, places),
+        lambda x, places: np.insert(x, places, 7),
+        lambda x, places: np.block([[x, x[:5]], [x[:5], x]]),
+    ],
+)
+def test_large_edits_are_left_to_numpy_unless_strict(function, rng):
+    x, places = rng.random(1 << 17), rng.integers(0, 1 << 17, 9)
+    relaxed, strict = fastpath.jit(function), fastpath.jit(function, strict=True)
+    assert_equal([relaxed(x, places), strict(x, places)], [function(x, places)] * 2)
+    assert "NumPy" in fastpath.explain(relaxed).in_python[0]
+
+
+@pytest.mark.parametrize("executor", EXECUTORS)
+def test_an_insertion_at_a_traced_position(executor, rng):
+    def inserted(x, at):
+        return np.insert(x, at, [[7], [8]], axis=0) * 2
+
+    program = executor(refimpl.trace(inserted, TensorType("f8", ["n", 3]), TensorType("i8", [])))
+    for rows, at in (0, 0), (4, 0), (4, 1), (4, 4), (4, -1), (4, -4):
+        x = rng.random((rows, 3))
+        assert_equal(program(x, np.array(at)), inserted(x, at))
+
+
+def test_insertions_in_a_compiled_loop(rng):
+    def insertion_sort(x):
+        def step(ordered, new):
+            return np.insert(ordered, (ordered < new).sum(), new)[:-1], new
+
+        return refimpl.scan(step, np.full_like(x, np.inf), x)[0]
+
+    x = rng.random(50)
+    assert_equal(fastpath.jit(insertion_sort, strict=True)(x), np.sort(x))
+
+
+@pytest.mark.parametrize("function", [np.argmax, np.argmin])
+@pytest.mark.parametrize("length", [1 << 17, 131_101])
+def test_the_first_extreme_of_a_long_array(function, length, rng):
+    jitted = fastpath.jit(function, strict=True)
+    for ties in [0], [5000, 5001, 90_000], [length - 1], [70_000, length - 1]:
+        for value in np.nan, np.inf, -np.inf, -0.0:
+            x = rng.choice([0.0, -0.0], length)
+            x[ties] = value
+            assert jitted(x) == function(x)
+
+
+@pytest.mark.parametrize("dtype", ["f8", "f4", "i2", "?"])
+@pytest.mark.parametrize("width", [2, 3, 4])
+def test_interleaved_loads_and_stores(dtype, width, rng):
+    def mixed(x):
+        return np.stack([x[:, at - 1] * x[:, at] for at in range(width)], 1)
+
+    def with_positions(x):  # which tell the lanes apart
+        return np.stack([x[:, 0] * np.arange(x.shape[0]), *(x[:, 1:].T * np.int64(1))], 1)
+
+    for function in mixed, with_positions:
+        program = fastpath.compile(refimpl.trace(function, TensorType(dtype, ["n", width])))
+        for length in 0, 1, 3, 8, 33, 1001:
+            x = rng.integers(-9, 9, (length, width)).astype(dtype)
+            assert_equal(program(x), function(x))
+        assert function is with_positions or "scatter(" not in program.code
+
+
+@pytest.mark.parametrize("length", [1024, 1027])
+def test_reductions_of_interleaved_loads(length, rng):
+    def reduced(x):
+        products = x[:, 0] * x[:, 1]
+        return products.sum(), (x[:, 0] - x[:, 1]).argmax(), np.cumsum(x[:, 0] + x[:, 1])
+
+    x = rng.integers(-99, 99, (length, 2))
+    assert_equal(fastpath.jit(reduced, strict=True)(x), reduced(x))
+
+
+def test_one_argument_is_copied_into_another(rng):
+    def shift(a, b, c, d):
+        a[:], b[:], d[:] = b, c, c
+        return c.copy()
+
+    ours = [rng.random(1000) for _ in range(4)]
+    theirs = [array.copy() for array in ours]
+    assert_equal([fastpath.jit(shift, strict=True)(*ours), ours], [shift(*theirs), theirs])

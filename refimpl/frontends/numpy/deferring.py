@@ -11,6 +11,9 @@ from refimpl.ir.types import TensorType
 
 #: From these sizes, NumPy's SIMD quicksort gains more than the break in a program costs.
 _LARGE_ARRAY, _LONG_ROW = 1 << 14, 16
+#: From this length, a copy of each run beats a gather of its elements.
+_LONG_RUN = 16
+_BEYOND_CACHE = 1 << 18
 
 
 def prefer_numpy(recording: Recording, cause: str) -> None:
@@ -27,6 +30,22 @@ def prefer_numpy_for_sort(recording: Recording, x: TensorType, axis: int) -> Non
         and _reaches(recording, x.shape[axis], _LONG_ROW)
     ):
         prefer_numpy(recording, "NumPy sorts so many values faster")
+
+
+def prefer_numpy_for_edit(recording: Recording, x: TensorType, positions: TensorType) -> None:
+    """For a deletion or an insertion at several positions along the last axis."""
+    if (
+        _has_choice(recording)
+        and _reaches(recording, x.size, _LARGE_ARRAY)
+        and _reaches(recording, x.shape[-1] - _LONG_RUN * positions.size, 0)
+    ):
+        prefer_numpy(recording, "NumPy copies the long runs between so few positions faster")
+
+
+def prefer_numpy_for_block(recording: Recording, size: Dim) -> None:
+    """For nested concatenations, each level of which would copy all `size` elements."""
+    if _has_choice(recording) and _reaches(recording, size, _BEYOND_CACHE):
+        prefer_numpy(recording, "NumPy copies each of so many elements only once")
 
 
 def _has_choice(recording: Recording) -> bool:

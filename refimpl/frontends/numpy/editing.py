@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from refimpl.errors import UnsupportedError
+from refimpl.frontends.numpy.deferring import prefer_numpy_for_block, prefer_numpy_for_edit
 from refimpl.frontends.numpy.promotion import (
     in_any_order,
     new_array,
@@ -13,13 +14,16 @@ from refimpl.frontends.numpy.promotion import (
     to_element,
 )
 from refimpl.frontends.numpy.recording import Recording
-from refimpl.frontends.numpy.sizes import Size, present
+from refimpl.frontends.numpy.sets import as_length
+from refimpl.frontends.numpy.sizes import Size, as_size, present
 from refimpl.frontends.numpy.tracer import Tracer, implements
 from refimpl.frontends.numpy.views import at_least, in_numpy, traced
 from refimpl.frontends.shared.data_sizes import bind_sizes
 from refimpl.frontends.shared.shapes import normal_axis
 from refimpl.ir.op import require
 from refimpl.ir.trees import flatten
+from refimpl.ops.sources import Iota
+from refimpl.tensor import source
 
 
 def _with_axis(a: Any, axis: Any) -> tuple[Any, int]:
@@ -31,8 +35,9 @@ def _along(axis: int, key: Any) -> tuple[Any, ...]:
     return (*[slice(None)] * axis, key)
 
 
-def _steps_along(a: Any, axis: int, length: Any) -> Any:
-    return a.__array_namespace__().arange(length).reshape(length, *[1] * (a.ndim - axis - 1))
+def _steps(a: Any, length: Any) -> Any:
+    """Unlike `arange` of a fixed length, it is never a constant in memory."""
+    return Tracer.of(a.recording, source(a.recording.builder, Iota(as_size(length))))
 
 
 def _is_known_position(obj: Any) -> bool:
@@ -56,12 +61,15 @@ def delete(arr: Any, obj: Any, axis: Any = None) -> Any:
     if _is_known_position(obj) or (is_traced and xp.asarray(obj).ndim == 0):
         position = _from_the_front(xp.asarray(obj), size, size - 1)
         earlier, later = arr[_along(axis, slice(-1))], arr[_along(axis, slice(1, None))]
-        steps = _steps_along(arr, axis, earlier.shape[axis])
+        length = earlier.shape[axis]
+        steps = _steps(arr, length).reshape(length, *[1] * (arr.ndim - axis - 1))
         kept: Any = np.where(steps < position, earlier, later)
         return new_array(arr.recording, kept.tensor, arr)
     if is_traced:  # positions may repeat, so the size of the result depends on them
-        is_kept = xp.ones(size, bool)
-        is_kept[xp.asarray(obj)] = False
+        given, is_kept = xp.asarray(obj), xp.ones(size, bool)
+        if axis == arr.ndim - 1:
+            prefer_numpy_for_edit(arr.recording, arr.type, given.type)
+        is_kept[given] = False
         kept = arr[_along(axis, is_kept)]
     else:
         kept = arr[_along(axis, np.delete(np.arange(operator.index(size)), obj))]
@@ -83,20 +91,19 @@ def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Any:
         values = Tracer.of(arr.recording, to_element(arr.recording, values, arr.dtype))
     new = xp.empty((*arr.shape[:axis], count, *arr.shape[axis + 1 :]), arr.dtype)
     new[...] = values
-    if _is_known_position(obj):
-        pieces = [arr[_along(axis, slice(obj))], new, arr[_along(axis, slice(obj, None))]]
+    if given.size == 1:
+        at = obj if _is_known_position(obj) else as_length(positions[0])
+        pieces = [arr[_along(axis, slice(at))], new, arr[_along(axis, slice(at, None))]]
         joined: Any = np.concatenate(pieces, axis)
-    elif given.size == 1:
-        steps = _steps_along(arr, axis, size + count)
-        stayed, moved = np.concatenate([arr, new], axis), np.concatenate([new, arr], axis)
-        joined = np.where(steps < positions[0], stayed, moved)
-        joined[_along(axis, positions + xp.arange(count))] = new
+        joined = joined.reshape(*arr.shape[:axis], size + count, *arr.shape[axis + 1 :])
     else:
+        if arr.ndim == 1:
+            prefer_numpy_for_edit(arr.recording, arr.type, given.type)
         # Each new element moves along by one for each that goes in before it.
         places = positions + np.argsort(np.argsort(positions, stable=True), stable=True)
         is_new = xp.zeros(size + count, bool)
         is_new[places] = True
-        sources = xp.arange(size + count) - is_new.cumsum()
+        sources = _steps(arr, size + count) - is_new.cumsum()
         sources[places] = size + xp.arange(count)
         joined = np.take(np.concatenate([arr, new], axis), sources, axis)
     return new_array(arr.recording, joined.tensor, arr)
@@ -124,7 +131,10 @@ def block(recording: Recording, arrays: Any) -> Any:
     while isinstance(first, list) and first:
         depth, first = depth + 1, first[0]
     leaves = flatten(arrays)[0]
-    rank = max([depth, *(traced(recording, leaf).ndim for leaf in leaves)])
+    types = [traced(recording, leaf).type for leaf in leaves]
+    rank = max([depth, *(own.rank for own in types)])
+    if depth > 1:
+        prefer_numpy_for_block(recording, sum(own.size for own in types))
 
     def assembled(part: Any, levels: int) -> Any:
         require(isinstance(part, list) == (levels > 0), "the lists must be nested equally deep")
