@@ -79,7 +79,8 @@ def _merged(block: Block, is_vector_loop: bool, target: Target) -> Block:
         else:
             variables = [member.target for member in members if isinstance(member, Assign)]
             loaded = Var(f"around_{variables[0].name}", first.buffer.dtype, whole.lanes)
-            new[min(places)] = [Assign(loaded, Load(whole))] + [
+            new[min(places)] = [Assign(loaded, Load(whole))]
+            new[min(places)] += [
                 Assign(variable, loaded.shuffle(lane * step + offset for lane in order))
                 for offset, variable in enumerate(variables)
             ]
