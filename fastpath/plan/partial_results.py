@@ -10,7 +10,7 @@ import numpy as np
 
 from refimpl.ir.dims import Dim, product
 from refimpl.ir.graph import Graph, Node, Value
-from refimpl.ir.types import BOOL, TensorType
+from refimpl.ir.types import BOOL, TensorType, is_float
 from refimpl.loops.indices import replace_axes
 from refimpl.ops.along_axes import ArgReduce, Reduce
 from refimpl.ops.combining import COMBINERS
@@ -104,7 +104,7 @@ class _Splitter(Rewriter):
         if op.kind == "add" and self.is_from_mask(x):  # narrow counts take fewer registers
             most = product(parts.shape[at] for at in axes)
             parts = parts.astype(np.min_scalar_type(most) if isinstance(most, int) else x.dtype)
-        partials = parts.reduce(op.kind, axes).astype(x.dtype)
+        partials = _reduced(parts, op.kind, axes).astype(x.dtype)
         total = partials.reduce(op.kind, [axis]).without_axes([axis])
         return total.then(COMBINERS[op.kind](), rest.then(op)) if rest.shape[axis] != 0 else total
 
@@ -116,7 +116,7 @@ class _Splitter(Rewriter):
         """Only the part that holds the extreme is searched, since to track positions is slower."""
         parts, rest = self.cut(x, 0)
         count, length = parts.shape
-        best = parts.reduce(kind, [1]).reshape([count]).then(ArgReduce(kind, 0))
+        best = _reduced(parts, kind, [1]).reshape([count]).then(ArgReduce(kind, 0))
         winners = parts.then(Gather(0), best).then(ArgReduce(kind, 1)).reshape([1]) + best * length
         if rest.shape[0] == 0:
             return winners
@@ -137,6 +137,13 @@ class _Splitter(Rewriter):
                 _piece(x, axis, count * length, size - count * length),
             )
         return self.pieces[x.value, axis]
+
+
+def _reduced(x: Tensor, kind: str, axes: Sequence[int]) -> Tensor:
+    """On x86, a minimum that keeps NaN and the sign of zero costs half of such a maximum."""
+    if kind == "max" and is_float(x.dtype):
+        return -(-x).reduce("min", axes)
+    return x.reduce(kind, axes)
 
 
 def _piece(x: Tensor, axis: int, start: Dim, size: Dim) -> Tensor:
