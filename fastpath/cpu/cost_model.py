@@ -5,6 +5,7 @@ three coordinates, is better done for many results at once.
 """
 
 import math
+from collections.abc import Sequence
 
 from fastpath.cpu.interleaving import has_interleaved_stores
 from fastpath.cpu.target import Target
@@ -123,15 +124,14 @@ def _lanes(kernel: Kernel, variable: Variable, target: Target) -> int:
     within = _within(kernel, variable)
     if any(scan.loops == (variable,) for scan in kernel.all(Scan)):
         return per_register
-    # So many results are work enough to hide latency, and would spill if they were any wider.
-    if sum(isinstance(instruction, Store) for instruction in within) >= _MANY_STORES:
-        return per_register
     has_inner_loops = any(loop.parent == variable for loop in kernel.all_variables)
     # Several reductions in one loop hide each other's latency, and need the registers.
     reductions = sum(variable in instruction.loops for instruction in within)
     is_long_reduction = reductions == 1 and extent >= 32 * per_register
     is_light = all(price(instruction.op) == 1 for instruction in within)
     lanes = per_register * (4 if is_light and (has_inner_loops or is_long_reduction) else 2)
+    if _has_many_stores(within):  # which hide each other's latency, and would spill if wider
+        lanes = per_register
     # A walk down columns uses more of each page if it is wider, but its stores would pile up.
     far = [access for access in _accesses(kernel, variable) if far_pitch(access, variable)]
     if far and all(isinstance(access, Load) for access in far):
@@ -142,6 +142,17 @@ def _lanes(kernel: Kernel, variable: Variable, target: Target) -> int:
     if isinstance(variable.extent, int):
         return min(lanes, 1 << max(variable.extent - 1, 1).bit_length())
     return lanes
+
+
+def _has_many_stores(instructions: Sequence[Instruction]) -> bool:
+    return sum(isinstance(instruction, Store) for instruction in instructions) >= _MANY_STORES
+
+
+def prefers_scalar_tail(kernel: Kernel, variable: Variable, target: Target) -> bool:
+    """Whether a partial vector, with a slow masked store for each result, loses to scalars."""
+    is_pointwise = not any(instruction.loops for instruction in kernel.instructions)
+    has_many_stores = _has_many_stores(_within(kernel, variable))
+    return is_pointwise and has_many_stores and not has_masked_stores(target)
 
 
 def _is_extreme(instruction: Instruction) -> bool:

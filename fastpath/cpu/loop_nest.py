@@ -4,16 +4,23 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
-from fastpath.cpu.cost_model import choose_lanes, estimate_work, far_pitch, has_fast_short_stores
+from fastpath.cpu.cost_model import (
+    choose_lanes,
+    estimate_work,
+    far_pitch,
+    has_fast_short_stores,
+    prefers_scalar_tail,
+)
 from fastpath.cpu.interleaving import merge_interleaved
 from fastpath.cpu.jamming import unroll_and_jam
 from fastpath.cpu.rows import worth_keeping
 from fastpath.cpu.sorting import sort_row, sorted_position, sorting_room, store_key
 from fastpath.cpu.source import Schedule
 from fastpath.cpu.target import Target
+from fastpath.loopir.builder import counter_for
 from fastpath.loopir.lowering import Lowering, buffer_of, variable_of
-from fastpath.loopir.rewrites import parallelise, prefetch, split
-from fastpath.loopir.statements import Function, If, Prefetch
+from fastpath.loopir.rewrites import at_loops, parallelise, prefetch, split
+from fastpath.loopir.statements import Block, For, Function, If, Let, Prefetch
 from fastpath.loopir.values import Intrinsic, Value, load
 from fastpath.loopir.vectorising import vectorise
 from fastpath.plan.bufferisation import only_copies
@@ -43,6 +50,8 @@ def schedule_loop_nest(kernel: Kernel, target: Target) -> Schedule:
         function, part = split(function, last, max(steps_per_unit, 1) * step, "part")
         function = parallelise(function, [*outer, part])
     for variable, count in lanes.items():
+        if prefers_scalar_tail(kernel, variable, target):
+            function = at_loops(function, [variable], partial(_peel_tail, count))
         function = vectorise(
             function, variable, count, has_fast_short_stores(kernel, variable, target)
         )
@@ -52,6 +61,17 @@ def schedule_loop_nest(kernel: Kernel, target: Target) -> Schedule:
         is_needed = ~Intrinsic("same_memory", function.buffers, BOOL)
         function = replace(function, body=(If(is_needed, body=function.body),))
     return Schedule(function, estimate_work(kernel) // (8 if lanes else 1))
+
+
+def _peel_tail(lanes: int, loop: For) -> Block:
+    """The loop over whole vectors, and another for the rest, which will stay scalar."""
+    length = loop.stop - loop.start
+    if not isinstance(length, int) or length % lanes == 0:
+        return (loop,)
+    middle = loop.stop - length % lanes
+    rest = counter_for("rest", middle, loop.stop)
+    tail = For(rest, middle, loop.stop, body=(Let(loop.counter, rest.expr), *loop.body))
+    return (replace(loop, stop=middle), tail) if length > lanes else (tail,)
 
 
 def _jammed_lanes(kernel: Kernel, target: Target) -> int:
