@@ -61,6 +61,14 @@ def roots_of_unity(powers: Any, order: int) -> Array:
     return np.asarray(within * np.array([1, -1j, -1, 1j])[quarters % 4])
 
 
+def is_awkward(length: int, is_last_axis: bool) -> bool:
+    """Whether a stage needs more than butterflies, or has rows that do not fill vectors."""
+    radices = _radices(length)
+    if radices is None or max(radices, default=1) > _MAX_BUTTERFLY:
+        return True
+    return is_last_axis and length % 4 != 0 and length > _MAX_RADIX
+
+
 def _fast(x: Pair, length: int) -> Pair:
     radices = _radices(length)
     if radices is None:

@@ -153,6 +153,7 @@ np.fft.rfft(single); np.fft.irfft(z[:131073]); np.fft.fft(prime); np.fft.rfft(fr
 np.fft.fft(frames); np.fft.rfft(short); np.fft.fft(short); np.fft.fft(plane)
 np.fft.fft(plane, axis=0); np.fft.fft(tall); np.fft.irfft(plane[:, :257])
 np.fft.fft(plane[:, :499]); np.fft.hfft(z[:131073])
+np.fft.rfft(m); np.fft.rfft(m[:, :375]); np.fft.fft(plane[:, :352]); np.fft.fft(z.reshape(-1, 10))
 np.fft.ihfft(v); np.fft.fft2(image); np.fft.ifft2(plane); np.fft.rfft2(image); np.fft.fftn(cube)
 np.fft.irfft2(plane[:, :251]); np.fft.ifftn(plane); np.fft.rfftn(cube)
 np.fft.irfftn(cube[..., :51]); np.fft.fftfreq(v.size) * v; np.fft.rfftfreq(2 * v.size - 1) * v

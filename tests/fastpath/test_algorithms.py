@@ -254,3 +254,11 @@ def test_one_argument_is_copied_into_another(rng):
     ours = [rng.random(1000) for _ in range(4)]
     theirs = [array.copy() for array in ours]
     assert_equal([fastpath.jit(shift, strict=True)(*ours), ours], [shift(*theirs), theirs])
+
+
+@pytest.mark.parametrize(("length", "is_left"), [(256, False), (375, True), (352, True)])
+def test_many_transforms_of_an_awkward_length(length, is_left, rng):
+    x = rng.random((200, length))
+    relaxed, strict = fastpath.jit(np.fft.rfft), fastpath.jit(np.fft.rfft, strict=True)
+    np.testing.assert_allclose([relaxed(x), strict(x)], [np.fft.rfft(x)] * 2, rtol=0, atol=1e-12)
+    assert bool(fastpath.explain(relaxed).in_python) == is_left

@@ -3,6 +3,7 @@
 It has that choice only outside compiled loops and branches, and without `strict=True`.
 """
 
+from refimpl.composites.fourier import is_awkward
 from refimpl.errors import UnsupportedError
 from refimpl.frontends.numpy.recording import Recording
 from refimpl.frontends.numpy.sizes import present
@@ -13,7 +14,8 @@ from refimpl.ir.types import TensorType
 _LARGE_ARRAY, _LONG_ROW = 1 << 14, 16
 #: From this length, a copy of each run beats a gather of its elements.
 _LONG_RUN = 16
-_BEYOND_CACHE = 1 << 18
+_LARGE_BLOCK = 1 << 18
+_LARGE_BATCH, _MANY_ROWS = 1 << 15, 16
 
 
 def prefer_numpy(recording: Recording, cause: str) -> None:
@@ -44,8 +46,19 @@ def prefer_numpy_for_edit(recording: Recording, x: TensorType, positions: Tensor
 
 def prefer_numpy_for_block(recording: Recording, size: Dim) -> None:
     """For nested concatenations, each level of which would copy all `size` elements."""
-    if _has_choice(recording) and _reaches(recording, size, _BEYOND_CACHE):
+    if _has_choice(recording) and _reaches(recording, size, _LARGE_BLOCK):
         prefer_numpy(recording, "NumPy copies each of so many elements only once")
+
+
+def prefer_numpy_for_fft(recording: Recording, x: TensorType, axis: int, length: int) -> None:
+    """For complex transforms of this length. NumPy does a few at a time, in lanes and in cache."""
+    if (
+        _has_choice(recording)
+        and is_awkward(length, is_last_axis=axis == x.rank - 1)
+        and _reaches(recording, x.size, _LARGE_BATCH)
+        and _reaches(recording, x.size - _MANY_ROWS * x.shape[axis], 0)
+    ):
+        prefer_numpy(recording, "NumPy does many transforms of this length faster")
 
 
 def _has_choice(recording: Recording) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 
 from refimpl.composites.pairs import Pair
 from refimpl.frontends.numpy.complex_tracer import Complex, part_dtype, strong_dtype, to_pair
+from refimpl.frontends.numpy.deferring import prefer_numpy_for_fft
 from refimpl.frontends.numpy.promotion import new_array, to_tensor
 from refimpl.frontends.numpy.recording import Recording
 from refimpl.frontends.numpy.sizes import present
@@ -41,6 +42,8 @@ def _along_one_axis(
         n if n is not None else 2 * (size - 1) if is_real and is_inverse else size
     )
     require(length > 0, f"a transform cannot have {length} points")
+    is_halved = is_real and length % 2 == 0
+    prefer_numpy_for_fft(recording, x.real.type, axis, length // 2 if is_halved else length)
     factor = 1 / math.sqrt(length) if norm == "ortho" else 1 / length
     is_scaled = norm == "ortho" or (norm == "forward") != is_inverse
     if is_real and is_inverse:
