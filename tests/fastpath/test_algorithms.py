@@ -1,5 +1,7 @@
 """Functions whose algorithm depends on sizes or on data, against NumPy, on each of their paths."""
 
+import warnings
+
 import numpy as np
 import pytest
 
@@ -262,3 +264,27 @@ def test_many_transforms_of_an_awkward_length(length, is_left, rng):
     relaxed, strict = fastpath.jit(np.fft.rfft), fastpath.jit(np.fft.rfft, strict=True)
     np.testing.assert_allclose([relaxed(x), strict(x)], [np.fft.rfft(x)] * 2, rtol=0, atol=1e-12)
     assert bool(fastpath.explain(relaxed).in_python) == is_left
+
+
+@pytest.mark.parametrize("dtype", ["f8", "i2"])
+def test_selection_by_a_sample(dtype, rng):
+    def ranked(x, q):
+        options = {"method": "lower"}
+        return np.quantile(x, q, **options), np.nanquantile(x, q, **options), np.median(x)
+
+    program = compiled(ranked, dtype, "f8")
+    for length in 1, 2, 40, 20_000:
+        misleading = (np.arange(length) % 37).astype(dtype)
+        for keys in *hard_keys(rng, dtype, length), misleading, 36 - misleading:
+            for q in [0.0], [0.5], [0.3, 0.4], [0.99], [1.0]:
+                with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+                    expected = ranked(keys, np.array(q))
+                assert_equal(program(keys, np.array(q)), expected)
+
+
+def test_a_few_quantiles_of_a_long_vector(rng):
+    def quantiles(x):
+        return np.percentile(x, [75, 1, 99], method="midpoint")
+
+    x = rng.integers(0, 10**6, 30_000)
+    assert_equal(fastpath.jit(quantiles, strict=True)(x), quantiles(x))

@@ -32,6 +32,10 @@ from refimpl.tensor import Tensor
 #: For each method of `quantile`, where it reads for a position between two elements.
 _METHODS: dict[str, Any] = {"linear": np.positive, "lower": np.floor, "higher": np.ceil}
 _METHODS |= {"nearest": np.rint, "midpoint": lambda it: (np.floor(it) + np.ceil(it)) / 2}
+#: From this length, only the elements near a rank are sorted. A regular sample finds them.
+_FEWEST_TO_SAMPLE, _SAMPLE_STEP = 1 << 14, 37
+#: So few quantiles are each selected by themselves, and what lies between them is not sorted.
+_MOST_SELECTIONS = 4
 
 
 @implements(np.argsort)
@@ -100,18 +104,47 @@ class _Ranked:
         length = present(a.recording, product(a.type.shape[at] for at in axes))
         rows = np.moveaxis(a, axes, range(-len(axes), 0))
         self.rows = rows.reshape(*rows.shape[: a.ndim - len(axes)], length)
-        self.order, self.skips_nan = np.argsort(self.rows), skips_nan
+        self.skips_nan = skips_nan
         #: The last rank in each row that counts.
-        self.last = np.full_like(self.order[..., :1], length - 1)
+        self.last = a.__array_namespace__().full((*self.rows.shape[:-1], 1), length - 1, np.int64)
         if skips_nan:
             self.last = np.maximum(np.sum(~np.isnan(self.rows), -1, keepdims=True) - 1, 0)
 
-    def __getitem__(self, ranks: Any) -> Any:
-        chosen = np.take_along_axis(self.rows, np.take_along_axis(self.order, ranks, -1), -1)
+    def take(self, low: Any, high: Any) -> Any:
+        """The elements of the `low` ranks, and after them those of the `high`, which are close."""
+        rows, size, count = self.rows, self.rows.type.size, low.type.size
+        ranks = np.concatenate([low, high], -1)
+        if rows.ndim > 1 or (isinstance(size, int) and size < _FEWEST_TO_SAMPLE):
+            chosen = _by_rank(rows, ranks)
+        elif count in range(2, _MOST_SELECTIONS + 1):
+            pairs = [_by_rank(*_candidates(rows, ranks[at::count])) for at in range(count)]
+            chosen = np.stack(pairs, 1).ravel()
+        else:
+            chosen = _by_rank(*_candidates(rows, ranks))
         if self.skips_nan or not is_float(chosen.dtype):
             return chosen
-        greatest = np.take_along_axis(self.rows, self.order[..., -1:], -1)
-        return np.where(np.isnan(greatest), np.nan, chosen)
+        return np.where(np.isnan(self.rows).any(-1, keepdims=True), np.nan, chosen)
+
+
+def _by_rank(rows: Any, ranks: Any) -> Any:
+    return np.take_along_axis(rows, np.take_along_axis(np.argsort(rows), ranks, -1), -1)
+
+
+def _candidates(x: Any, ranks: Any) -> tuple[Any, Any]:
+    """Few elements that include those of these ranks, and the ranks among them.
+
+    As in Floyd and Rivest's selection, a sample gives two bounds. If they miss, all are kept.
+    """
+    sample = x[::_SAMPLE_STEP]
+    sample, count = sample[np.argsort(sample)], x.__array_namespace__().asarray(sample.size)
+    margin = (2 * np.sqrt(count)).astype(np.int64)  # at least four standard deviations
+    lowest, highest = ranks.min(initial=x.size), ranks.max(initial=0)
+    first, last = lowest // _SAMPLE_STEP - margin, highest // _SAMPLE_STEP + margin
+    is_below = (first >= 0) & (x < np.take(sample, first, mode="clip"))
+    is_above = (last < count) & ~(x <= np.take(sample, last, mode="clip"))
+    below = is_below.sum()
+    misses = (below > lowest) | (is_above.sum() + highest >= x.size)
+    return x[misses | ~(is_below | is_above)], ranks - np.where(misses, 0, below)
 
 
 def _median(
@@ -123,7 +156,7 @@ def _median(
         return x.mean(normal_axes(axis, x.ndim), keepdims=keepdims)
     ranked = _Ranked(x, axis, skips_nan)
     last = ranked.last
-    middle = ranked[np.concatenate([last // 2, (last + 1) // 2], -1)]
+    middle = ranked.take(last // 2, (last + 1) // 2)
     result: Any = np.where(last[..., 0] % 2, middle.mean(-1), middle[..., :1].mean(-1))
     result = np.expand_dims(result, normal_axes(axis, x.ndim)) if keepdims else result
     return new_array(recording, result.tensor, x)
@@ -153,9 +186,9 @@ def _quantile(
     steps = last.astype(fractions.dtype) if is_float(fractions.dtype) else last
     position = _METHODS[method](steps * fractions.ravel())
     below = np.minimum(position.astype(np.int64), last)
-    low = ranked[below]
+    both = ranked.take(below, np.minimum(below + 1, last))
+    low, high = both[..., : fractions.size], both[..., fractions.size :]
     if method == "midpoint" or (method == "linear" and is_float(fractions.dtype)):
-        high = ranked[np.minimum(below + 1, last)]
         gap, part = (high - low).astype(dtype), (position - below).astype(dtype)
         # It is measured from the nearer end, which keeps it monotonic.
         low = np.where(part < 0.5, low + gap * part, high - gap * (1 - part))
