@@ -1,5 +1,7 @@
 """Functions whose algorithm depends on sizes or on data, against NumPy, on each of their paths."""
 
+import warnings
+
 import numpy as np
 import pytest
 
@@ -134,9 +136,10 @@ def test_integer_powers(rng):
 @pytest.mark.parametrize("ufunc", [np.bitwise_xor, np.fmax])
 def test_a_reduction_as_a_tree(ufunc, rng):
     graph = refimpl.trace(ufunc.reduce, TensorType("i8", ["n", 2]))
+    program = fastpath.compile(graph)
     for length in 1, 7, 8, 9, 64, 40_001:
         x = rng.integers(-1000, 1000, (length, 2))
-        assert_equal(refimpl.run(graph, x), ufunc.reduce(x))
+        assert_equal([refimpl.run(graph, x), program(x)], [ufunc.reduce(x)] * 2)
 
 
 @pytest.mark.parametrize("shape", [(64, 19), (600, 70), (70, 401)])
@@ -168,3 +171,120 @@ def test_what_is_left_to_numpy_still_compiles_where_it_must(function, rng):
     assert_equal([relaxed(x), fastpath.jit(function, strict=True)(x)], [function(x)] * 2)
     assert looping(x) == function(x).max() and not fastpath.explain(looping).in_python
     assert "NumPy" in fastpath.explain(relaxed).in_python[0]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, places: np.delete(x, places),
+        lambda x, places: np.insert(x, places, 7),
+        lambda x, places: np.block([[x, x[:5]], [x[:5], x]]),
+    ],
+)
+def test_large_edits_are_left_to_numpy_unless_strict(function, rng):
+    x, places = rng.random(1 << 17), rng.integers(0, 1 << 17, 9)
+    relaxed, strict = fastpath.jit(function), fastpath.jit(function, strict=True)
+    assert_equal([relaxed(x, places), strict(x, places)], [function(x, places)] * 2)
+    assert "NumPy" in fastpath.explain(relaxed).in_python[0]
+
+
+@pytest.mark.parametrize("executor", EXECUTORS)
+def test_an_insertion_at_a_traced_position(executor, rng):
+    def inserted(x, at):
+        return np.insert(x, at, [[7], [8]], axis=0) * 2
+
+    program = executor(refimpl.trace(inserted, TensorType("f8", ["n", 3]), TensorType("i8", [])))
+    for rows, at in (0, 0), (4, 0), (4, 1), (4, 4), (4, -1), (4, -4):
+        x = rng.random((rows, 3))
+        assert_equal(program(x, np.array(at)), inserted(x, at))
+
+
+def test_insertions_in_a_compiled_loop(rng):
+    def insertion_sort(x):
+        def step(ordered, new):
+            return np.insert(ordered, (ordered < new).sum(), new)[:-1], new
+
+        return refimpl.scan(step, np.full_like(x, np.inf), x)[0]
+
+    x = rng.random(50)
+    assert_equal(fastpath.jit(insertion_sort, strict=True)(x), np.sort(x))
+
+
+@pytest.mark.parametrize("function", [np.argmax, np.argmin])
+@pytest.mark.parametrize("length", [1 << 17, 131_101])
+def test_the_first_extreme_of_a_long_array(function, length, rng):
+    jitted = fastpath.jit(function, strict=True)
+    for ties in [0], [5000, 5001, 90_000], [length - 1], [70_000, length - 1]:
+        for value in np.nan, np.inf, -np.inf, -0.0:
+            x = rng.choice([0.0, -0.0], length)
+            x[ties] = value
+            assert jitted(x) == function(x)
+
+
+@pytest.mark.parametrize("dtype", ["f8", "f4", "i2", "?"])
+@pytest.mark.parametrize("width", [2, 3, 4])
+def test_interleaved_loads_and_stores(dtype, width, rng):
+    def mixed(x):
+        return np.stack([x[:, at - 1] * x[:, at] for at in range(width)], 1)
+
+    def with_positions(x):  # which tell the lanes apart
+        return np.stack([x[:, 0] * np.arange(x.shape[0]), *(x[:, 1:].T * np.int64(1))], 1)
+
+    for function in mixed, with_positions:
+        program = fastpath.compile(refimpl.trace(function, TensorType(dtype, ["n", width])))
+        for length in 0, 1, 3, 8, 33, 1001:
+            x = rng.integers(-9, 9, (length, width)).astype(dtype)
+            assert_equal(program(x), function(x))
+        assert function is with_positions or "scatter(" not in program.code
+
+
+@pytest.mark.parametrize("length", [1024, 1027])
+def test_reductions_of_interleaved_loads(length, rng):
+    def reduced(x):
+        products = x[:, 0] * x[:, 1]
+        return products.sum(), (x[:, 0] - x[:, 1]).argmax(), np.cumsum(x[:, 0] + x[:, 1])
+
+    x = rng.integers(-99, 99, (length, 2))
+    assert_equal(fastpath.jit(reduced, strict=True)(x), reduced(x))
+
+
+def test_one_argument_is_copied_into_another(rng):
+    def shift(a, b, c, d):
+        a[:], b[:], d[:] = b, c, c
+        return c.copy()
+
+    ours = [rng.random(1000) for _ in range(4)]
+    theirs = [array.copy() for array in ours]
+    assert_equal([fastpath.jit(shift, strict=True)(*ours), ours], [shift(*theirs), theirs])
+
+
+@pytest.mark.parametrize(("length", "is_left"), [(256, False), (375, True), (352, True)])
+def test_many_transforms_of_an_awkward_length(length, is_left, rng):
+    x = rng.random((200, length))
+    relaxed, strict = fastpath.jit(np.fft.rfft), fastpath.jit(np.fft.rfft, strict=True)
+    np.testing.assert_allclose([relaxed(x), strict(x)], [np.fft.rfft(x)] * 2, rtol=0, atol=1e-12)
+    assert bool(fastpath.explain(relaxed).in_python) == is_left
+
+
+@pytest.mark.parametrize("dtype", ["f8", "i2"])
+def test_selection_by_a_sample(dtype, rng):
+    def ranked(x, q):
+        options = {"method": "lower"}
+        return np.quantile(x, q, **options), np.nanquantile(x, q, **options), np.median(x)
+
+    program = compiled(ranked, dtype, "f8")
+    for length in 1, 2, 40, 20_000:
+        misleading = (np.arange(length) % 37).astype(dtype)
+        for keys in *hard_keys(rng, dtype, length), misleading, 36 - misleading:
+            for q in [0.0], [0.5], [0.3, 0.4], [0.99], [1.0]:
+                with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+                    expected = ranked(keys, np.array(q))
+                assert_equal(program(keys, np.array(q)), expected)
+
+
+def test_a_few_quantiles_of_a_long_vector(rng):
+    def quantiles(x):
+        return np.percentile(x, [75, 1, 99], method="midpoint")
+
+    x = rng.integers(0, 10**6, 30_000)
+    assert_equal(fastpath.jit(quantiles, strict=True)(x), quantiles(x))

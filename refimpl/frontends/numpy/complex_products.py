@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from refimpl.errors import UnsupportedError
-from refimpl.frontends.numpy import linalg, products
+from refimpl.frontends.numpy import products
 from refimpl.frontends.numpy.complex_arrays import (
     implements_complex,
     in_complex_numpy,
@@ -24,7 +24,9 @@ from refimpl.frontends.numpy.complex_tracer import (
     to_pair,
 )
 from refimpl.frontends.numpy.control import scan
+from refimpl.frontends.numpy.promotion import require_shape
 from refimpl.frontends.numpy.recording import Recording
+from refimpl.frontends.numpy.sizes import as_size
 from refimpl.frontends.numpy.tracer import (
     COMPLEX_FUNCTIONS,
     checked_call,
@@ -63,7 +65,6 @@ for _most, _names in [
     (1, "tensordot linalg.tensordot convolve"),
 ]:
     COMPLEX_FUNCTIONS |= {it: partial(_bilinear, it, _most) for it in named(_names)}
-in_complex_numpy(np.vdot, arrays=2)(lambda a, b: a.conj().ravel() @ b.ravel())
 in_complex_numpy(np.correlate, arrays=2)(
     lambda a, v, mode="valid": _multilinear(
         lambda x, y: np.correlate(x, y, mode), a.recording, a, v.conj()
@@ -72,10 +73,17 @@ in_complex_numpy(np.correlate, arrays=2)(
 in_complex_numpy(np.linalg.vecdot, arrays=2)(products.vecdot)
 
 
+@in_complex_numpy(np.vdot, arrays=2)
+def vdot(a: Any, b: Any) -> Any:
+    """One pass over memory, where four real products would each take their own."""
+    require_shape(a.recording, (as_size(b.size),), (as_size(a.size),), "the second vector")
+    return (a.conj().ravel() * b.ravel()).sum()
+
+
 @in_complex_numpy(np.linalg.matrix_power)
 def matrix_power(a: Any, n: Any) -> Any:
     if (n := operator.index(n)) < 2:
-        unchanged_or_identity = linalg.matrix_power(a.real, n)
+        unchanged_or_identity = np.linalg.matrix_power(a.real, n)
         return a if n else unchanged_or_identity.astype(a.dtype)
     half = matrix_power(a, n // 2)
     return half @ half @ a if n % 2 else half @ half
