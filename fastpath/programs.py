@@ -27,12 +27,12 @@ copyreg.pickle(Program, reduce_program)  # a method could not reach the compiler
 
 @with_plain_regions.register
 @compile_scope()
-def _(program: Program) -> Executor:
+def _(program: Program) -> Executor | None:
     from fastpath.compiler import build
     from fastpath.plan.planning import REGION_PASSES, Plan
 
     if not (plan := linkage_of(program).plan).has_regions:
-        return program
+        return None
     plain = contextvars.Context().run(Plan, plan.folded, bytewise=False, without=REGION_PASSES)
     return build(plain, host(), program.threads)
 

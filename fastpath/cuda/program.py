@@ -159,8 +159,8 @@ class CudaProgram(Executor):
 
 @with_plain_regions.register
 @compile_scope()
-def _(program: CudaProgram) -> Executor:
+def _(program: CudaProgram) -> Executor | None:
     if not (plan := program._plan).has_regions:
-        return program
+        return None
     plain = contextvars.Context().run(plan_for_gpu, plan.folded, without=REGION_PASSES)
     return CudaProgram(plain, program.device)

@@ -65,6 +65,7 @@ class DebugPrinterManager(Watcher):
         self._stop_at_nan = stop_at_nan or _NAN in words
         self._folder = Path(folder).absolute()
         self._patterns = list(map(_pattern, _split(kernels)))
+        self._enters_loops = _Level.SAVE_ONLY not in self._levels  # to match an export's launches
 
     @property
     def is_active(self) -> bool:

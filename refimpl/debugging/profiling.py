@@ -28,6 +28,7 @@ class KernelCost:
 @dataclass
 class _Profiler(Watcher):
     costs: dict[str, KernelCost] = field(default_factory=dict)
+    _enters_loops = False
 
     def after_launch(self, launch: LaunchView) -> None:
         assert launch.kernel is not None

@@ -52,6 +52,9 @@ class LaunchView:
 class Watcher:
     """A handler for `V.debug`. While it watches, `V.interpreter` is the executor that runs."""
 
+    #: Whether a loop that is one kernel is to run as a loop of launches, so that each step is seen.
+    _enters_loops = True
+
     @property
     def is_active(self) -> bool:
         """If not, calls run at full speed."""

@@ -19,7 +19,7 @@ from refimpl.ir.graph import Graph
 from refimpl.ir.op import Check
 from refimpl.ir.trees import map_leaves
 from refimpl.ir.types import Array, Sizes
-from refimpl.locks import fork_safe_lock, run_atomically
+from refimpl.locks import cached_property, fork_safe_lock, run_atomically
 from refimpl.loops.handlers import V
 from refimpl.ops.custom import reference_of, require_for_each_call
 from refimpl.ops.precision import settings, stamp
@@ -115,8 +115,13 @@ class Executor:
     def _run(self, arrays: Sequence[Array], sizes: Sizes) -> list[Array]:
         if (watcher := _watcher()) is None:
             return self._execute(arrays, sizes)
+        shown = (self._plain or self) if watcher._enters_loops else self
         with V.set_interpreter_handler(self), watcher.watching(arrays, sizes) as watcher:
-            return self._execute_stepwise(arrays, sizes, Stepper(self.graph, watcher))
+            return shown._execute_stepwise(arrays, sizes, Stepper(shown.graph, watcher))
+
+    @cached_property
+    def _plain(self) -> "Executor | None":
+        return with_plain_regions(self)
 
     def _commit_steps(
         self, arguments: Sequence[Any], results: Sequence[Array]
@@ -184,9 +189,9 @@ def results_of(executor: Executor, arrays: Sequence[Array]) -> list[Array]:
 
 
 @singledispatch
-def with_plain_regions(executor: Executor) -> Executor:
-    """The same kernels, but with none that is a whole loop, so that each can be judged alone."""
-    return executor
+def with_plain_regions(executor: Executor) -> Executor | None:
+    """Its kernels again, with none that is a whole loop or branch. None if it has no such."""
+    return None
 
 
 def rehearse(executor: Executor, arrays: Sequence[Array], watcher: Watcher) -> list[Array]:

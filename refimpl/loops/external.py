@@ -25,7 +25,7 @@ class ExternalKernel(Kernel):
     def writes(self) -> tuple[Buffer, ...]:
         return self.buffers[len(self.node.inputs) :]
 
-    def describe(self) -> str:
+    def _describe(self) -> str:
         return f"the compiled function of {self.node.op.title}"
 
     @cached_property

@@ -33,7 +33,7 @@ class Kernel:
 
     __repr__ = __str__
 
-    def describe(self) -> str:
+    def _describe(self) -> str:
         """What it does, if it has no instructions to say that."""
         return ""
 

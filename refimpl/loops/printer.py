@@ -35,7 +35,7 @@ def format_kernel(kernel: Kernel, name: str = "kernel") -> str:
     formatter = KernelFormatterHandler()
     kernel.replay(formatter)
     buffers = ", ".join(f"{buffer}: {name_of(buffer.dtype)}" for buffer in kernel.buffers)
-    if description := kernel.describe():
+    if description := kernel._describe():
         return "\n    ".join([f"{name}({buffers}):", *description.splitlines()])
     header = f"{name}({buffers}) over {format_loops(kernel.variables)}:"
     return "\n    ".join([header, *formatter.getvalue().splitlines()])

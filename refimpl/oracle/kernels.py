@@ -22,7 +22,7 @@ def check_kernels(
 
     They are those of a second run, which vouches for the results `got` only if it has the same.
     """
-    executor = with_plain_regions(executor)
+    executor = with_plain_regions(executor) or executor
     checker = _KernelChecker(executor, contract)
     try:
         again = rehearse(executor, arrays, checker)

@@ -26,7 +26,7 @@ WILD = np.array([0, 5, -1, 255, 256, -256, -257, 2**63 - 1, -(2**63)])
 
 def guards(graph):
     """Whether the generated code checks an index, and whether it wraps one."""
-    plan = Plan(graph)
+    plan = Plan(graph, without=["fuse-regions"])
     assert any(launch.kernel.all(IndirectIndexing) for launch in plan.launches)
     text = "".join(source.text for source in generate_all(plan, host()))
     return "bounds_check(" in text, bool(re.search(r"(index|at_tmp)\d+.* = select\(lt", text))

@@ -140,6 +140,19 @@ def test_an_assert_compiles_though_pytest_has_rewritten_it():
         jitted(LONG + 1)
 
 
+@pytest.mark.parametrize("step", [lambda u: u * 0.5, lambda u: u.T + 1, np.ascontiguousarray])
+def test_a_result_has_numpys_layout_after_a_loop(step):
+    def iterate(u, steps):
+        for _ in range(steps):
+            u = step(u) + 1
+        return u
+
+    jitted = fastpath.jit(iterate)
+    for steps in 11, 12, 0:
+        u = np.asfortranarray(LONG[:16].reshape(4, 4))
+        assert jitted(u, steps).strides == iterate(u, steps).strides
+
+
 def test_a_graph_raises_for_a_bad_index():
     places = np.full(21, 30)
     with pytest.raises(IndexError):

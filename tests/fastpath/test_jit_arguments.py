@@ -43,7 +43,7 @@ def test_a_traced_number_acts_as_a_python_number(expression):
 def test_a_handler_cannot_swallow_the_request_for_a_value():
     def function(x, k):
         try:
-            return x * int(k)
+            return x * len([0] * int(k))
         except Exception:
             return x
 
@@ -128,7 +128,7 @@ def test_a_second_size_gives_a_program_for_all_sizes(compiled):
 
 
 def test_only_the_sizes_used_as_python_ints_specialise(compiled):
-    jitted = fastpath.jit(lambda x: sum(row for row in x))
+    jitted = fastpath.jit(lambda x: sum(list(x)))
     for shape in (2, 4), (3, 5), (3, 6), (3, 7), (2, 8), (2, 9):
         assert_same_bits(jitted(whole_numbers(*shape)), whole_numbers(*shape).sum(0))
     assert len(compiled) == 3

@@ -52,7 +52,7 @@ def test_the_stretches_around_a_call_are_compiled(compiled):
 @pytest.mark.parametrize(("size", "expected"), [(50_000, [{"exp", "sin"}]), (3, [])])
 def test_the_body_of_a_long_loop_is_compiled_once_if_that_gains(compiled, size, expected):
     def iterate(x):
-        for i in range(70):
+        for i in [*range(70)]:
             x = np.sin(np.exp(-x)) / (i + 1)
         return x
 

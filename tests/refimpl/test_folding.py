@@ -378,7 +378,7 @@ def test_weights_that_a_region_reads_are_folded_and_split():
 
 def test_a_chain_of_constant_branches_folds_at_once_unless_it_is_vetoed():
     def chain(w):
-        for _ in range(20):
+        for _ in [*range(20)]:
             w = refimpl.cond(w.sum() > 5, lambda w: w - 2, lambda w: w + 1, w)
         return w
 

@@ -74,7 +74,7 @@ class RegionKernel(Kernel):
         dims += [limit for _, limit in self.ranges.limits if limit is not None]
         return tuple(symbol for symbol in symbols_in(*dims) if symbol not in self.inner_symbols)
 
-    def describe(self) -> str:
+    def _describe(self) -> str:
         from fastpath.plan.printing import format_region
 
         return format_region(self)

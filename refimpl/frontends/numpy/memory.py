@@ -96,7 +96,9 @@ class Storage:
         if self.is_captured:
             raise TraceError(_CAPTURED)
         is_in_loop = any(scope.is_loop for scope in scopes[self.birth :])
-        if self.depth != contents.builder.depth - len(scopes) or (is_in_loop and not self.is_mutable):
+        if self.depth != contents.builder.depth - len(scopes) or (
+            is_in_loop and not self.is_mutable
+        ):
             raise TraceError(
                 "a branch or a loop can only write to arrays that it made. Write to a copy, "
                 "and return that"

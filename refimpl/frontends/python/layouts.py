@@ -25,6 +25,14 @@ def axis_order(array: Array) -> tuple[int, ...]:
     return tuple(sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis])))
 
 
+def laid_out_alike(*paths: Sequence[Any]) -> list[Any]:
+    """One array for each variable, given those that it holds on each path. None is unbound."""
+    columns = [[x for x in column if x is not None] for column in zip(*paths, strict=True)]
+    if any(len(set(map(axis_order, column))) > 1 for column in columns):
+        raise TraceError(UNKNOWN_LAYOUT)
+    return [column[0] if column else None for column in columns]
+
+
 def layout_of(array: Array, is_exact: bool) -> object:
     """Equal for arrays that give their results the same order, or if `is_exact`, the same views."""
     if array.flags.c_contiguous:

@@ -15,7 +15,10 @@ _SEE_THEIR_CALLER = {"super", *scopes.INTROSPECTION}
 
 def call(place: ast.AST, hook: str, *arguments: ast.expr) -> ast.Call:
     function = ast.Attribute(ast.Name(FLOW, ast.Load()), hook, ast.Load())
-    return at(place, ast.Call(function, list(arguments), []))
+    made = at(place, ast.Call(function, list(arguments), []))
+    # Python blames a method's call on the line where its name ends, and a loop has several.
+    function.end_lineno, function.end_col_offset = function.lineno, function.col_offset
+    return made
 
 
 def location(filename: str, node: Any) -> ast.expr:

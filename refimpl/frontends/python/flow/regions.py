@@ -23,8 +23,10 @@ from refimpl.frontends.numpy.recording import (
     user_line,
 )
 from refimpl.frontends.numpy.sizes import note_unknowns
+from refimpl.frontends.numpy.tracer import Call
 from refimpl.frontends.python.flow.aliases import Aliases
 from refimpl.frontends.python.flow.forms import Fixed, Form, Scalar, join, narrowed
+from refimpl.frontends.python.layouts import laid_out_alike
 from refimpl.frontends.shared.data_sizes import bind_sizes
 from refimpl.ir.dims import Dim, symbols_in
 from refimpl.ir.graph import MAX_REGION_DEPTH, Node, Value
@@ -95,6 +97,7 @@ def join_arms(recording: Recording, at: Location, truth: Tensor, *arms: Traced) 
     outputs = _emit(recording, source, If(*graphs), [truth.value, *captured])
     values = _unpacked(recording, forms, outputs)
     aliases.apply(values, outputs)
+    _inherit_layouts(forms, values, *(arm.values for arm in arms))
     for storage in written:
         storage.replace(next(outputs))
     return values
@@ -126,6 +129,7 @@ class Loop:
                 aliases.learn(values)
             with _region(recording, is_loop=True) as body:
                 parameters, given = self._enter(forms, aliases)
+                _inherit_layouts(forms, given, start)
                 body.values = self.step(self._counter, given)
                 wider = self._widened(forms, body.values)
                 if is_settled := wider == forms and not aliases.learn(body.values):
@@ -150,6 +154,7 @@ class Loop:
             next(outputs)
         values = _unpacked(recording, wider, outputs)
         aliases.apply(values, outputs)
+        _inherit_layouts(wider, values, start, body.values)
         for storage in body.written:
             storage.replace(next(outputs))
         is_swap = aliases.is_permutation(given, body.values)
@@ -236,6 +241,17 @@ class Loop:
         graphs, captured = close_regions(*regions, producers=recording.builder.producers)
         operands = [x.value for x in (*first, *(storages[own][0] for own in written))]
         return _emit(recording, source, While(*graphs), operands + captured)
+
+
+def _inherit_layouts(forms: Sequence[Form], values: Sequence[Any], *paths: Sequence[Any]) -> None:
+    """NumPy's layout of these arrays is known if each has the same one on all of the paths."""
+
+    def arrays(values: Sequence[Any]) -> list[Any]:
+        return [x for form, value in zip(forms, values, strict=True) for x in form.arrays(value)]
+
+    for position, array in enumerate(arrays(values)):
+        if array is not None:
+            array.made_by = Call(laid_out_alike, tuple(map(arrays, paths)), {}, position, None)
 
 
 def _packed(recording: Recording, forms: Sequence[Form], values: Sequence[Any]) -> list[Tensor]:

@@ -36,6 +36,7 @@ def recipe_for(value: Any, arguments: Callable[[], list[Any]]) -> tuple[Any, ...
         if (identity := storage.identity) is not None:
             assert_all(~identity.equals(PART_OF_ARGUMENT), "the result is a view of an argument")
             copy = Tracer(recording, View(Storage(value.tensor, storage.row_major)))
+            copy.made_by = value.made_by
             return _argument_or_new, Tracer.of(recording, identity), copy, *arguments()
     return None
 
