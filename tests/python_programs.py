@@ -1,9 +1,10 @@
 """Random Python programs, run plainly and under `jit` while their surroundings change.
 
-    python -m tests.python_programs [COUNT [FIRST_SEED]] [--compiled]
+    python -m tests.python_programs [COUNT [FIRST_SEED]] [--compiled] [--loops]
 
 Elements are small whole numbers or halves, so the order of a sum makes no difference, and results
-must be equal to the bit. Graphs run on the interpreter unless `--compiled` is given.
+must be equal to the bit. Graphs run on the interpreter unless `--compiled` is given. Odd seeds
+give the programs of `loop_programs.py`, as all seeds do with `--loops`.
 """
 
 import contextlib
@@ -14,12 +15,16 @@ import sys
 import textwrap
 import warnings
 from collections import Counter
+from unittest import mock
 
 import numpy as np
 
 import fastpath
+from refimpl.frontends.python.explaining import Journal
 from refimpl.frontends.python.jitting import Jitted
 from refimpl.frontends.python.target import Target
+from refimpl.ops.control import While
+from tests.loop_programs import LoopWriter, options
 
 PRELUDE = """\
 import collections, contextlib, dataclasses, functools, math
@@ -72,6 +77,7 @@ def rows(v):
     for i in range(COUNT):
         yield v + i
 
+# The program
 def make():
     level, state = 1.0, np.zeros(3)
     def set_level(value):
@@ -184,12 +190,10 @@ CHANGES = """
     """
 
 
-def options(text):
-    return [it.strip() for line in text.strip().splitlines() for it in line.split("|")]
-
-
 class Writer:
     """Some programs use few forms, so that many of those compile whole."""
+
+    watched = "ARGUMENTS", "GAIN", "COUNT", "W", "FROZEN", "LOG", "TABLE", "LAYER", "STATE"
 
     def __init__(self, seed):
         self.random = random.Random(seed)
@@ -259,6 +263,14 @@ class Writer:
         n = choose([0, 1, 1, 2, 2, 3, -1])
         return f"X = {x}; M = {m}; ARGUMENTS = X, {y}, M, {self.number()}, {n}"
 
+    def steps(self):
+        """What runs before each call."""
+        steps, choose = [self.arguments()], self.random.choice
+        for _ in range(5):
+            changes = [self.change() for _ in range(choose([0, 1, 1, 3]))]
+            steps.append("\n".join([*changes, choose([steps[0], self.arguments()])]))
+        return steps
+
 
 def described(value, arrays, outer=()):
     """All that a caller can tell of `value`: for an array, also which earlier ones it overlaps."""
@@ -274,11 +286,13 @@ def described(value, arrays, outer=()):
         return type(value).__name__, [(key, described(item, arrays, outer)) for key, item in items]
     if isinstance(value, tuple | list):
         return type(value).__name__, [described(item, arrays, outer) for item in value]
+    if type(value) is int:  # which may have too many digits for `repr`
+        return int, hex(value) if value.bit_length() > 1000 else repr(value)
     # The sign of a zero that `maximum` or `sort` gives depends on the CPU.
     return type(value), repr(value + 0.0 if isinstance(value, float) else value)
 
 
-def history(text, filename, steps, wrap):
+def history(text, filename, steps, watched, wrap):
     """What each call gives or raises, prints, and leaves behind."""
     module, seen = {"__name__": "program"}, []
     exec(compile(text, filename, "exec"), module)
@@ -291,9 +305,8 @@ def history(text, filename, steps, wrap):
                 outcome = function(*module["ARGUMENTS"])
             except Exception as error:
                 outcome = f"raises {type(error).__name__}"
-        names = "ARGUMENTS", "GAIN", "COUNT", "W", "FROZEN", "LOG", "TABLE", "LAYER", "STATE"
-        state = {name: module[name] for name in names} | {"outcome": outcome}
-        state |= {"draws": (np.random.randint(99), module["RNG"].integers(99))}
+        state = {name: module[name] for name in watched} | {"outcome": outcome}
+        state["draws"] = np.random.randint(99), "RNG" in module and module["RNG"].integers(99)
         seen.append(
             dict(
                 described(
@@ -305,41 +318,52 @@ def history(text, filename, steps, wrap):
     return seen, function
 
 
-def difference(seed, is_compiled=False, tally=None):
-    """None if `jit` does what Python does for this seed's program, and otherwise a report."""
-    writer = Writer(seed)
-    text, filename, steps = writer.module(), f"<program {seed}>", [writer.arguments()]
-    for _ in range(5):
-        changes = [writer.change() for _ in range(writer.random.choice([0, 1, 1, 3]))]
-        steps.append("\n".join([*changes, writer.random.choice([steps[0], writer.arguments()])]))
-    if seed % 10:  # the others have no source
+def compare(text, steps, watched, jit, has_source=True, tally=None):
+    """None if `jit` does what Python does for this program, and otherwise a report."""
+    filename, graphs = f"<program {hash(text)}>", []
+    if has_source:
         linecache.cache[filename] = len(text), None, text.splitlines(keepends=True), filename
-    jit = (lambda f: fastpath.jit(f, threads=1)) if is_compiled else lambda f: Jitted(f, Target())
-    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-        expected, _ = history(text, filename, steps, lambda function: function)
-        found, jitted = history(text, filename, steps, jit)
+    with (
+        warnings.catch_warnings(action="ignore"),
+        np.errstate(all="ignore"),
+        mock.patch.object(Journal, "compiled", lambda _, where, graph: graphs.append(graph)),
+    ):
+        expected, _ = history(text, filename, steps, watched, lambda function: function)
+        found, jitted = history(text, filename, steps, watched, jit)
     linecache.cache.pop(filename, None)
     if tally is not None:
-        explained = jitted.explain()
-        tally[
-            "whole" if not explained.in_python else "in part" if explained.compiled else "none"
-        ] += 1
+        tally["whole" if not jitted.explain().in_python else "in part" if graphs else "none"] += 1
+        nodes = (node for graph in graphs for node in graph.walk())
+        tally["with a loop as a region"] += any(isinstance(node.op, While) for node in nodes)
     for number, (ours, pythons) in enumerate(zip(found, expected, strict=True)):
         for name in (name for name in ours if ours[name] != pythons[name]):
-            program = text[text.index("    def helper") :] + "\n".join(steps[: number + 1])
-            return (
-                f"seed {seed}\n{program}\n{name}:\n  jit    {ours[name]}\n  Python {pythons[name]}"
-            )
+            program = "\n".join([text.partition("# The program\n")[2], *steps[: number + 1]])
+            return f"{program}\n{name}:\n  jit    {ours[name]}\n  Python {pythons[name]}"
     return None
 
 
+def difference(seed, is_compiled=False, tally=None, only_loops=False):
+    """None if `jit` does what Python does for this seed's program, and otherwise a report."""
+    has_loops = only_loops or seed % 2 == 1
+    writer = LoopWriter(seed, is_long=is_compiled) if has_loops else Writer(seed)
+
+    def jit(function):
+        if is_compiled:
+            return fastpath.jit(function, threads=3 if has_loops else 1)
+        return Jitted(function, Target())
+
+    has_source = has_loops or seed % 10 != 0
+    report = compare(writer.module(), writer.steps(), writer.watched, jit, has_source, tally)
+    return report and f"seed {seed}\n{report}"
+
+
 if __name__ == "__main__":
-    count, first = (
-        (*(int(it) for it in sys.argv[1:] if it.isdigit()), 0)[:2] if sys.argv[1:] else (1000, 0)
-    )
+    numbers = [int(argument) for argument in sys.argv[1:] if argument.isdigit()]
+    count, first = (*numbers, 0)[:2] if numbers else (1000, 0)
     compiled = Counter()
     reports = (
-        difference(seed, "--compiled" in sys.argv, compiled) for seed in range(first, first + count)
+        difference(seed, "--compiled" in sys.argv, compiled, "--loops" in sys.argv)
+        for seed in range(first, first + count)
     )
     faults = sum(print(report, flush=True) is None for report in reports if report)
     print(f"{faults} of {count} programs differ. Compiled: {dict(compiled)}")

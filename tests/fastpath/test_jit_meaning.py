@@ -771,7 +771,7 @@ def test_random_programs():
     tally = collections.Counter()
     for seed in range(40):
         assert not (report := python_programs.difference(seed, tally=tally)), report
-    assert tally.keys() == {"whole", "in part", "none"} and max(tally, key=tally.get) == "in part"
+    assert min(tally["whole"], tally["in part"]) >= 10 and tally["none"]
 
 
 def test_a_traceback_has_the_users_lines():
