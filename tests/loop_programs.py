@@ -51,6 +51,7 @@ def smooth(target, source):
 
 #: A field names the kind of a part. {i} is the innermost counter, and {j} any that is in scope.
 #: A form after "!" often raises or cannot be compiled, so only some programs have any.
+#: ";" starts a line, and OR is the operator "|".
 LEAVES = {
     "vector": "x | y | a | b | a | b | {row} | ! W",
     "matrix": "m | c | c",
@@ -167,7 +168,28 @@ STATEMENTS = {
     "lists": """
         kept.append({number}) | kept.append({element}) | kept += [{int}] | rows.append({array})
         pair[0] += {number} | pair[1] = {number} | ! LOG.append({number}) | ! print({i})
-        ! s = kept.pop()
+        ! s = kept.pop() | ! rows.append({vector})
+        """,
+    "views": """
+        b = {vector};b[{index}] += 1 | e = {part};e += 1 | e = {vector};a[{i}] = 9;s += e[{i}]
+        e = {vector}.copy();e[{i}] = {number};b = e | s = {element};{vector}[{i}] -= 1;r += s
+        e = a;a = a + 1;e[{i}] = 0 | a, b = b, a;a[{index}] += b[{index}] | a = a[::-1];a[{i}] += 1
+        e = np.zeros(3);e[{i} % 3] = {number};z[{i}] = e.sum() | a[{i}] += 1;b = a
+        """,
+    "classes": """
+        s = {truth} | s += {truth} | s = {int} | s = {element} | r = s * {element} | s = -s
+        s = np.float32({number}) | s, r = r, s | s = s // 2 | r = s / 3 | s = s + 0.1 | s = abs(s)
+        t += isinstance(s, float) | s = s or {number} | a[{i}] = s | s = min(s, r) | r = s == r
+        z[{i}] = (a * s)[{i}] | s = p[{i}] | s = round(s) | s = int(s) | r = s % 3 | r = s**2 % 7
+        """,
+    "python": """
+        s += (lambda: {element})() | s += (r := {number}) | table['s'] += {number}
+        table['t'], t = t, table['t'] + 1 | s += sum([{element} for _ in range(10)])
+        z[:] = [e + {i} for e in {vector}] | t += any(e > {number} for e in {vector})
+        try:;    s += x[2 * {i}];except IndexError:;    t += 1 | s, r = pair = [r, {number}]
+        try:;    u += 9 // {small};except ZeroDivisionError:;    u = 0 | s = (s, r)[{i} % 2]
+        try:;    if {truth}:;        {exit};finally:;    t += 1 | {i} += 1 | {i} = {j} // 2
+        match {i} % 3:;    case 0:;        t += 1;    case u:;        s += u
         """,
 }
 RARE = "! assert {truth}, 'no' | ! del late | ! {vector}[{index}]"
@@ -205,8 +227,9 @@ AFFINE_LOOPS = """
     """
 #: Loops with no counter, whose lanes leave at different times.
 WHILES = """
-    u = {i};while u > 0 and {truth}:;    u //= 2 | u = int(p[{i}]);while u > 1:;    u -= 3
-    r = {element};while abs(r) > 1 and t < 20:;    r, t = r // 2, t + 1
+    q = {i};while q > 0 and {truth}:;    q //= 2;    t += q
+    q = int(p[{i}]);while q > 1:;    q -= 3;    u ^= q
+    q = {element};while 1 < abs(q) < 99:;    q //= 2;    r += q
     for _ in range(p[{i}]):;    s += 1 | for _ in range(10):;    if {truth}:;        break
     """
 STARTS = """
@@ -237,16 +260,21 @@ class LoopWriter:
             self.groups = [chance.choice(["maps", "stencils"]) for _ in range(2)]
             self.groups += chance.choice([[], [], ["scalars"], ["ints"], ["arrays"]])
             self.risk = 0
-        self.sizes = [19, 24, 33, 37, 41, 70] if is_long else [9, 9, 10]
-        self.dtype = chance.choice(["float64"] * 5 + ["float32", "float32", "int64", "int32"])
-        self.chosen, self.scope = {}, {"h": [], "v": [], "w": []}
+        self.sizes = (
+            [19, 24, 33, 37, 41, 70] if is_long else [13] if self.is_affine else [9, 11, 11]
+        )
+        self.dtype = chance.choice(
+            ["float64"] * 5 + ["float32", "float32", "int64", "int32", "uint8"]
+        )
+        self.chosen, self.scope = {}, {"h": [], "v": [], "w": [], "loops": []}
 
     def pick(self, text, share=None):
         if text not in self.chosen:
             every = [f for f in options(text) if f[0] != "!" or self.random.random() < self.risk]
             count = min(max(int(len(every) * (share or self.share)), 3), len(every))
             self.chosen[text] = self.random.sample(every, count) or ["pass"]
-        return self.random.choice(self.chosen[text]).removeprefix("! ").replace(" OR ", " | ")
+        form = self.random.choice(self.chosen[text]).removeprefix("! ")
+        return form.replace(" OR ", " | ").replace(";", "\n")
 
     def fill(self, template, depth=2):
         """Within one template, {i} and {j} each stand for one counter."""
@@ -269,18 +297,20 @@ class LoopWriter:
 
     def statement(self):
         is_rare = self.risk and self.random.random() < 0.06
-        return self.fill(
-            self.pick(RARE if is_rare else STATEMENTS[self.random.choice(self.groups)])
-        )
+        form = self.pick(RARE if is_rare else STATEMENTS[self.random.choice(self.groups)])
+        is_misplaced = (form.startswith("{i}") or "{exit}" in form) and not self.scope["h"]
+        may_not_end = form.startswith("{i}") and any("while" in own for own in self.scope["loops"])
+        return "pass" if is_misplaced or may_not_end else self.fill(form)
 
     def loop(self, level):
         table, outer = LOOPS, self.scope
         if self.is_affine:
             table = WHILES if level and self.random.random() < 0.3 else AFFINE_LOOPS
-        header = self.pick(table, 1).replace(";", "\n")
+        header = self.pick(table, 1)
         names = {"h": f"i{level}", "v": f"v{level}", "w": f"row{level}"}
         new = {kind: [name] * (f"{{{kind}}}" in header) for kind, name in names.items()}
         header = self.fill(re.sub(r"\{([hvw])\}", lambda match: names[match[1]], header), 1)
+        new["loops"] = [header]
         self.scope = {kind: outer[kind] + new[kind] for kind in outer}
         # A step that starts its scalars afresh may be independent of the others.
         is_fresh = level == 0 and self.is_affine and self.random.random() < 0.7
@@ -291,7 +321,7 @@ class LoopWriter:
         text = f"{header}\n{body}"
         self.scope = outer
         if self.random.random() < self.branching / 2:
-            text += "\nelse:\n    " + self.statement()
+            text += "\nelse:\n" + textwrap.indent(self.statement(), "    ")
         return text
 
     def branch(self, level):
@@ -319,7 +349,8 @@ class LoopWriter:
         choose, self.loops_left = self.random.choice, 2
         lines = [
             "global GAIN",
-            "N, z, kept, rows, pair = len(x), np.zeros(len(x)), [], [], [0, 1.0]",
+            "N, z = len(x), np.zeros(len(x))\n"
+            "kept, rows, pair, table = [], [], [0, 1.0], dict(s=0, t=1)",
             f"a, b = {choose(options(STARTS))}",
             f"c = {choose(['m.copy()', 'np.zeros((N, N))', 'm + 1', 'm'])}",
             f"s, r = {choose(['0', '0', '0.0', 'k', 'x[0]'])}, {choose(['1', '0.5', 'y[1]'])}",
@@ -332,7 +363,7 @@ class LoopWriter:
         results = [name for name in "srtuabcz" if re.search(rf"\b{name}\b", body)]
         is_local = self.is_affine and self.random.random() < 0.8
         results = [name for name in results if not (is_local and name in FRESH)]
-        results += [form for form in ("kept", "rows", "pair") if form in body]
+        results += [form for form in ("kept", "rows", "pair", "table") if form in body]
         lines.append(f"return {', '.join([*results, self.pick(RESULTS, 1)])}")
         if any("late" in line for line in lines):
             lines.insert(1, "if n > 1:\n    late = k")
@@ -345,8 +376,9 @@ class LoopWriter:
         m = f"data({seed + 2}, (N, N), T)" + choose([""] * 7 + [".T"])
         p = f"data({seed + 3}, N, int)" + choose([" * 5 % N"] * 3 + [""])
         k, n = choose(["1.0", "2.5", "-3.0", "0.0"]), choose([0, 1, 2, 5, size - 1, size - 1, -1])
+        odd = choose([""] * 9 + ["; X[-2], M[1, -1] = np.nan, np.inf" * ("float" in self.dtype)])
         return (
-            f"N, T = {size}, np.{self.dtype}; W = data(0, N, T); X = {x}; M = {m}\n"
+            f"N, T = {size}, np.{self.dtype}; W = data(0, N, T); X = {x}; M = {m}{odd}\n"
             f"ARGUMENTS = X, {y}, M, {p}, {k}, {n}"
         )
 
