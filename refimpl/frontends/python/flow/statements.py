@@ -443,7 +443,7 @@ class Flow:
         sequence = sequences.sequence_of(self._recording, iterable)
         if sequence is None or not any(function is known for known in (sum, min, max)):
             return self.callee(function)(element(item) for item in sequences.in_python(iterable))
-        combine = operator.add if function is sum else self.callee(function)
+        combine: Any = operator.add if function is sum else scalars.for_traced_numbers(function)
         total: Any = 0
         if function is not sum:
             require_at_most(
