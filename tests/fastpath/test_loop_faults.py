@@ -27,3 +27,32 @@ def has_loop(graphs):
 def test_pythons_extreme_of_a_long_array_is_a_loop(compiled, extreme):
     assert_as_in_python(lambda x: (extreme(x), extreme(v * 2 for v in x)), X)
     assert has_loop(compiled)
+
+
+def test_a_reshaped_row_of_a_loop_is_a_view(compiled):
+    def halves(m):
+        for i in range(len(m)):
+            m[i].reshape(2, -1)[0] = i
+            m[i].ravel()[-1] = -i
+
+    assert_as_in_python(halves, np.ones((20, 6)))
+    assert has_loop(compiled)
+
+
+def test_a_row_outlives_its_loop(compiled):
+    def last(m):
+        for row in m:  # noqa: B007
+            pass
+        return row + 1
+
+    assert_as_in_python(last, X * X[:, None])
+    assert has_loop(compiled)
+
+
+@pytest.mark.parametrize("flatten", [np.ravel, lambda part: part.reshape(-1)])
+def test_a_flattened_slice_is_a_view_in_only_some_steps(compiled, flatten):
+    def corners(m):
+        for i in range(1, 13):
+            flatten(m[:, :i])[0] += 1
+
+    assert_as_in_python(corners, np.ones((4, 12)))

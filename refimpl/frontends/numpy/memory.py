@@ -270,7 +270,9 @@ class View:
     @property
     def _has_known_strides(self) -> bool:
         """A slice may leave gaps, and a transpose may matter, for some sizes and not for others."""
-        is_symbolic = any(isinstance(size, Expr) for size in self.storage.contents.shape)
+        slices = (view.op.sizes for view in self._path() if isinstance(view.op, Slice))
+        shapes = self.storage.contents.shape, *slices
+        is_symbolic = any(isinstance(size, Expr) for shape in shapes for size in shape)
         is_whole = all(isinstance(view.op, Reshape | Bitcast | None) for view in self._path())
         is_known = self.storage.row_major or self.storage.strides is not None
         return is_known and not self.storage.has_gaps and (is_whole or not is_symbolic)
@@ -289,6 +291,9 @@ class View:
             op: Any = view.op and view.op.with_sizes(_SizeHints())
             if isinstance(op, Reshape):
                 layout = np.reshape(layout, concrete(op.shape), copy=False)
+            elif isinstance(op, Slice):  # its start may be a counter, whose hint is out of range
+                steps = [a * b for a, b in zip(layout.strides, op.steps, strict=True)]
+                layout = np.lib.stride_tricks.as_strided(layout, concrete(op.sizes), steps)
             elif isinstance(op, Movement):
                 layout = op.evaluate(layout)
         return layout
