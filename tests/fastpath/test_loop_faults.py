@@ -56,3 +56,12 @@ def test_a_flattened_slice_is_a_view_in_only_some_steps(compiled, flatten):
             flatten(m[:, :i])[0] += 1
 
     assert_as_in_python(corners, np.ones((4, 12)))
+
+
+def test_rows_are_swapped_through_a_list_of_counters(compiled):
+    def reverse(m):
+        for i in range(10):
+            m[[i, -1 - i]] = m[[-1 - i, i]]
+
+    assert_as_in_python(reverse, X * X[:, None] + X)
+    assert has_loop(compiled)

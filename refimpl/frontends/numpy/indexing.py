@@ -93,7 +93,7 @@ def set_item(recording: Recording, a: Tracer, key: Any, value: Any) -> None:
     is_mask = isinstance(key, Tracer) and isinstance(key, np.ndarray) and key.dtype == BOOL
     items = key if isinstance(key, tuple) else [key]
     # Only basic indexing checks that a NumPy scalar fits.
-    is_advanced = any(_is_array(item) and np.ndim(item) for item in items)
+    is_advanced = any(_is_array(item) and getattr(item, "ndim", 1) for item in items)
     new = (to_tensor if is_advanced else to_element)(recording, value, a.dtype)
     if is_advanced and len(items) == 1 and _picks(key := items[0]) and dtype_of(key) == BOOL:
         require(np.ndim(key) < a.ndim or new.rank <= 1, "a whole mask takes one value, or a vector")
