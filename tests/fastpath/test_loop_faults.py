@@ -65,3 +65,19 @@ def test_rows_are_swapped_through_a_list_of_counters(compiled):
 
     assert_as_in_python(reverse, X * X[:, None] + X)
     assert has_loop(compiled)
+
+
+def test_a_swapped_part_of_an_argument_is_refused_with_its_reason(compiled):
+    def halve(x, m):
+        a, b = x[:], m[0]
+        for _ in range(int(x[1])):
+            for _ in range(int(x[2])):
+                b *= 0.5
+            a, b = x, a
+
+    ours, pythons = ((X.copy(), np.ones((2, 20))) for _ in range(2))
+    jitted = fastpath.jit(halve)
+    jitted(*ours)
+    halve(*pythons)
+    assert described(ours, []) == described(pythons, [])
+    assert "only a run can tell" in jitted.explain().in_python[0]

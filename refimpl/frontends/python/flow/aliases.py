@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from refimpl.frontends.numpy.memory import Storage
-from refimpl.frontends.numpy.recording import Location, Recording
+from refimpl.frontends.numpy.memory import PATH_DEPENDENT, Storage
+from refimpl.frontends.numpy.recording import Location, NeedsPeelingError, Recording
 from refimpl.frontends.numpy.tracer import Tracer
 from refimpl.frontends.python.flow.forms import Form
 from refimpl.frontends.shared.assertions import assert_all
@@ -82,6 +82,8 @@ class Aliases:
 
     def contents_of(self, argument: Storage, values: Sequence[Any]) -> Tensor:
         """What an argument holds after a loop that has swapped it about."""
+        if argument not in self._recording.arguments:  # no variable ever holds the whole of it
+            raise NeedsPeelingError(PATH_DEPENDENT, self._at)
         storages, number = self._storages(values), self._recording.arguments.index(argument)
         holders = [storages[slot] for slot in self.tagged if (slot, argument) in self._links]
         result, is_held = argument.contents, self._recording.constant(np.False_)
