@@ -175,6 +175,9 @@ STATEMENTS = {
         e = {vector}.copy();e[{i}] = {number};b = e | s = {element};{vector}[{i}] -= 1;r += s
         e = a;a = a + 1;e[{i}] = 0 | a, b = b, a;a[{index}] += b[{index}] | a = a[::-1];a[{i}] += 1
         e = np.zeros(3);e[{i} % 3] = {number};z[{i}] = e.sum() | a[{i}] += 1;b = a
+        {part}.reshape(-1)[:2] += 1 | {part}.ravel()[:2] += 1 | {vector}.reshape(-1, 1)[{i}] = 7
+        np.ascontiguousarray({part})[...] = 3 | e = {matrix}[{j}:, : {i} + 1].T;e += e[0]
+        np.asarray({vector}, x.dtype)[{i}] += 1 | {matrix}.flat[{i} * 2] = {number}
         """,
     "classes": """
         s = {truth} | s += {truth} | s = {int} | s = {element} | r = s * {element} | s = -s
