@@ -81,3 +81,28 @@ def test_a_swapped_part_of_an_argument_is_refused_with_its_reason(compiled):
     halve(*pythons)
     assert described(ours, []) == described(pythons, [])
     assert "only a run can tell" in jitted.explain().in_python[0]
+
+
+def write_to_the_flattened(a, b, x):
+    (a if x[0] == 0 else b)[: int(x[1])].ravel()[0] = 7
+    return a.sum()
+
+
+def write_to_the_chosen(a, b, x):
+    flat = a[: int(x[1])].ravel()
+    (a if x[0] == 0 else b)[0] = 7
+    return flat.sum()
+
+
+def write_to_an_arm(a, b, x):
+    flat = (a if x[0] == 0 else b)[: int(x[1])].ravel()
+    a[0] = 7
+    return flat.sum()
+
+
+@pytest.mark.parametrize("write", [write_to_the_flattened, write_to_the_chosen, write_to_an_arm])
+def test_a_write_is_seen_through_both_a_branch_and_a_ravel_that_may_copy(compiled, write):
+    def function(x):
+        return write(x + 1, x + 2, x)
+
+    assert fastpath.jit(function)(X) == function(X)

@@ -82,7 +82,9 @@ class Storage:
 
     @property
     def aliases(self) -> set[Storage]:
-        return {self, *self.overlaps, *self.may_alias}
+        """What NumPy may have made a view of a storage also overlaps all that the storage does."""
+        joined = {other for own in (self, *self.may_alias) for other in (own, *own.overlaps)}
+        return {other for own in joined for other in (own, *own.may_alias)}
 
     def overlap(self, others: Iterable[Storage]) -> None:
         for other in set(others) - {self}:
