@@ -106,3 +106,17 @@ def test_a_write_is_seen_through_both_a_branch_and_a_ravel_that_may_copy(compile
         return write(x + 1, x + 2, x)
 
     assert fastpath.jit(function)(X) == function(X)
+
+
+def test_an_array_that_shrinks_with_the_counter_is_reshaped_as_a_view(compiled):
+    def total(m):
+        found = 0.0
+        for i in range(12):
+            part = m[i:].copy()
+            part.reshape(-1)[0] = i
+            part.ravel()[-1] = 2 * i
+            found += part.sum()
+        return found
+
+    assert_as_in_python(total, np.ones((12, 3)))
+    assert has_loop(compiled)

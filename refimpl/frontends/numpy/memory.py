@@ -220,6 +220,8 @@ class View:
         if _without_ones(old.shape) == _without_ones(shape):
             return self.then(Reshape(shape))
         copy = Storage(old.reshape(shape))
+        if self._is_dense and old.type.size == copy.contents.type.size:
+            return self.then(Reshape(shape))
         try:
             if self._has_known_strides:
                 layout = self._layout()
@@ -267,7 +269,17 @@ class View:
     @property
     def is_contiguous(self) -> bool:
         """Whether NumPy's array is sure to be C-contiguous."""
-        return self._has_known_strides and self._layout().flags.c_contiguous
+        return self._is_dense or (self._has_known_strides and self._layout().flags.c_contiguous)
+
+    @property
+    def _is_whole(self) -> bool:
+        return all(isinstance(view.op, Reshape | Bitcast | None) for view in self._path())
+
+    @property
+    def _is_dense(self) -> bool:
+        """Contiguous at any size. `_layout` cannot tell: the hint for `n - i` may be below 0."""
+        storage = self.storage
+        return storage.row_major and not (storage.strides or storage.has_gaps) and self._is_whole
 
     @property
     def _has_known_strides(self) -> bool:
@@ -275,9 +287,8 @@ class View:
         slices = (view.op.sizes for view in self._path() if isinstance(view.op, Slice))
         shapes = self.storage.contents.shape, *slices
         is_symbolic = any(isinstance(size, Expr) for shape in shapes for size in shape)
-        is_whole = all(isinstance(view.op, Reshape | Bitcast | None) for view in self._path())
         is_known = self.storage.row_major or self.storage.strides is not None
-        return is_known and not self.storage.has_gaps and (is_whole or not is_symbolic)
+        return is_known and not self.storage.has_gaps and (self._is_whole or not is_symbolic)
 
     def _layout(self) -> Array:
         """An array with this view's strides, over memory that does not exist and is never read."""
