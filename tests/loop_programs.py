@@ -264,8 +264,10 @@ class LoopWriter:
             self.groups += chance.choice([[], [], ["scalars"], ["ints"], ["arrays"]])
             self.risk = 0
         self.sizes = (
-            [19, 24, 33, 37, 41, 70] if is_long else [13] if self.is_affine else [9, 11, 11]
+            [19, 24, 33, 37, 41, 70] if is_long else [13] if self.is_affine else [9, 10, 10]
         )
+        # Tracing a nest of loops is most of what a program costs on the interpreter.
+        self.loops_left = 2 if is_long else chance.choice([0, 1, 1, 1, 2])
         self.dtype = chance.choice(
             ["float64"] * 5 + ["float32", "float32", "int64", "int32", "uint8"]
         )
@@ -349,7 +351,7 @@ class LoopWriter:
         return textwrap.indent("\n".join(lines), "    ")
 
     def module(self):
-        choose, self.loops_left = self.random.choice, 2
+        choose = self.random.choice
         lines = [
             "global GAIN",
             "N, z = len(x), np.zeros(len(x))\n"
