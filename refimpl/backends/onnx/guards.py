@@ -61,7 +61,7 @@ def after_guards(draft: Draft, zeros: Sequence[Term], results: list[Term]) -> li
 
 
 def _always_fails(check: Check) -> bool:
-    return bool(check.error) and not check.symbols() and min(check.slacks) < 0
+    return bool(check.error) and any(isinstance(slack, int) and slack < 0 for slack in check.slacks)
 
 
 def claim(check: Check) -> Hashable:

@@ -84,7 +84,9 @@ class Storage:
 
     @property
     def aliases(self) -> set[Storage]:
-        return {self, *self.overlaps, *self.may_alias}
+        """What NumPy may have made a view of a storage also overlaps all that the storage does."""
+        joined = {other for own in (self, *self.may_alias) for other in (own, *own.overlaps)}
+        return {other for own in joined for other in (own, *own.may_alias)}
 
     def overlap(self, others: Iterable[Storage]) -> None:
         for other in set(others) - {self}:
@@ -222,6 +224,8 @@ class View:
         if _without_ones(old.shape) == _without_ones(shape):
             return self.then(Reshape(shape))
         copy = Storage(old.reshape(shape))
+        if self._is_dense and old.type.size == copy.contents.type.size:
+            return self.then(Reshape(shape))
         try:
             if self._has_known_strides:
                 layout = self._layout()
@@ -269,15 +273,26 @@ class View:
     @property
     def is_contiguous(self) -> bool:
         """Whether NumPy's array is sure to be C-contiguous."""
-        return self._has_known_strides and self._layout().flags.c_contiguous
+        return self._is_dense or (self._has_known_strides and self._layout().flags.c_contiguous)
+
+    @property
+    def _is_whole(self) -> bool:
+        return all(isinstance(view.op, Reshape | Bitcast | None) for view in self._path())
+
+    @property
+    def _is_dense(self) -> bool:
+        """Contiguous at any size. `_layout` cannot tell: the hint for `n - i` may be below 0."""
+        storage = self.storage
+        return storage.row_major and not (storage.strides or storage.has_gaps) and self._is_whole
 
     @property
     def _has_known_strides(self) -> bool:
         """A slice may leave gaps, and a transpose may matter, for some sizes and not for others."""
-        is_symbolic = any(isinstance(size, Expr) for view in self._path() for size in view._shape)
-        is_whole = all(isinstance(view.op, Reshape | Bitcast | None) for view in self._path())
+        slices = (view.op.sizes for view in self._path() if isinstance(view.op, Slice))
+        shapes = self.storage.contents.shape, *slices
+        is_symbolic = any(isinstance(size, Expr) for shape in shapes for size in shape)
         is_known = self.storage.row_major or self.storage.strides is not None
-        return is_known and not self.storage.has_gaps and (is_whole or not is_symbolic)
+        return is_known and not self.storage.has_gaps and (self._is_whole or not is_symbolic)
 
     def _layout(self) -> Array:
         """An array with this view's strides, over memory that does not exist and is never read."""
@@ -293,11 +308,9 @@ class View:
             op: Any = view.op and view.op.with_sizes(_SizeHints())
             if isinstance(op, Reshape):
                 layout = np.reshape(layout, concrete(op.shape), copy=False)
-            elif isinstance(op, Slice):  # where it starts has no bearing on its strides
-                strides = [
-                    stride * step for stride, step in zip(layout.strides, op.steps, strict=True)
-                ]
-                layout = np.lib.stride_tricks.as_strided(layout, concrete(op.sizes), strides)
+            elif isinstance(op, Slice):  # its start may be a counter, whose hint is out of range
+                steps = [a * b for a, b in zip(layout.strides, op.steps, strict=True)]
+                layout = np.lib.stride_tricks.as_strided(layout, concrete(op.sizes), steps)
             elif isinstance(op, Movement):
                 layout = op.evaluate(layout)
         return layout
