@@ -58,7 +58,7 @@ from fastpath.loopir.values import (
 from refimpl.ir.dims import Apply, Atom, Dim, Expr, never_negative, terms
 from refimpl.ir.types import BOOL, INT64
 
-_SHORT_LOOP = 16
+_SHORT_LOOP, _TINY_BODY = 16, 2
 _BYTES = ir.IntType(8).as_pointer()
 #: Every kernel is called as `entry(frame, slots, start, stop, scratch)`.
 KERNEL_ENTRY = ir.FunctionType(I64, [I64.as_pointer(), I64.as_pointer(), I64, I64, I64])
@@ -100,7 +100,8 @@ def _gains_by_unrolling(loop: For) -> bool:
     """Vectors fill several registers already, so more of them would only take longer to compile."""
     values = (statement.value for statement in walk(loop.body) if isinstance(statement, Assign))
     is_short = isinstance(count := loop.trip_count, int) and count <= _SHORT_LOOP
-    return is_short or all(value.lanes == 1 for value in values)
+    is_tiny = len(loop.body) <= _TINY_BODY and not any(own.blocks for own in loop.body)
+    return is_short or is_tiny or all(value.lanes == 1 for value in values)
 
 
 class _NoUnrolling(ir.MDValue):

@@ -138,7 +138,7 @@ class SerialLowering(Lowering):
         room, row = sorting_room(self.out, instruction), instruction.variable
         store = partial(store_key, self.out, room, row, variable_of(instruction.value))
         self.nest((row,), self.inputs(instruction), store)
-        sort_row(self.out, room, row.extent)
+        sort_row(self.out, room, row.extent, instruction.value.dtype)
 
     def sorted_position(self, instruction: Sort) -> Value:
         return sorted_position(sorting_room(self.out, instruction), instruction.variable)

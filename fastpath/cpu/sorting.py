@@ -1,8 +1,10 @@
 """A stable sort of one row, on int64 keys that order as the values do.
 
-An MSD radix sort deals a *span* of the keys into buckets by their leading bits, and each bucket
-that is still large becomes a span in its turn. Every key is then close to its place, which it finds
-by comparing itself with its neighbours, in SIMD lanes and without a branch.
+Keys of up to 32 bits take an LSD radix sort, which is a counting sort by each byte in turn.
+
+Wider keys would need too many passes. An MSD radix sort deals a *span* of them into buckets by
+their leading bits, and each bucket that is still large becomes a span in its turn. Every key is
+then close to its place, which it finds by comparing itself with its neighbours, in SIMD lanes.
 """
 
 from functools import cache
@@ -25,13 +27,13 @@ from fastpath.loopir.values import (
 )
 from fastpath.loopir.vectorising import horizontal
 from refimpl.ir.dims import Dim, bounds, maximum, minimum
-from refimpl.ir.types import INT64, accumulator_dtype, is_float
+from refimpl.ir.types import INT64, DType, accumulator_dtype, is_float
 from refimpl.loops.indices import Variable
 from refimpl.loops.instructions import Sort
 
 _UINT64 = np.dtype("uint64")
 _LOWEST, _HIGHEST = -(2**63), 2**63 - 1
-_LANES = 8
+_LANES, _DIGITS = 8, 256
 #: Up to this length, a row is sorted by comparing all pairs.
 _SHORT_ROW = 64
 #: A bucket of no more keys than this is not dealt again.
@@ -61,7 +63,7 @@ def _layout(length: Dim) -> _Layout:
     rows = (_MARGIN + row * (length + _MARGIN) for row in range(5))
     keys, positions, dealt_keys, dealt_positions, stack = rows
     counts = stack + 2 * (length // _SMALL_BUCKET + 1)
-    end = counts + minimum(length, _MOST_BUCKETS) + _LANES
+    end = counts + maximum(minimum(length, _MOST_BUCKETS) + _LANES, 4 * _DIGITS)
     return _Layout(keys, positions, dealt_keys, dealt_positions, stack, counts, end)
 
 
@@ -79,18 +81,19 @@ def store_key(out: Builder, room: Buffer, position: Variable, x: Value) -> None:
     out.store(room, _layout(position.extent).keys + position.expr, key)
 
 
-def sort_row(out: Builder, room: Buffer, length: Dim) -> None:
-    """The radix sort is compiled once, and all kernels call it."""
-    short = Invoke(_all_pairs_sort(), (room,), (length,))
-    long = Invoke(_radix_sort(), (room,), (length,), is_inlined=False)
-    least, most = bounds(length)
-    if most <= _SHORT_ROW or least > _SHORT_ROW:
-        out.add(short if most <= _SHORT_ROW else long)
-        return
-    with out.when(Compare(length, "<=", _SHORT_ROW)):
-        out.add(short)
-    with out.otherwise():
-        out.add(long)
+def sort_row(out: Builder, room: Buffer, length: Dim, dtype: DType) -> None:
+    """Each radix sort is compiled once, and all kernels call it."""
+    key_bytes = (accumulator_dtype(dtype) if is_float(dtype) else dtype).itemsize
+    longest = {_all_pairs_sort(): _SHORT_ROW}
+    if key_bytes <= 4:
+        longest[_lsd_radix_sort(key_bytes, is_signed=dtype.kind not in "bu")] = 2**31
+    longest[_msd_radix_sort()] = _HIGHEST
+    (least, most), shorter = bounds(length), -1
+    for function, limit in longest.items():
+        if least <= limit and shorter < most:
+            with out.when(Compare(shorter, "<", length), Compare(length, "<=", limit)):
+                out.add(Invoke(function, (room,), (length,), is_inlined=limit == _SHORT_ROW))
+        shorter = limit
 
 
 def sorted_position(room: Buffer, rank: Variable) -> Value:
@@ -125,7 +128,46 @@ def _all_pairs_sort() -> Function:
 
 
 @cache
-def _radix_sort() -> Function:
+def _lsd_radix_sort(key_bytes: int, is_signed: bool) -> Function:
+    """It moves entries of `position << 32 | key`. A byte that all keys share takes no pass."""
+    out, length, at = Builder(), _LENGTH.expr, _layout(_LENGTH.expr)
+
+    def count_of(entry: Value, byte: Dim) -> Dim:
+        return at.counts + _DIGITS * byte + out.let("digit", entry >> Ramp(8 * byte) & 255)
+
+    with out.loop("first", 0, key_bytes * _DIGITS, _LANES) as first:
+        out.store(_ROOM, at.counts + first, _vector(0), _LANES)
+    previous, descents = (out.assign(name, constant(0, INT64)) for name in ("last", "descents"))
+    with out.loop("position", 0, length) as position:
+        key = out.assign("key", load(_ROOM, at.keys + position) + (is_signed << 8 * key_bytes - 1))
+        out.update(descents, descents + (key < previous).cast(INT64))
+        out.update(previous, key)
+        out.store(_ROOM, at.keys + position, Ramp(position) << 32 | key)
+        for byte in range(key_bytes):
+            out.store(_ROOM, count := count_of(key, byte), load(_ROOM, count) + 1)
+    source, both = out.mutable("source", at.keys), at.keys + at.dealt_keys
+    with out.when(~descents.equals(0)), out.loop("byte", 0, key_bytes) as each:
+        like_the_first = load(_ROOM, count_of(load(_ROOM, source), each))
+        with out.when(like_the_first < Ramp(length)):
+            end = out.assign("end", Ramp(both - source))
+            with out.loop("bucket", 0, _DIGITS) as bucket:  # each count becomes a next place
+                size = out.assign("size", load(_ROOM, count := at.counts + _DIGITS * each + bucket))
+                out.store(_ROOM, count, end)
+                out.update(end, end + size)
+            with out.loop("old", 0, length) as old:
+                count = count_of(entry := out.assign("entry", load(_ROOM, source + old)), each)
+                new = out.let("new", load(_ROOM, count))
+                out.store(_ROOM, count, Ramp(new + 1))
+                out.store(_ROOM, new, entry)
+            out.set(source, both - source)
+    with out.loop("first", 0, length, _LANES) as first:
+        positions = load(_ROOM, source + first, _LANES) >> 32
+        out.store(_ROOM, at.dealt_positions + first, positions, _LANES)
+    return out.finish(f"lsd_radix_sort_{'ui'[is_signed]}{8 * key_bytes}", [_ROOM], [_LENGTH])
+
+
+@cache
+def _msd_radix_sort() -> Function:
     out, length, at = Builder(), _LENGTH.expr, _layout(_LENGTH.expr)
     with out.loop("first", 0, length, _LANES) as first:
         out.store(_ROOM, at.positions + first, Ramp(first, _LANES), _LANES)
@@ -143,7 +185,7 @@ def _radix_sort() -> Function:
         with out.when(~is_sorted):
             _deal(out, at, start, stop, lowest, highest, waiting, reach)
     _rank_among_neighbours(out, at, length, reach)
-    return out.finish("radix_sort", [_ROOM], [_LENGTH])
+    return out.finish("msd_radix_sort", [_ROOM], [_LENGTH])
 
 
 def _survey(out: Builder, at: _Layout, start: Dim, stop: Dim) -> tuple[Value, Value, Value]:
