@@ -41,10 +41,12 @@ class Stack:
         self.originals = Storage(self._length.tensor)
         #: Whether a loop is filling it, and whether each step appends as many as that expects.
         self.is_open, self._is_regular = False, True
+        #: How many appends the last trace of a loop's body reached.
+        self.appended = 0
         self.open(len(items))
         for item in items:
             self.append(item)
-        self.close(has_run_every_step=True)
+        self.close(is_full=True)
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -61,9 +63,9 @@ class Stack:
             old, self._rows = self._rows, self._new_rows(self._row_type)
             self._rows[: old.shape[0]] = old
 
-    def close(self, has_run_every_step: bool) -> None:
+    def close(self, is_full: bool) -> None:
         self.is_open = False
-        self.known_length = self._capacity if has_run_every_step and self._is_regular else None
+        self.known_length = self._capacity if is_full and self._is_regular else None
 
     def _new_rows(self, row: TensorType) -> Tracer:
         guess = maximum(self._spare // maximum(row.size, 1), self._spare // _LONG_ROW)
@@ -75,7 +77,7 @@ class Stack:
         if not self.is_open:
             self.open(1)
             self.append(item)
-            self.close(has_run_every_step=True)
+            self.close(is_full=True)
             return
         recording, item = self.recording, settled(item)
         if not (is_scalar(item) or type(item) in (Tracer, np.ndarray)):
@@ -93,6 +95,7 @@ class Stack:
         assert_all(has_room, "a list has outgrown the room that it was traced with", "MemoryError")
         self._rows[self._length[0]] = Tracer.of(recording, row)
         self._length += 1
+        self.appended += 1
 
     def pop(self, *index: Any) -> Any:
         is_in_region = len(self.recording.scopes) > self._level

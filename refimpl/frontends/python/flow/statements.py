@@ -384,11 +384,13 @@ class Flow:
         facts: Mapping[str, Any],
     ) -> Any:
         recording, cells, codes = self._recording, cells_of(roots[0]), set(exits.possible(start))
-        stacks = list(self._stacks(at, count, cells, facts["appends"]))
+        stacks = dict(self._stacks(at, count, cells, facts["appends"]))
         state = self._state(roots, [cells[name] for name in facts["dead"]])
 
         def block(index: Dim | None, values: Sequence[Any]) -> list[Any]:
             state.assign(values[2:])
+            for stack in stacks.values():
+                stack.appended = 0
             try:
                 exit = exits.handled(step(index), CONTINUE)
             except RaisedInRegion:
@@ -408,15 +410,16 @@ class Flow:
         loop = regions.Loop(recording, at, count, block)
         code, returned, *values = loop.trace([*exits.as_values(start), *state.initial], forms)
         state.assign(values)
-        for stack in stacks:
-            stack.close(has_run_every_step=codes == {ONWARD})
+        for name, stack in stacks.items():
+            # A condition that is known while tracing may skip some of the appends in the source.
+            stack.close(is_full=codes == {ONWARD} and stack.appended == facts["appends"][name])
         if count is None and codes != {ONWARD}:
             codes.remove(ONWARD)
         return exits.from_values(code, returned, frozenset(codes), at)
 
     def _stacks(
         self, at: Location, count: Dim | None, cells: Cells, appends: Mapping[str, int | None]
-    ) -> Iterator[Stack]:
+    ) -> Iterator[tuple[str, Stack]]:
         """The lists that this loop is the outermost to append to, each with room for that."""
         for name in sorted(appends.keys() & cells.keys()):
             cell, per_step = cells[name], appends[name]
@@ -428,7 +431,7 @@ class Flow:
                     stack.open(0, spare=self._attempt.room)
                 else:
                     stack.open(count * per_step)
-                yield stack
+                yield name, stack
 
     # ---- Comprehensions
 

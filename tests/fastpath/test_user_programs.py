@@ -1,0 +1,50 @@
+"""Idioms of everyday numerical code. Each must give under `jit` what it gives in plain Python."""
+
+import numpy as np
+import pytest
+
+import fastpath
+from tests.contract import assert_same_bits
+
+X = np.random.default_rng(0).random(40)
+
+
+def assert_same(found, expected):
+    assert type(found) is type(expected)
+    if isinstance(expected, list | tuple):
+        assert len(found) == len(expected)
+        for pair in zip(found, expected, strict=True):
+            assert_same(*pair)
+    else:
+        assert_same_bits(np.asarray(found), np.asarray(expected))
+
+
+def agrees(function, strict=True):
+    """At several sizes. If it is strict, one compile after the first serves them all."""
+    jitted = fastpath.jit(function, strict=strict)
+    for size in 12, 40, 23:
+        ours, theirs = X[:size].copy(), X[:size].copy()
+        assert_same((jitted(ours), ours), (function(theirs), theirs))
+    assert not strict or len(fastpath.explain(jitted).compiled) <= 2
+
+
+@pytest.mark.parametrize("flag", [False, True])
+def test_an_append_that_a_flag_skips_adds_no_item(flag):
+    def either(x):
+        items = []
+        for value in x:
+            if flag:
+                items.append(value * value)
+            else:
+                items.append(value)
+        return np.array(items)
+
+    def optional(x):
+        history = [x[0]]
+        for value in x:
+            if flag:
+                history.append(value)
+        return history
+
+    agrees(either)
+    agrees(optional)
