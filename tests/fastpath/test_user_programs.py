@@ -48,3 +48,22 @@ def test_an_append_that_a_flag_skips_adds_no_item(flag):
 
     agrees(either)
     agrees(optional)
+
+
+def test_a_for_sees_its_list_change_length():
+    def growing(x):
+        queue, total = [2 * value for value in x], 0.0
+        for position, value in enumerate(queue):
+            total += position * value
+            if value > 0.5:
+                queue.append(value / 2)
+        return total
+
+    def shrinking(x):
+        stack, total = [2 * value for value in x], 0.0
+        for value in stack:
+            total += value * stack.pop()
+        return total
+
+    agrees(growing, strict=False)
+    agrees(shrinking, strict=False)

@@ -57,7 +57,8 @@ def sequence_of(recording: Recording, value: Any) -> Sequence | None:
     if kind is range:
         return _range(recording, value.start, value.stop, value.step)
     if kind is Stack:
-        return Sequence(_as_count(value.length), lambda at: value[present(recording, at)])
+        length = _as_count(value.length)
+        return Sequence(length, lambda at: value[present(recording, at)], sources=(value,))
     if issubclass(kind, Tracer | np.ndarray) and np.ndim(value):
         length = _as_count(value.shape[0])
         return Sequence(length, lambda at: value[present(recording, at)], sources=(value,))

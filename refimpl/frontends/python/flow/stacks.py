@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import numpy as np
@@ -43,6 +45,8 @@ class Stack:
         self.is_open, self._is_regular = False, True
         #: How many appends the last trace of a loop's body reached.
         self.appended = 0
+        #: Whether a `for` is going through it, with a count that was fixed at its start.
+        self.is_iterated = False
         self.open(len(items))
         for item in items:
             self.append(item)
@@ -73,7 +77,12 @@ class Stack:
         with self.recording.outside(self._level):
             return Tracer.of(self.recording, zeros(self.recording, whole))
 
+    def _require_resizable(self) -> None:
+        if self.is_iterated:
+            self._refuse("its length changes in a `for` over it")
+
     def append(self, item: Any) -> None:
+        self._require_resizable()
         if not self.is_open:
             self.open(1)
             self.append(item)
@@ -98,6 +107,7 @@ class Stack:
         self.appended += 1
 
     def pop(self, *index: Any) -> Any:
+        self._require_resizable()
         is_in_region = len(self.recording.scopes) > self._level
         if index or (is_in_region and self.known_length is not None):
             self._refuse("an item is taken out")
@@ -183,3 +193,16 @@ class Stack:
     def _refuse(self, cause: str) -> NoReturn:
         message = f"a list that grows in a loop cannot be compiled, because {cause}"
         self.recording.refuse(NeedsValueError(message, frozenset([self._at])))
+
+
+@contextmanager
+def iterating(sources: Iterable[Any]) -> Iterator[None]:
+    """Python's `for` sees a list grow or shrink, which a counted loop would not."""
+    stacks = [source for source in sources if type(source) is Stack and not source.is_iterated]
+    for stack in stacks:
+        stack.is_iterated = True
+    try:
+        yield
+    finally:
+        for stack in stacks:
+            stack.is_iterated = False

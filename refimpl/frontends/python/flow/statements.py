@@ -31,7 +31,7 @@ from refimpl.frontends.python.flow import exits, regions, scalars, sequences
 from refimpl.frontends.python.flow.attempts import Attempt
 from refimpl.frontends.python.flow.exits import BREAK, CONTINUE, FINISHED, ONWARD, Flag
 from refimpl.frontends.python.flow.forms import Fixed, Form, MaybeBound, generalised
-from refimpl.frontends.python.flow.stacks import Stack
+from refimpl.frontends.python.flow.stacks import Stack, iterating
 from refimpl.frontends.python.flow.state import State, cells_of, contents
 from refimpl.frontends.python.proxies import unwrapped
 from refimpl.frontends.shared.assertions import assert_all
@@ -267,7 +267,8 @@ class Flow:
                 body,
             )
         else:
-            exit = self._repeat(at, sequence, body, facts)
+            with iterating(flatten(sequence.sources)[0]):
+                exit = self._repeat(at, sequence, body, facts)
         return self._finish(exit, orelse, ONWARD, facts)
 
     def repeat(
