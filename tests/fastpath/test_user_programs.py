@@ -67,3 +67,22 @@ def test_a_for_sees_its_list_change_length():
 
     agrees(growing, strict=False)
     agrees(shrinking, strict=False)
+
+
+def test_a_list_sees_later_writes_to_an_array_that_it_holds():
+    def without_a_copy(x):
+        history, state = [], x[:3].copy()
+        for value in x:
+            state += value
+            history.append(state)
+        return np.array(history)
+
+    def with_a_copy(x):
+        history, state = [], x[:3].copy()
+        for value in x:
+            state += value
+            history.append(state.copy())
+        return np.array(history)
+
+    agrees(without_a_copy, strict=False)
+    agrees(with_a_copy)

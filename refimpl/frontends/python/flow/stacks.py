@@ -99,12 +99,27 @@ class Stack:
         self._is_regular &= len(recording.scopes) <= self._level + 1
         _ = self.originals.contents  # so that the loop checks that it does not go stale
         if type(item) is Tracer and not item.is_scalar:
-            self.originals.overlap(item.view_of_memory.storage.aliases)
+            aliases = item.view_of_memory.storage.aliases
+            if any(map(self._is_rewritten, aliases)):
+                self._refuse("each step writes to an array that it holds. Append a .copy()")
+            self.originals.overlap(aliases)
         has_room = self._length[0].tensor < self._rows.type.shape[0]
         assert_all(has_room, "a list has outgrown the room that it was traced with", "MemoryError")
         self._rows[self._length[0]] = Tracer.of(recording, row)
         self._length += 1
         self.appended += 1
+
+    def _is_rewritten(self, storage: Storage) -> bool:
+        """Whether it outlives a step that has written it, so that the next step will do so again.
+
+        A write that comes after the append is found by `originals`.
+        """
+        loops = self.recording.scopes[max(self._level, storage.birth) :]
+        return any(
+            scope.is_loop and storage.contents is not scope.storages[storage][1]
+            for scope in loops
+            if storage in scope.storages
+        )
 
     def pop(self, *index: Any) -> Any:
         self._require_resizable()
