@@ -86,3 +86,16 @@ def test_a_list_sees_later_writes_to_an_array_that_it_holds():
 
     agrees(without_a_copy, strict=False)
     agrees(with_a_copy)
+
+
+def test_a_list_of_traced_indices_swaps_rows():
+    def pivot(x):
+        a = np.outer(x, x[:3])
+        for k in range(len(a)):
+            p = k + np.argmax(a[k:, 0])
+            if p != k:
+                a[[k, p]] = a[[p, k]]
+            a[k, [0, k % 3]] += 1
+        return a
+
+    agrees(pivot)

@@ -73,6 +73,7 @@ class _Selection:
 def get_item(recording: Recording, a: Tracer, key: Any) -> Tracer:
     if not isinstance(a, Tracer):
         native_dtype(np.asarray(a).dtype)
+    key = _without_traced_lists(recording, key)
     selection = _select(recording, traced(recording, a), key)
     x, items = selection.view.tensor, key if isinstance(key, tuple) else [key]
     if selection.indices:
@@ -90,6 +91,7 @@ def get_item(recording: Recording, a: Tracer, key: Any) -> Tracer:
 @implements(operator.setitem)
 def set_item(recording: Recording, a: Tracer, key: Any, value: Any) -> None:
     require_array(a)
+    key = _without_traced_lists(recording, key)
     is_mask = isinstance(key, Tracer) and isinstance(key, np.ndarray) and key.dtype == BOOL
     items = key if isinstance(key, tuple) else [key]
     # Only basic indexing checks that a NumPy scalar fits.
@@ -181,6 +183,17 @@ def _can_cast_first(ufunc: np.ufunc, values: Any, dtype: DType) -> bool:
         return False
     with np.errstate(over="ignore"):
         return np.array_equal(np.asarray(values).astype(dtype), np.asarray(values))
+
+
+def _without_traced_lists(recording: Recording, key: Any) -> Any:
+    """A list of traced numbers, as in `a[[i, j]]`, indexes as an array does."""
+
+    def plain(item: Any) -> Any:
+        if type(item) is list and any(isinstance(own, Tracer) for own in item):
+            return Tracer.of(recording, to_tensor(recording, item))
+        return item
+
+    return tuple(map(plain, key)) if isinstance(key, tuple) else plain(key)
 
 
 def _trimmed(value: Tensor, rank: int) -> Tensor:
