@@ -65,6 +65,13 @@ def test_a_for_sees_its_list_change_length():
             total += value * stack.pop()
         return total
 
+    def steady(x):
+        doubled, total = [2 * value for value in x], 0.0
+        for value, other in zip(doubled, x, strict=True):
+            total += value * other
+        return total
+
+    agrees(steady)
     agrees(growing, strict=False)
     agrees(shrinking, strict=False)
 

@@ -213,7 +213,7 @@ class Stack:
 @contextmanager
 def iterating(sources: Iterable[Any]) -> Iterator[None]:
     """Python's `for` sees a list grow or shrink, which a counted loop would not."""
-    stacks = [source for source in sources if type(source) is Stack and not source.is_iterated]
+    stacks = [stack for stack in _stacks_among(sources) if not stack.is_iterated]
     for stack in stacks:
         stack.is_iterated = True
     try:
@@ -221,3 +221,11 @@ def iterating(sources: Iterable[Any]) -> Iterator[None]:
     finally:
         for stack in stacks:
             stack.is_iterated = False
+
+
+def _stacks_among(sources: Iterable[Any]) -> Iterator[Stack]:
+    for source in sources:
+        if type(source) is tuple:
+            yield from _stacks_among(source)
+        elif type(source) is Stack:
+            yield source

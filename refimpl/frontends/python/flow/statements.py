@@ -267,7 +267,7 @@ class Flow:
                 body,
             )
         else:
-            with iterating(flatten(sequence.sources)[0]):
+            with iterating(sequence.sources):
                 exit = self._repeat(at, sequence, body, facts)
         return self._finish(exit, orelse, ONWARD, facts)
 
