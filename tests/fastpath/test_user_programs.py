@@ -106,3 +106,19 @@ def test_a_list_of_traced_indices_swaps_rows():
         return a
 
     agrees(pivot)
+
+
+def test_any_and_all_of_a_generator_stop_at_the_first_answer():
+    def search(x):
+        is_sorted = all(x[i] <= x[i + 1] for i in range(len(x)))  # the last step would raise
+        return is_sorted, any(v > 0.95 for v in x), all(v < 0.9 for v in x if v < 0.5)
+
+    agrees(search)
+
+
+def test_a_comprehension_filters_by_data():
+    def filters(x):
+        large = [v * i for i, v in enumerate(x) if v > 0.5 if i % 2]
+        return large, sum(1 for v in x if v > 0.5), max(v for v in x if v < 0.5)
+
+    agrees(filters)

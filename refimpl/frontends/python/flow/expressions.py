@@ -11,6 +11,7 @@ from refimpl.frontends.python.source import Tree, at, clone, parsed
 FLOW = "__truefold_flow__"
 #: A call through another function would show these the wrong frame.
 _SEE_THEIR_CALLER = {"super", *scopes.INTROSPECTION}
+_FOLDS = "sum", "min", "max", "any", "all"
 
 
 def call(place: ast.AST, hook: str, *arguments: ast.expr) -> ast.Call:
@@ -142,7 +143,7 @@ class Expressions(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         match node:
-            case ast.Call(ast.Name("sum" | "min" | "max"), [ast.GeneratorExp() as generator], []):
+            case ast.Call(ast.Name(name), [ast.GeneratorExp() as generator], []) if name in _FOLDS:
                 if parts := self._as_loop(generator):
                     return call(
                         node, "fold", location(self._filename, node), self.visit(node.func), *parts
@@ -158,21 +159,27 @@ class Expressions(ast.NodeTransformer):
         return self.generic_visit(node)
 
     def _as_loop(self, node: ast.ListComp | ast.GeneratorExp) -> list[ast.expr]:
-        """The iterable of a simple comprehension, and a function from an item to an element."""
+        """The iterable of a simple comprehension, and functions of an item: its element, and
+        whether it is kept, if there is an `if`."""
         (first, *others), item = node.generators, "__truefold_element__"
         makes_closure = any(
-            isinstance(own, ast.Lambda | ast.GeneratorExp) for own in ast.walk(node.elt)
+            isinstance(own, ast.Lambda | ast.GeneratorExp)
+            for part in (node.elt, *first.ifs)
+            for own in ast.walk(part)
         )
-        if others or first.ifs or first.is_async or makes_closure or not _may_be_deferred(node):
+        if others or first.is_async or makes_closure or not _may_be_deferred(node):
             return []
-        # A comprehension of one item unpacks the target, and keeps it in a scope of its own.
-        once = ast.comprehension(
-            first.target, ast.Tuple([ast.Name(item, ast.Load())], ast.Load()), [], 0
-        )
-        element = ast.Subscript(
-            ast.ListComp(self.visit(node.elt), [once]), ast.Constant(0), ast.Load()
-        )
-        return [self.iterable(first.iter), _lambda(at(node, element), item)]
+
+        def of_item(value: ast.expr) -> ast.expr:
+            # A comprehension of one item unpacks the target, and keeps it in a scope of its own.
+            items = ast.Tuple([ast.Name(item, ast.Load())], ast.Load())
+            once = ast.ListComp(value, [ast.comprehension(clone(first.target), items, [], 0)])
+            return _lambda(at(node, ast.Subscript(once, ast.Constant(0), ast.Load())), item)
+
+        parts = [self.iterable(first.iter), of_item(self.visit(node.elt))]
+        if first.ifs:
+            parts.append(of_item(self.test(at(node, ast.BoolOp(ast.And(), first.ifs)))))
+        return parts
 
     def visit_ClassDef(self, node: ast.ClassDef) -> ast.AST:
         return node

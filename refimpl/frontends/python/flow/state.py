@@ -36,6 +36,10 @@ def contents(cell: CellType) -> Any:
         return UNBOUND
 
 
+class Machinery:
+    """An object of the tracer's own. A block may reach it, but it has no state of the user's."""
+
+
 class State:
     """A *place* is a variable's cell, or an item of a container that the traced code made."""
 
@@ -77,6 +81,8 @@ class State:
         if kind is MaybeBound:
             return [value.value]
         if kind is Stack or purity.is_immutable(value) or purity.is_pure(value):
+            return ()
+        if issubclass(kind, Machinery):
             return ()
         if kind is FunctionType:
             return *(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__, vars(value)

@@ -32,7 +32,7 @@ from refimpl.frontends.python.flow.attempts import Attempt
 from refimpl.frontends.python.flow.exits import BREAK, CONTINUE, FINISHED, ONWARD, Flag
 from refimpl.frontends.python.flow.forms import Fixed, Form, MaybeBound, generalised
 from refimpl.frontends.python.flow.stacks import Stack, iterating
-from refimpl.frontends.python.flow.state import State, cells_of, contents
+from refimpl.frontends.python.flow.state import Machinery, State, cells_of, contents
 from refimpl.frontends.python.proxies import unwrapped
 from refimpl.frontends.shared.assertions import assert_all
 from refimpl.ir.dims import Dim
@@ -52,7 +52,7 @@ class RaisedInRegion(BaseException):
     """The user's code has reached a `raise` in a region. Its arguments are those of a check."""
 
 
-class Flow:
+class Flow(Machinery):
     def __init__(
         self, recording: Recording, attempt: Attempt, from_outside: Collection[int]
     ) -> None:
@@ -436,22 +436,38 @@ class Flow:
 
     # ---- Comprehensions
 
-    def collect(self, at: Location, iterable: Any, element: Function) -> Any:
-        """`[element(item) for item in iterable]`."""
+    def collect(
+        self, at: Location, iterable: Any, element: Function, keeps: Function | None = None
+    ) -> Any:
+        """`[element(item) for item in iterable if keeps(item)]`."""
         items: Any = []
 
         def body(item: Any) -> None:
-            items.append(element(item))
+            self._if_kept(at, keeps, item, lambda: items.append(element(item)))
 
         facts = {**_NO_FACTS, "appends": {"items": 1}}
         self.each(at, iterable, body, facts)
         return items
 
-    def fold(self, at: Location, function: Any, iterable: Any, element: Function) -> Any:
-        """`function(element(item) for item in iterable)`."""
+    def fold(
+        self,
+        at: Location,
+        function: Any,
+        iterable: Any,
+        element: Function,
+        keeps: Function | None = None,
+    ) -> Any:
+        """`function(element(item) for item in iterable if keeps(item))`."""
         sequence = sequences.sequence_of(self._recording, iterable)
+        if sequence is not None and (function is any or function is all):
+            return self._search(at, sequence, element, keeps, function is any)
+        if keeps and sequence is not None and (function is min or function is max):
+            return self.callee(function)(self.collect(at, sequence, element, keeps))
         if sequence is None or not any(function is known for known in (sum, min, max)):
-            return self.callee(function)(element(item) for item in sequences.in_python(iterable))
+            items = sequences.in_python(iterable)
+            return self.callee(function)(
+                element(item) for item in items if not keeps or keeps(item)
+            )
         combine = operator.add if function is sum else self.callee(function)
         total: Any = 0
         if function is not sum:
@@ -462,11 +478,42 @@ class Flow:
             sequence = replace(whole, length=whole.length - 1, item=lambda at: whole.item(at + 1))
 
         def body(item: Any) -> None:
-            nonlocal total
-            total = combine(total, element(item))
+            def add() -> None:
+                nonlocal total
+                total = combine(total, element(item))
+
+            self._if_kept(at, keeps, item, add)
 
         self.each(at, sequence, body, {**_NO_FACTS, "assigned": ["total"]})
         return total
+
+    def _search(
+        self, at: Location, sequence: Any, element: Function, keeps: Function | None, wanted: bool
+    ) -> Any:
+        """`any` stops at the first true element, and `all` at the first false one."""
+        result = not wanted
+
+        def body(item: Any) -> Any:
+            def stop() -> int:
+                nonlocal result
+                result = wanted
+                return BREAK
+
+            def test() -> Any:
+                arms = (stop, _nothing) if wanted else (_nothing, stop)
+                return self.branch(at, element(item), *arms)
+
+            return self._if_kept(at, keeps, item, test)
+
+        self.each(at, sequence, body, {**_NO_FACTS, "is_simple": False})
+        return result
+
+    def _if_kept(self, at: Location, keeps: Function | None, item: Any, then: Function) -> Any:
+        return self.branch(at, keeps(item), then, _nothing) if keeps else then()
+
+
+def _nothing() -> None:
+    return None
 
 
 _NO_FACTS = {"dead": (), "assigned": (), "appends": {}, "is_simple": True}
