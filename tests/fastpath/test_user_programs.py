@@ -122,3 +122,30 @@ def test_a_comprehension_filters_by_data():
         return large, sum(1 for v in x if v > 0.5), max(v for v in x if v < 0.5)
 
     agrees(filters)
+
+
+class DisjointSets:
+    def __init__(self, n):
+        self.parent, self.count = np.arange(n), n
+
+    def find(self, x):
+        while self.parent[x] != x:
+            x = self.parent[x]
+        return x
+
+    def union(self, a, b):
+        a, b = self.find(a), self.find(b)
+        if a != b:
+            self.parent[a] = b
+            self.count -= 1
+
+
+def test_an_array_that_an_object_makes_can_be_indexed_by_data():
+    def components(n, edges):
+        sets = DisjointSets(n)
+        for a, b in edges:
+            sets.union(a, b)
+        return sets.count, sets.parent
+
+    edges = (X * 20).astype(int).reshape(-1, 2)[:12]
+    assert_same(fastpath.jit(components, strict=True)(20, edges), components(20, edges))

@@ -21,7 +21,8 @@ class Attempt:
     room: int = 1 << 20
     has_run_out: bool = False
 
-    _cause_of_tracing_all: str = ""
+    #: The errors for which that has been tried, the latest last.
+    _causes_of_tracing_all: list[str] = field(default_factory=list)
 
     def adjust(self, error: Exception) -> bool:
         """Tries what may cure this error at no cost. Gives whether there is any such thing left."""
@@ -29,10 +30,12 @@ class Attempt:
             self.peeled.add(error.location)
             return True
         may_be_real = isinstance(error, RealArrayError) or "real array" in str(error)
-        if may_be_real and not self._cause_of_tracing_all:
-            self.traces_all_arrays, self._cause_of_tracing_all = True, str(error)
+        causes = self._causes_of_tracing_all
+        if may_be_real and not self.traces_all_arrays and str(error) not in causes:
+            self.traces_all_arrays = True
+            causes.append(str(error))
             return True
-        if str(error) == self._cause_of_tracing_all:  # so that was no cure
+        if [str(error)] == causes[-1:]:  # so that was no cure
             self.traces_all_arrays = False
         return False
 
