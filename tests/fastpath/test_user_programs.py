@@ -149,3 +149,35 @@ def test_an_array_that_an_object_makes_can_be_indexed_by_data():
 
     edges = (X * 20).astype(int).reshape(-1, 2)[:12]
     assert_same(fastpath.jit(components, strict=True)(20, edges), components(20, edges))
+
+
+def test_a_list_holds_tuples_of_numbers():
+    def quicksort(x):
+        pending = [(0, len(x) - 1)]
+        while pending:
+            low, high = pending.pop()
+            if low >= high:
+                continue
+            i = low
+            for j in range(low, high):
+                if x[j] < x[high]:
+                    x[i], x[j] = x[j], x[i]
+                    i += 1
+            x[i], x[high] = x[high], x[i]
+            pending.append((low, i - 1))
+            pending.append((i + 1, high))
+
+    def close_pairs(x):
+        pairs = []
+        for i in range(len(x)):
+            for j in range(i):
+                if abs(x[i] - x[j]) < 0.2:
+                    pairs.append((i, np.int64(j)))
+        return pairs, pairs[1:], pairs[-1], np.array(pairs)
+
+    def mixed(x):
+        return [(i, 2 * value) for i, value in enumerate(x)]
+
+    agrees(lambda x: quicksort(x) or 0)
+    agrees(close_pairs)
+    agrees(mixed, strict=False)

@@ -1,6 +1,7 @@
 """How a value that only a run can describe comes out of compiled code."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,8 @@ def recipe_for(value: Any, arguments: Callable[[], list[Any]]) -> tuple[Any, ...
         return _of_class, *(Tracer.of(value.recording, x) for x in (value.tag, value.payload))
     if kind is MaybeBound:
         return _if_bound, Tracer.of(value.recording, value.is_bound), value.value
+    if kind is Stack and value.fields:
+        return partial(_tuples, value.fields), value.rows()
     if kind is Stack:
         return (np.ndarray.tolist if value.item_class in PYTHON_CLASSES else _rows), value.rows()
     if kind is Complex and (storage := value.parts[0].view_of_memory.storage).identity is not None:
@@ -51,6 +54,10 @@ def _if_bound(is_bound: Any, value: Any) -> Any:
 
 def _rows(whole: Array) -> list[Any]:
     return list(whole) if whole.ndim == 1 else [row.copy() for row in whole]
+
+
+def _tuples(fields: tuple[type, ...], whole: Array) -> list[tuple[Any, ...]]:
+    return [tuple(kind(x) for kind, x in zip(fields, row, strict=True)) for row in whole.tolist()]
 
 
 def _argument_or_new(identity: Any, new: Array, *arguments: Array) -> Array:

@@ -39,6 +39,8 @@ class Stack:
         #: The class of the items, and their number if no run can change it.
         self.item_class: type = np.float64
         self.known_length: Dim | None = 0
+        #: If the items are tuples of numbers, the class of each field.
+        self.fields: tuple[type, ...] = ()
         #: It overlaps the items, whose rows are copies, and so is stale once one is written.
         self.originals = Storage(self._length.tensor)
         #: Whether a loop is filling it, and whether each step appends as many as that expects.
@@ -89,12 +91,16 @@ class Stack:
             self.close(is_full=True)
             return
         recording, item = self.recording, settled(item)
-        if not (is_scalar(item) or type(item) in (Tracer, np.ndarray)):
+        fields = _classes_of_fields(item)
+        if fields:
+            item = tuple(map(settled, item))
+        elif not (is_scalar(item) or type(item) in (Tracer, np.ndarray)):
             self._refuse(f"it holds a {item.__class__.__name__}")
         row = to_tensor(recording, item)
         if self._rows is None:
             self._rows, self.item_class = self._new_rows(row.type), item.__class__
-        if (item.__class__, row.type) != (self.item_class, self._row_type):
+            self.fields = fields
+        if (item.__class__, fields, row.type) != (self.item_class, self.fields, self._row_type):
             self._refuse("its items are not all of one type")
         self._is_regular &= len(recording.scopes) <= self._level + 1
         _ = self.originals.contents  # so that the loop checks that it does not go stale
@@ -126,7 +132,7 @@ class Stack:
         is_in_region = len(self.recording.scopes) > self._level
         if index or (is_in_region and self.known_length is not None):
             self._refuse("an item is taken out")
-        if self._rows is not None and self._rows.ndim > 1:
+        if self._rows is not None and self._rows.ndim > 1 and not self.fields:
             self._refuse("an array is taken out")
         item, self._is_regular, self.known_length = self[-1], False, None
         self._length -= 1
@@ -138,6 +144,7 @@ class Stack:
     def _sliced(self, key: slice) -> Stack:
         rows, part = self.rows()[key].copy(), Stack(self.recording, self._at, [])
         part.item_class, part.originals = self.item_class, self.originals
+        part.fields = self.fields
         part._rows, part._capacity = rows, rows.type.shape[0]
         part._length += rows.shape[0]
         part.known_length = part._capacity
@@ -178,15 +185,18 @@ class Stack:
         is_inside = np.less(index, length) & np.greater_equal(index, -length)
         assert_all(to_tensor(self.recording, is_inside), "list index out of range", "IndexError")
         item = self._rows[np.where(np.less(index, 0), np.add(index, length), index)[()]]
-        if self.item_class in PYTHON_CLASSES:
-            return ScalarForm((self.item_class,), False, FROM_DATA).unpack(
-                self.recording, item.tensor
-            )
+        if self.fields:
+            return tuple(map(self._as_class, self.fields, item))
         if item.is_scalar:
-            return item
+            return self._as_class(self.item_class, item)
         copy = Storage(item.tensor)
         copy.overlap(self.originals.aliases)
         return Tracer(self.recording, View(copy, is_read_only=True))
+
+    def _as_class(self, kind: type, element: Tracer) -> Any:
+        if kind not in PYTHON_CLASSES:
+            return element
+        return ScalarForm((kind,), False, FROM_DATA).unpack(self.recording, element.tensor)
 
     def __bool__(self) -> bool:
         return bool(self.length > 0)
@@ -208,6 +218,14 @@ class Stack:
     def _refuse(self, cause: str) -> NoReturn:
         message = f"a list that grows in a loop cannot be compiled, because {cause}"
         self.recording.refuse(NeedsValueError(message, frozenset([self._at])))
+
+
+def _classes_of_fields(item: Any) -> tuple[type, ...]:
+    """Those of a tuple of numbers of one dtype, which a row can hold. Any other item has none."""
+    if type(item) is not tuple or not all(map(is_scalar, item)):
+        return ()
+    classes = tuple(field.__class__ for field in item)
+    return classes if len(set(map(np.dtype, classes))) == 1 else ()
 
 
 @contextmanager
