@@ -181,3 +181,15 @@ def test_a_list_holds_tuples_of_numbers():
     agrees(lambda x: quicksort(x) or 0)
     agrees(close_pairs)
     agrees(mixed, strict=False)
+
+
+def test_a_step_may_read_a_list_before_it_appends():
+    def monotonic_stack(x):
+        kept = []
+        for i in range(len(x)):
+            while kept and x[kept[-1]] < x[i]:
+                kept.pop()
+            kept.append(i)
+        return kept
+
+    agrees(monotonic_stack)

@@ -14,7 +14,13 @@ from refimpl.frontends.numpy.memory import PATH_DEPENDENT, Storage, View
 from refimpl.frontends.numpy.mixed import PYTHON_CLASSES, ScalarForm, is_scalar, settled
 from refimpl.frontends.numpy.numbers import Number
 from refimpl.frontends.numpy.promotion import to_tensor
-from refimpl.frontends.numpy.recording import FROM_DATA, Location, NeedsValueError, Recording
+from refimpl.frontends.numpy.recording import (
+    FROM_DATA,
+    Location,
+    NeedsPeelingError,
+    NeedsValueError,
+    Recording,
+)
 from refimpl.frontends.numpy.sizes import present, require_at_most
 from refimpl.frontends.numpy.tracer import Tracer
 from refimpl.frontends.python.flow.forms import zeros
@@ -179,8 +185,11 @@ class Stack:
     def __getitem__(self, index: Any) -> Any:
         if type(index) is slice:
             return self._sliced(index)
-        if not is_scalar(index) or self._rows is None:
-            self._refuse("it is read before anything is appended")
+        if not is_scalar(index):
+            self._unsupported()
+        if self._rows is None:  # once the first step is peeled, the type of its items may be known
+            cause = "a list is read before anything is appended"
+            self.recording.refuse(NeedsPeelingError(cause, self._at))
         length = self.length
         is_inside = np.less(index, length) & np.greater_equal(index, -length)
         assert_all(to_tensor(self.recording, is_inside), "list index out of range", "IndexError")
