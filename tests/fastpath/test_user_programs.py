@@ -193,3 +193,18 @@ def test_a_step_may_read_a_list_before_it_appends():
         return kept
 
     agrees(monotonic_stack)
+
+
+def test_a_list_serves_as_a_queue():
+    def breadth_first(x):
+        depth, queue = np.full(len(x), -1), [0]
+        depth[0] = 0
+        while queue:
+            u = queue.pop(0)
+            for v in range(len(x)):
+                if depth[v] < 0 and abs(x[u] - x[v]) < 0.3:
+                    depth[v] = depth[u] + 1
+                    queue.append(v)
+        return depth
+
+    agrees(breadth_first)

@@ -136,12 +136,15 @@ class Stack:
     def pop(self, *index: Any) -> Any:
         self._require_resizable()
         is_in_region = len(self.recording.scopes) > self._level
-        if index or (is_in_region and self.known_length is not None):
+        is_first = len(index) == 1 and type(index[0]) is int and index[0] == 0
+        if (index and not is_first) or (is_in_region and self.known_length is not None):
             self._refuse("an item is taken out")
         if self._rows is not None and self._rows.ndim > 1 and not self.fields:
             self._refuse("an array is taken out")
-        item, self._is_regular, self.known_length = self[-1], False, None
+        item, self._is_regular, self.known_length = self[0 if is_first else -1], False, None
         self._length -= 1
+        if is_first:  # the others move up, as in Python
+            self._rows[: self.length] = self._rows[1:][: self.length]
         return item
 
     def reverse(self) -> None:
