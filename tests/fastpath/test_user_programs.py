@@ -208,3 +208,14 @@ def test_a_list_serves_as_a_queue():
         return depth
 
     agrees(breadth_first)
+
+
+def test_ndenumerate_is_a_loop():
+    def moments(x):
+        table, total = np.outer(x, x[:3]).T, 0.0
+        for (i, j), value in np.ndenumerate(table):
+            total += value * (i - j)
+            table[i, j - 1] = total
+        return total, table
+
+    agrees(moments)

@@ -173,6 +173,13 @@ def _ndindex(recording: Recording, *shape: Any) -> Sequence | None:
     return _product(recording, *(_range(recording, size) for size in sizes))
 
 
+def _ndenumerate(recording: Recording, array: Any) -> Sequence | None:
+    if not issubclass(type(array), Tracer) or not (indices := _ndindex(recording, array.shape)):
+        return None
+    item = indices.item
+    return replace(indices, item=lambda at: (item(at), array[item(at)]), sources=(array,))
+
+
 #: For each of these callables, what gives its result as a sequence, or None.
 MAKERS: dict[int, Callable[..., Sequence | None]] = {
     id(range): _range,
@@ -181,4 +188,5 @@ MAKERS: dict[int, Callable[..., Sequence | None]] = {
     id(zip): _zip,
     id(itertools.product): _product,
     id(np.ndindex): _ndindex,
+    id(np.ndenumerate): _ndenumerate,
 }
