@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import fastpath
+import refimpl
 from tests.contract import assert_same_bits
 
 X = np.random.default_rng(0).random(40)
@@ -219,3 +220,16 @@ def test_ndenumerate_is_a_loop():
         return total, table
 
     agrees(moments)
+
+
+def test_a_refusal_gives_the_first_cause():
+    def mixed_items(x):
+        items = []
+        for i, value in enumerate(x):
+            if value > 0.5:
+                items.append(i)
+                items.append(value)
+        return items
+
+    with pytest.raises(refimpl.TraceError, match="not all of one type"):
+        fastpath.jit(mixed_items, strict=True)(X)

@@ -311,7 +311,7 @@ class Tracer(NDArrayOperatorsMixin):
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
         self.needs_value(
-            "W[t], a write into a real array, or a conversion to one",
+            "an index into a real array, a write into one, or a conversion to one",
             f"Pass that array as an argument, join with np.stack, or {_NAMESPACE_ADVICE}",
         )
 

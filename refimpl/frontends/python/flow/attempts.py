@@ -50,8 +50,22 @@ class Attempt:
         joined_at = error.location if isinstance(error, NeedsPeelingError) else ()
         return self._give_up(joined_at, error) or self._give_up(self.failed_at, error)
 
+    def cause_at(self, at: Location) -> str:
+        """Why it is in Python. A branch often fails only because its loop had to be unrolled."""
+        for outer, cause in self.in_python.items():  # in the order in which they were given up
+            if outer == at:
+                break
+            if _encloses(outer, at):
+                return f"{self.in_python[at]}; the code around it is in Python because {cause}"
+        return self.in_python[at]
+
     def _give_up(self, at: Location, error: Exception) -> bool:
         if not at or at in self.in_python:
             return False
         self.in_python[at] = str(error)
         return True
+
+
+def _encloses(outer: Location, inner: Location) -> bool:
+    """A location is a file, and then the line and the column of its start and of its end."""
+    return outer[0] == inner[0] and outer[1:3] <= inner[1:3] and inner[3:] <= outer[3:]

@@ -256,7 +256,8 @@ def _described(form: Form) -> str:
         case Fixed(value) if type(value) is Tracer:
             return str(value.type)
         case Fixed(value):
-            return "None" if value is None else f"a {value.__class__.__name__}"
+            name = value.__class__.__name__
+            return "None" if value is None else f"{'an' if name[0] in 'aeio' else 'a'} {name}"
         case Array(tensor_type):
             return str(tensor_type)
         case Parts(kind):

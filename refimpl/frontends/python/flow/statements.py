@@ -162,7 +162,7 @@ class Flow(Machinery):
             return then() if truth else otherwise()
         prefer_value(truth)
         if at in self._attempt.in_python:
-            cause = f"this branch cannot be compiled ({self._attempt.in_python[at]})"
+            cause = f"this branch cannot be compiled ({self._attempt.cause_at(at)})"
             self._recording.refuse(NeedsValueError(cause, truth.unknowns))
         cells = cells_of(then, otherwise)
         return self._if(at, truth.tensor, then, otherwise, [cells[name] for name in dead])
