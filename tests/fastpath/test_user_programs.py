@@ -233,3 +233,20 @@ def test_a_refusal_gives_the_first_cause():
 
     with pytest.raises(refimpl.TraceError, match="not all of one type"):
         fastpath.jit(mixed_items, strict=True)(X)
+
+
+@pytest.mark.parametrize("dtype", ["complex64", "complex128"])
+def test_small_complex_systems_are_solved_in_a_loop(dtype):
+    def resolvents(points, matrix, right):
+        total = np.zeros_like(matrix)
+        for z in points:
+            shifted = z * np.eye(3, dtype=dtype) - matrix
+            total += np.linalg.inv(shifted) + np.linalg.solve(shifted, right)
+        return total
+
+    matrix = (X[:9] + 1j * X[9:18]).reshape(3, 3).astype(dtype)
+    arguments = (X[:12] + 4j).astype(dtype), matrix, matrix.real[0].copy()
+    found, expected = fastpath.jit(resolvents, strict=True)(*arguments), resolvents(*arguments)
+    assert found.dtype == expected.dtype
+    # The matrices are well conditioned, and each of the 24 terms rounds a few times.
+    assert abs(found - expected).max() < 50 * np.finfo(dtype).eps * abs(expected).max()

@@ -81,6 +81,27 @@ def matrix_power(a: Any, n: Any) -> Any:
     return half @ half @ a if n % 2 else half @ half
 
 
+@in_complex_numpy(np.linalg.solve, arrays=2)
+def solve(a: Any, b: Any) -> Any:
+    """As a real system of twice the order, whose unknowns are the real and imaginary parts."""
+    require(a.ndim > 1 and b.ndim, "it needs a matrix, and a vector or a matrix")
+    if a.shape[-1] > (most := linalg.MAX_ORDER // 2):
+        raise UnsupportedError(f"only complex matrices of up to {most} rows can be traced")
+    if b.ndim == 1:
+        return solve(a, b[:, None])[..., 0]
+    dtype = np.result_type(*(np.float64 if x.dtype.kind in "biu" else x.dtype for x in (a, b)))
+    (p, q), right = a.astype(dtype).parts, b.astype(dtype).parts
+    rows = [np.concatenate(pair, axis=-1) for pair in ([p, -q], [q, p])]
+    x = np.linalg.solve(np.concatenate(rows, axis=-2), np.concatenate(right, axis=-2))
+    return Complex(*(half.copy() for half in np.split(x, 2, axis=-2)))
+
+
+@in_complex_numpy(np.linalg.inv)
+def inv(a: Any) -> Any:
+    require(a.ndim > 1, "it needs a matrix")
+    return solve(a, a.real.__array_namespace__().eye(a.shape[-1], dtype=a.real.dtype))
+
+
 @in_complex_numpy(np.polyval, arrays=2)
 def polyval(p: Any, x: Any) -> Any:
     require(p.ndim and len(p), "there are no coefficients")
