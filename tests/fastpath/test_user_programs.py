@@ -250,3 +250,26 @@ def test_small_complex_systems_are_solved_in_a_loop(dtype):
     assert found.dtype == expected.dtype
     # The matrices are well conditioned, and each of the 24 terms rounds a few times.
     assert abs(found - expected).max() < 50 * np.finfo(dtype).eps * abs(expected).max()
+
+
+def test_an_item_of_a_list_sees_a_write_to_its_array():
+    def after_the_loop(x):
+        state = x[:3].copy()
+        history = [state]
+        for value in x:
+            history.append(state * value)
+        state += 1
+        return history[0]
+
+    def in_a_later_loop(x):
+        state, total = x[:3].copy(), 0.0
+        history = [state]
+        for value in x:
+            history.append(state * value)
+        for value in x:
+            total += history[0][0]
+            state += value
+        return total
+
+    agrees(after_the_loop, strict=False)
+    agrees(in_a_later_loop, strict=False)

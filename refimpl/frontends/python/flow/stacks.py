@@ -169,10 +169,14 @@ class Stack:
             return present(self.recording, self.known_length)
         return Number(self.recording, self._length[0].tensor, FROM_DATA | {self._at}, 2**48)
 
-    def rows(self) -> Tracer:
-        """The items, as one new array."""
+    def _require_current(self) -> None:
+        _ = self.originals.contents  # so that an open loop checks that it does not go stale later
         if self.originals.stale:
             raise TraceError(PATH_DEPENDENT)
+
+    def rows(self) -> Tracer:
+        """The items, as one new array."""
+        self._require_current()
         if self._rows is None:
             self._refuse("it is read before anything is appended")
         rows: Tracer = self._rows[: self.length].copy()
@@ -201,6 +205,7 @@ class Stack:
             return tuple(map(self._as_class, self.fields, item))
         if item.is_scalar:
             return self._as_class(self.item_class, item)
+        self._require_current()
         copy = Storage(item.tensor)
         copy.overlap(self.originals.aliases)
         return Tracer(self.recording, View(copy, is_read_only=True))
