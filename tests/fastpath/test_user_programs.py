@@ -273,3 +273,15 @@ def test_an_item_of_a_list_sees_a_write_to_its_array():
 
     agrees(after_the_loop, strict=False)
     agrees(in_a_later_loop, strict=False)
+
+
+@pytest.mark.parametrize("size", [1, 5])
+def test_a_short_loop_appends_in_a_branch(size):
+    def large(x):
+        found = []
+        for value in x:
+            if value > 0.5:
+                found.append(value)
+        return found
+
+    assert_same(fastpath.jit(large, strict=True)(X[:size]), large(X[:size]))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from refimpl.frontends.numpy.recording import Location, NeedsPeelingError, NeedsValueError
-from refimpl.frontends.python.flow.forms import RealArrayError
+from refimpl.frontends.python.flow.forms import RealArrayError, ResizedError
 
 
 @dataclass
@@ -14,6 +14,8 @@ class Attempt:
     peeled: set[Location] = field(default_factory=set)
     #: Whether arrays that follow from constants alone are traced, so that they can be written.
     traces_all_arrays: bool = False
+    #: Whether a loop that appends is kept however short it is, so that it can append in a branch.
+    keeps_short_loops: bool = False
     #: Of the last trace: the innermost region that failed, and an object that it could not watch.
     failed_at: Location = ()
     unwatched: str = ""
@@ -28,6 +30,9 @@ class Attempt:
         """Tries what may cure this error at no cost. Gives whether there is any such thing left."""
         if isinstance(error, NeedsPeelingError) and error.location not in self.peeled:
             self.peeled.add(error.location)
+            return True
+        if isinstance(error, ResizedError) and not self.keeps_short_loops:
+            self.keeps_short_loops = True
             return True
         may_be_real = isinstance(error, RealArrayError) or "real array" in str(error)
         causes = self._causes_of_tracing_all

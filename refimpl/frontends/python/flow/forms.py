@@ -32,6 +32,10 @@ class RealArrayError(TraceError):
     """An array that was computed from constants has to be traced after all."""
 
 
+class ResizedError(TraceError):
+    """A region has changed the size of one of Python's containers."""
+
+
 @dataclass(frozen=True, eq=False)
 class MaybeBound:
     """The value of a variable that only some paths have assigned. Reading the variable checks."""

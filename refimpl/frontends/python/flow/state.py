@@ -14,10 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from refimpl.errors import TraceError
 from refimpl.frontends.numpy.tracer import Tracer
 from refimpl.frontends.python import purity
-from refimpl.frontends.python.flow.forms import UNBOUND, MaybeBound, RealArrayError
+from refimpl.frontends.python.flow.forms import UNBOUND, MaybeBound, RealArrayError, ResizedError
 from refimpl.frontends.python.flow.stacks import Stack
 from refimpl.frontends.python.proxies import Proxy, attributes_of, handle_of
 
@@ -98,7 +97,7 @@ class State:
             if _keys(container) != keys:
                 if type(container) is np.ndarray:
                     raise RealArrayError("a branch or a loop writes to a real array")
-                raise TraceError(
+                raise ResizedError(
                     f"a branch or a loop changes the size of a {type(container).__name__}"
                 )
         return [

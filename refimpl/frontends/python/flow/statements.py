@@ -334,6 +334,8 @@ class Flow(Machinery):
             return self._unroll(at, map(step, indices), is_finite, facts, body)
 
         is_short = isinstance(count, int) and count <= (_SHORT_LOOP if facts["is_simple"] else 1)
+        if facts["appends"] and self._attempt.keeps_short_loops and count != 0:
+            is_short = False
         if (
             is_short
             or at in self._attempt.in_python
