@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from refimpl.frontends.numpy.recording import Location, NeedsPeelingError, NeedsValueError
-from refimpl.frontends.python.flow.forms import RealArrayError
+from refimpl.frontends.python.flow.forms import RealArrayError, ResizedError
 
 
 @dataclass
@@ -14,6 +14,8 @@ class Attempt:
     peeled: set[Location] = field(default_factory=set)
     #: Whether arrays that follow from constants alone are traced, so that they can be written.
     traces_all_arrays: bool = False
+    #: Whether a loop that appends is kept however short it is, so that it can append in a branch.
+    keeps_short_loops: bool = False
     #: Of the last trace: the innermost region that failed, and an object that it could not watch.
     failed_at: Location = ()
     unwatched: str = ""
@@ -21,18 +23,24 @@ class Attempt:
     room: int = 1 << 20
     has_run_out: bool = False
 
-    _cause_of_tracing_all: str = ""
+    #: The errors for which that has been tried, the latest last.
+    _causes_of_tracing_all: list[str] = field(default_factory=list)
 
     def adjust(self, error: Exception) -> bool:
         """Tries what may cure this error at no cost. Gives whether there is any such thing left."""
         if isinstance(error, NeedsPeelingError) and error.location not in self.peeled:
             self.peeled.add(error.location)
             return True
-        may_be_real = isinstance(error, RealArrayError) or "real array" in str(error)
-        if may_be_real and not self._cause_of_tracing_all:
-            self.traces_all_arrays, self._cause_of_tracing_all = True, str(error)
+        if isinstance(error, ResizedError) and not self.keeps_short_loops:
+            self.keeps_short_loops = True
             return True
-        if str(error) == self._cause_of_tracing_all:  # so that was no cure
+        may_be_real = isinstance(error, RealArrayError) or "real array" in str(error)
+        causes = self._causes_of_tracing_all
+        if may_be_real and not self.traces_all_arrays and str(error) not in causes:
+            self.traces_all_arrays = True
+            causes.append(str(error))
+            return True
+        if [str(error)] == causes[-1:]:  # so that was no cure
             self.traces_all_arrays = False
         return False
 
@@ -47,8 +55,22 @@ class Attempt:
         joined_at = error.location if isinstance(error, NeedsPeelingError) else ()
         return self._give_up(joined_at, error) or self._give_up(self.failed_at, error)
 
+    def cause_at(self, at: Location) -> str:
+        """Why it is in Python. A branch often fails only because its loop had to be unrolled."""
+        for outer, cause in self.in_python.items():  # in the order in which they were given up
+            if outer == at:
+                break
+            if _encloses(outer, at):
+                return f"{self.in_python[at]}; the code around it is in Python because {cause}"
+        return self.in_python[at]
+
     def _give_up(self, at: Location, error: Exception) -> bool:
         if not at or at in self.in_python:
             return False
         self.in_python[at] = str(error)
         return True
+
+
+def _encloses(outer: Location, inner: Location) -> bool:
+    """A location is a file, and then the line and the column of its start and of its end."""
+    return outer[0] == inner[0] and outer[1:3] <= inner[1:3] and inner[3:] <= outer[3:]

@@ -32,6 +32,10 @@ class RealArrayError(TraceError):
     """An array that was computed from constants has to be traced after all."""
 
 
+class ResizedError(TraceError):
+    """A region has changed the size of one of Python's containers."""
+
+
 @dataclass(frozen=True, eq=False)
 class MaybeBound:
     """The value of a variable that only some paths have assigned. Reading the variable checks."""
@@ -256,7 +260,8 @@ def _described(form: Form) -> str:
         case Fixed(value) if type(value) is Tracer:
             return str(value.type)
         case Fixed(value):
-            return "None" if value is None else f"a {value.__class__.__name__}"
+            name = value.__class__.__name__
+            return "None" if value is None else f"{'an' if name[0] in 'aeio' else 'a'} {name}"
         case Array(tensor_type):
             return str(tensor_type)
         case Parts(kind):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import numpy as np
@@ -12,7 +14,13 @@ from refimpl.frontends.numpy.memory import PATH_DEPENDENT, Storage, View
 from refimpl.frontends.numpy.mixed import PYTHON_CLASSES, ScalarForm, is_scalar, settled
 from refimpl.frontends.numpy.numbers import Number
 from refimpl.frontends.numpy.promotion import to_tensor
-from refimpl.frontends.numpy.recording import FROM_DATA, Location, NeedsValueError, Recording
+from refimpl.frontends.numpy.recording import (
+    FROM_DATA,
+    Location,
+    NeedsPeelingError,
+    NeedsValueError,
+    Recording,
+)
 from refimpl.frontends.numpy.sizes import present, require_at_most
 from refimpl.frontends.numpy.tracer import Tracer
 from refimpl.frontends.python.flow.forms import zeros
@@ -37,14 +45,20 @@ class Stack:
         #: The class of the items, and their number if no run can change it.
         self.item_class: type = np.float64
         self.known_length: Dim | None = 0
+        #: If the items are tuples of numbers, the class of each field.
+        self.fields: tuple[type, ...] = ()
         #: It overlaps the items, whose rows are copies, and so is stale once one is written.
         self.originals = Storage(self._length.tensor)
         #: Whether a loop is filling it, and whether each step appends as many as that expects.
         self.is_open, self._is_regular = False, True
+        #: How many appends the last trace of a loop's body reached.
+        self.appended = 0
+        #: Whether a `for` is going through it, with a count that was fixed at its start.
+        self.is_iterated = False
         self.open(len(items))
         for item in items:
             self.append(item)
-        self.close(has_run_every_step=True)
+        self.close(is_full=True)
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -61,9 +75,9 @@ class Stack:
             old, self._rows = self._rows, self._new_rows(self._row_type)
             self._rows[: old.shape[0]] = old
 
-    def close(self, has_run_every_step: bool) -> None:
+    def close(self, is_full: bool) -> None:
         self.is_open = False
-        self.known_length = self._capacity if has_run_every_step and self._is_regular else None
+        self.known_length = self._capacity if is_full and self._is_regular else None
 
     def _new_rows(self, row: TensorType) -> Tracer:
         guess = maximum(self._spare // maximum(row.size, 1), self._spare // _LONG_ROW)
@@ -71,37 +85,66 @@ class Stack:
         with self.recording.outside(self._level):
             return Tracer.of(self.recording, zeros(self.recording, whole))
 
+    def _require_resizable(self) -> None:
+        if self.is_iterated:
+            self._refuse("its length changes in a `for` over it")
+
     def append(self, item: Any) -> None:
+        self._require_resizable()
         if not self.is_open:
             self.open(1)
             self.append(item)
-            self.close(has_run_every_step=True)
+            self.close(is_full=True)
             return
         recording, item = self.recording, settled(item)
-        if not (is_scalar(item) or type(item) in (Tracer, np.ndarray)):
+        fields = _classes_of_fields(item)
+        if fields:
+            item = tuple(map(settled, item))
+        elif not (is_scalar(item) or type(item) in (Tracer, np.ndarray)):
             self._refuse(f"it holds a {item.__class__.__name__}")
         row = to_tensor(recording, item)
         if self._rows is None:
             self._rows, self.item_class = self._new_rows(row.type), item.__class__
-        if (item.__class__, row.type) != (self.item_class, self._row_type):
+            self.fields = fields
+        if (item.__class__, fields, row.type) != (self.item_class, self.fields, self._row_type):
             self._refuse("its items are not all of one type")
         self._is_regular &= len(recording.scopes) <= self._level + 1
         _ = self.originals.contents  # so that the loop checks that it does not go stale
         if type(item) is Tracer and not item.is_scalar:
-            self.originals.overlap(item.view_of_memory.storage.aliases)
+            aliases = item.view_of_memory.storage.aliases
+            if any(map(self._is_rewritten, aliases)):
+                self._refuse("each step writes to an array that it holds. Append a .copy()")
+            self.originals.overlap(aliases)
         has_room = self._length[0].tensor < self._rows.type.shape[0]
         assert_all(has_room, "a list has outgrown the room that it was traced with", "MemoryError")
         self._rows[self._length[0]] = Tracer.of(recording, row)
         self._length += 1
+        self.appended += 1
+
+    def _is_rewritten(self, storage: Storage) -> bool:
+        """Whether it outlives a step that has written it, so that the next step will do so again.
+
+        A write that comes after the append is found by `originals`.
+        """
+        loops = self.recording.scopes[max(self._level, storage.birth) :]
+        return any(
+            scope.is_loop and storage.contents is not scope.storages[storage][1]
+            for scope in loops
+            if storage in scope.storages
+        )
 
     def pop(self, *index: Any) -> Any:
+        self._require_resizable()
         is_in_region = len(self.recording.scopes) > self._level
-        if index or (is_in_region and self.known_length is not None):
+        is_first = len(index) == 1 and type(index[0]) is int and index[0] == 0
+        if (index and not is_first) or (is_in_region and self.known_length is not None):
             self._refuse("an item is taken out")
-        if self._rows is not None and self._rows.ndim > 1:
+        if self._rows is not None and self._rows.ndim > 1 and not self.fields:
             self._refuse("an array is taken out")
-        item, self._is_regular, self.known_length = self[-1], False, None
+        item, self._is_regular, self.known_length = self[0 if is_first else -1], False, None
         self._length -= 1
+        if is_first:  # the others move up, as in Python
+            self._rows[: self.length] = self._rows[1:][: self.length]
         return item
 
     def reverse(self) -> None:
@@ -110,6 +153,7 @@ class Stack:
     def _sliced(self, key: slice) -> Stack:
         rows, part = self.rows()[key].copy(), Stack(self.recording, self._at, [])
         part.item_class, part.originals = self.item_class, self.originals
+        part.fields = self.fields
         part._rows, part._capacity = rows, rows.type.shape[0]
         part._length += rows.shape[0]
         part.known_length = part._capacity
@@ -125,10 +169,14 @@ class Stack:
             return present(self.recording, self.known_length)
         return Number(self.recording, self._length[0].tensor, FROM_DATA | {self._at}, 2**48)
 
-    def rows(self) -> Tracer:
-        """The items, as one new array."""
+    def _require_current(self) -> None:
+        _ = self.originals.contents  # so that an open loop checks that it does not go stale later
         if self.originals.stale:
             raise TraceError(PATH_DEPENDENT)
+
+    def rows(self) -> Tracer:
+        """The items, as one new array."""
+        self._require_current()
         if self._rows is None:
             self._refuse("it is read before anything is appended")
         rows: Tracer = self._rows[: self.length].copy()
@@ -144,21 +192,28 @@ class Stack:
     def __getitem__(self, index: Any) -> Any:
         if type(index) is slice:
             return self._sliced(index)
-        if not is_scalar(index) or self._rows is None:
-            self._refuse("it is read before anything is appended")
+        if not is_scalar(index):
+            self._unsupported()
+        if self._rows is None:  # once the first step is peeled, the type of its items may be known
+            cause = "a list is read before anything is appended"
+            self.recording.refuse(NeedsPeelingError(cause, self._at))
         length = self.length
         is_inside = np.less(index, length) & np.greater_equal(index, -length)
         assert_all(to_tensor(self.recording, is_inside), "list index out of range", "IndexError")
         item = self._rows[np.where(np.less(index, 0), np.add(index, length), index)[()]]
-        if self.item_class in PYTHON_CLASSES:
-            return ScalarForm((self.item_class,), False, FROM_DATA).unpack(
-                self.recording, item.tensor
-            )
+        if self.fields:
+            return tuple(map(self._as_class, self.fields, item))
         if item.is_scalar:
-            return item
+            return self._as_class(self.item_class, item)
+        self._require_current()
         copy = Storage(item.tensor)
         copy.overlap(self.originals.aliases)
         return Tracer(self.recording, View(copy, is_read_only=True))
+
+    def _as_class(self, kind: type, element: Tracer) -> Any:
+        if kind not in PYTHON_CLASSES:
+            return element
+        return ScalarForm((kind,), False, FROM_DATA).unpack(self.recording, element.tensor)
 
     def __bool__(self) -> bool:
         return bool(self.length > 0)
@@ -180,3 +235,32 @@ class Stack:
     def _refuse(self, cause: str) -> NoReturn:
         message = f"a list that grows in a loop cannot be compiled, because {cause}"
         self.recording.refuse(NeedsValueError(message, frozenset([self._at])))
+
+
+def _classes_of_fields(item: Any) -> tuple[type, ...]:
+    """Those of a tuple of numbers of one dtype, which a row can hold. Any other item has none."""
+    if type(item) is not tuple or not all(map(is_scalar, item)):
+        return ()
+    classes = tuple(field.__class__ for field in item)
+    return classes if len(set(map(np.dtype, classes))) == 1 else ()
+
+
+@contextmanager
+def iterating(sources: Iterable[Any]) -> Iterator[None]:
+    """Python's `for` sees a list grow or shrink, which a counted loop would not."""
+    stacks = [stack for stack in _stacks_among(sources) if not stack.is_iterated]
+    for stack in stacks:
+        stack.is_iterated = True
+    try:
+        yield
+    finally:
+        for stack in stacks:
+            stack.is_iterated = False
+
+
+def _stacks_among(sources: Iterable[Any]) -> Iterator[Stack]:
+    for source in sources:
+        if type(source) is tuple:
+            yield from _stacks_among(source)
+        elif type(source) is Stack:
+            yield source

@@ -14,10 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from refimpl.errors import TraceError
 from refimpl.frontends.numpy.tracer import Tracer
 from refimpl.frontends.python import purity
-from refimpl.frontends.python.flow.forms import UNBOUND, MaybeBound, RealArrayError
+from refimpl.frontends.python.flow.forms import UNBOUND, MaybeBound, RealArrayError, ResizedError
 from refimpl.frontends.python.flow.stacks import Stack
 from refimpl.frontends.python.proxies import Proxy, attributes_of, handle_of
 
@@ -34,6 +33,10 @@ def contents(cell: CellType) -> Any:
         return cell.cell_contents
     except ValueError:
         return UNBOUND
+
+
+class Machinery:
+    """An object of the tracer's own. A block may reach it, but it has no state of the user's."""
 
 
 class State:
@@ -78,6 +81,8 @@ class State:
             return [value.value]
         if kind is Stack or purity.is_immutable(value) or purity.is_pure(value):
             return ()
+        if issubclass(kind, Machinery):
+            return ()
         if kind is FunctionType:
             return *(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__, vars(value)
         if kind is SimpleNamespace:
@@ -92,7 +97,7 @@ class State:
             if _keys(container) != keys:
                 if type(container) is np.ndarray:
                     raise RealArrayError("a branch or a loop writes to a real array")
-                raise TraceError(
+                raise ResizedError(
                     f"a branch or a loop changes the size of a {type(container).__name__}"
                 )
         return [

@@ -31,8 +31,8 @@ from refimpl.frontends.python.flow import exits, regions, scalars, sequences
 from refimpl.frontends.python.flow.attempts import Attempt
 from refimpl.frontends.python.flow.exits import BREAK, CONTINUE, FINISHED, ONWARD, Flag
 from refimpl.frontends.python.flow.forms import Fixed, Form, MaybeBound, generalised
-from refimpl.frontends.python.flow.stacks import Stack
-from refimpl.frontends.python.flow.state import State, cells_of, contents
+from refimpl.frontends.python.flow.stacks import Stack, iterating
+from refimpl.frontends.python.flow.state import Machinery, State, cells_of, contents
 from refimpl.frontends.python.proxies import unwrapped
 from refimpl.frontends.shared.assertions import assert_all
 from refimpl.ir.dims import Dim
@@ -52,7 +52,7 @@ class RaisedInRegion(BaseException):
     """The user's code has reached a `raise` in a region. Its arguments are those of a check."""
 
 
-class Flow:
+class Flow(Machinery):
     def __init__(
         self, recording: Recording, attempt: Attempt, from_outside: Collection[int]
     ) -> None:
@@ -162,7 +162,7 @@ class Flow:
             return then() if truth else otherwise()
         prefer_value(truth)
         if at in self._attempt.in_python:
-            cause = f"this branch cannot be compiled ({self._attempt.in_python[at]})"
+            cause = f"this branch cannot be compiled ({self._attempt.cause_at(at)})"
             self._recording.refuse(NeedsValueError(cause, truth.unknowns))
         cells = cells_of(then, otherwise)
         return self._if(at, truth.tensor, then, otherwise, [cells[name] for name in dead])
@@ -267,7 +267,8 @@ class Flow:
                 body,
             )
         else:
-            exit = self._repeat(at, sequence, body, facts)
+            with iterating(sequence.sources):
+                exit = self._repeat(at, sequence, body, facts)
         return self._finish(exit, orelse, ONWARD, facts)
 
     def repeat(
@@ -333,6 +334,8 @@ class Flow:
             return self._unroll(at, map(step, indices), is_finite, facts, body)
 
         is_short = isinstance(count, int) and count <= (_SHORT_LOOP if facts["is_simple"] else 1)
+        if facts["appends"] and self._attempt.keeps_short_loops and count != 0:
+            is_short = False
         if (
             is_short
             or at in self._attempt.in_python
@@ -384,11 +387,13 @@ class Flow:
         facts: Mapping[str, Any],
     ) -> Any:
         recording, cells, codes = self._recording, cells_of(roots[0]), set(exits.possible(start))
-        stacks = list(self._stacks(at, count, cells, facts["appends"]))
+        stacks = dict(self._stacks(at, count, cells, facts["appends"]))
         state = self._state(roots, [cells[name] for name in facts["dead"]])
 
         def block(index: Dim | None, values: Sequence[Any]) -> list[Any]:
             state.assign(values[2:])
+            for stack in stacks.values():
+                stack.appended = 0
             try:
                 exit = exits.handled(step(index), CONTINUE)
             except RaisedInRegion:
@@ -408,15 +413,16 @@ class Flow:
         loop = regions.Loop(recording, at, count, block)
         code, returned, *values = loop.trace([*exits.as_values(start), *state.initial], forms)
         state.assign(values)
-        for stack in stacks:
-            stack.close(has_run_every_step=codes == {ONWARD})
+        for name, stack in stacks.items():
+            # A condition that is known while tracing may skip some of the appends in the source.
+            stack.close(is_full=codes == {ONWARD} and stack.appended == facts["appends"][name])
         if count is None and codes != {ONWARD}:
             codes.remove(ONWARD)
         return exits.from_values(code, returned, frozenset(codes), at)
 
     def _stacks(
         self, at: Location, count: Dim | None, cells: Cells, appends: Mapping[str, int | None]
-    ) -> Iterator[Stack]:
+    ) -> Iterator[tuple[str, Stack]]:
         """The lists that this loop is the outermost to append to, each with room for that."""
         for name in sorted(appends.keys() & cells.keys()):
             cell, per_step = cells[name], appends[name]
@@ -428,26 +434,42 @@ class Flow:
                     stack.open(0, spare=self._attempt.room)
                 else:
                     stack.open(count * per_step)
-                yield stack
+                yield name, stack
 
     # ---- Comprehensions
 
-    def collect(self, at: Location, iterable: Any, element: Function) -> Any:
-        """`[element(item) for item in iterable]`."""
+    def collect(
+        self, at: Location, iterable: Any, element: Function, keeps: Function | None = None
+    ) -> Any:
+        """`[element(item) for item in iterable if keeps(item)]`."""
         items: Any = []
 
         def body(item: Any) -> None:
-            items.append(element(item))
+            self._if_kept(at, keeps, item, lambda: items.append(element(item)))
 
         facts = {**_NO_FACTS, "appends": {"items": 1}}
         self.each(at, iterable, body, facts)
         return items
 
-    def fold(self, at: Location, function: Any, iterable: Any, element: Function) -> Any:
-        """`function(element(item) for item in iterable)`."""
+    def fold(
+        self,
+        at: Location,
+        function: Any,
+        iterable: Any,
+        element: Function,
+        keeps: Function | None = None,
+    ) -> Any:
+        """`function(element(item) for item in iterable if keeps(item))`."""
         sequence = sequences.sequence_of(self._recording, iterable)
+        if sequence is not None and (function is any or function is all):
+            return self._search(at, sequence, element, keeps, function is any)
+        if keeps and sequence is not None and (function is min or function is max):
+            return self.callee(function)(self.collect(at, sequence, element, keeps))
         if sequence is None or not any(function is known for known in (sum, min, max)):
-            return self.callee(function)(element(item) for item in sequences.in_python(iterable))
+            items = sequences.in_python(iterable)
+            return self.callee(function)(
+                element(item) for item in items if not keeps or keeps(item)
+            )
         combine: Any = operator.add if function is sum else scalars.for_traced_numbers(function)
         total: Any = 0
         if function is not sum:
@@ -458,11 +480,42 @@ class Flow:
             sequence = replace(whole, length=whole.length - 1, item=lambda at: whole.item(at + 1))
 
         def body(item: Any) -> None:
-            nonlocal total
-            total = combine(total, element(item))
+            def add() -> None:
+                nonlocal total
+                total = combine(total, element(item))
+
+            self._if_kept(at, keeps, item, add)
 
         self.each(at, sequence, body, {**_NO_FACTS, "assigned": ["total"]})
         return total
+
+    def _search(
+        self, at: Location, sequence: Any, element: Function, keeps: Function | None, wanted: bool
+    ) -> Any:
+        """`any` stops at the first true element, and `all` at the first false one."""
+        result = not wanted
+
+        def body(item: Any) -> Any:
+            def stop() -> int:
+                nonlocal result
+                result = wanted
+                return BREAK
+
+            def test() -> Any:
+                arms = (stop, _nothing) if wanted else (_nothing, stop)
+                return self.branch(at, element(item), *arms)
+
+            return self._if_kept(at, keeps, item, test)
+
+        self.each(at, sequence, body, {**_NO_FACTS, "is_simple": False})
+        return result
+
+    def _if_kept(self, at: Location, keeps: Function | None, item: Any, then: Function) -> Any:
+        return self.branch(at, keeps(item), then, _nothing) if keeps else then()
+
+
+def _nothing() -> None:
+    return None
 
 
 _NO_FACTS = {"dead": (), "assigned": (), "appends": {}, "is_simple": True}
