@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from fastpath.loopir.builder import Builder
+from fastpath.loopir.promoting import is_promoted
 from fastpath.loopir.statements import (
     Assign,
     Block,
@@ -52,7 +53,7 @@ def varying_in(loop: For) -> set[Any] | None:
     def visit(block: Block, masks: int) -> bool:
         for statement in block:
             match statement:
-                case Assign(Var(name), value) if is_carried(name):
+                case Assign(Var(name), value) if is_promoted(name):
                     if varies(value) or masks > masks_at_birth.setdefault(name, masks):
                         varying.add(name)
                     masks_at_birth.setdefault(name, masks)
@@ -77,7 +78,7 @@ def varying_in(loop: For) -> set[Any] | None:
         return True
 
     def lasting() -> set[Any]:
-        return {name for name in varying if isinstance(name, str) and is_carried(name)}
+        return {name for name in varying if isinstance(name, str) and is_promoted(name)}
 
     while True:
         before = lasting()
@@ -86,11 +87,6 @@ def varying_in(loop: For) -> set[Any] | None:
             return None
         if lasting() == before:
             return varying
-
-
-def is_carried(name: str) -> bool:
-    """Whether a variable holds one of a region's values, and so may be set in several places."""
-    return name.startswith("v")
 
 
 def vectorise_with_masks(loop: For, lanes: int, varying: set[Any]) -> For:
@@ -115,7 +111,7 @@ class MaskedWidener(Widener):
 
     def statement(self, statement: Statement) -> Iterator[Statement]:
         match statement:
-            case Assign(Var(name), value) if is_carried(name):
+            case Assign(Var(name), value) if is_promoted(name):
                 value = self.value(value)
                 value = value.splat(self.lanes) if name in self._varying else value
                 target = self.define(name, value)

@@ -19,6 +19,14 @@ from fastpath.loopir.statements import (
 from fastpath.loopir.values import Access, Buffer, Load, Var, constant
 from refimpl.ir.dims import Atom, Expr, substitute
 
+#: How the name of a promoted variable starts.
+_PREFIX = "r_"
+
+
+def is_promoted(name: str) -> bool:
+    """Whether a variable stands for a buffer's element, and so may be set in several places."""
+    return name.startswith(_PREFIX)
+
 
 def unrolled(block: Block) -> Block:
     """With each loop, whose bounds must be numbers, written out step by step."""
@@ -50,7 +58,7 @@ def promote(function: Function) -> Function:
     made: set[Var] = set()
 
     def variable(access: Access) -> Var:
-        made.add(own := Var(f"{access.buffer.name}_{access.index}", access.buffer.dtype))
+        made.add(own := Var(f"{_PREFIX}{access.buffer.name}_{access.index}", access.buffer.dtype))
         return own
 
     def change(part: Any) -> Any:

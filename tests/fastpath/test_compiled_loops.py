@@ -212,3 +212,79 @@ def test_a_cache_is_written_in_place_though_its_slice_has_a_bound_size(compiled)
 
     fastpath.jit(attend)(np.zeros((64, 21)), X, 3)
     assert Plan(compiled[-1]).in_place
+
+
+def test_a_slices_step_may_be_a_counter():
+    def sieve(flags):
+        for i in range(2, len(flags)):
+            if flags[i]:
+                flags[i * i :: i] = 0
+                flags[1 : -i : i + 40] += 2
+        return np.flatnonzero(flags)
+
+    jitted = fastpath.jit(sieve, strict=True)
+    for size in 30, 101, 500:
+        assert_same_bits(jitted(np.ones(size, int)), sieve(np.ones(size, int)))
+    assert len(fastpath.explain(jitted).compiled) == 2
+
+
+def test_an_array_of_a_list_of_both_kinds_of_floats():
+    def times(x):
+        now, seen = 0.0, [0.0]
+        for value in x:
+            now += value if value > 0 else 0.5
+            seen.append(now)
+        return np.array(seen)
+
+    assert_same_bits(fastpath.jit(times, strict=True)(X), times(X))
+
+
+def windows(x):
+    kept = []
+    for i in range(20):
+        kept.append(x[i : i + 2])
+    return kept, x
+
+
+def one_array_again_and_again(x):
+    kept, y = [], x + 1
+    for value in x:
+        y = y + 1 if value > 0 else y
+        kept.append(y)
+    return kept, x
+
+
+def with_its_last(x):
+    kept, y = [], x + 1
+    for _ in x:
+        kept.append(y := y + 1)
+    return kept, y
+
+
+def with_its_first(x):
+    kept, y = [x], x
+    for _ in x:
+        kept.append(y := y + 1)
+    return kept, x
+
+
+@pytest.mark.parametrize(
+    "function", [windows, one_array_again_and_again, with_its_last, with_its_first]
+)
+def test_the_arrays_of_a_returned_list_share_what_pythons_do(function):
+    def sharing(run):
+        kept, other = run(X.copy())
+        arrays = [*kept, other]
+        return [[np.shares_memory(a, b) for a in arrays] for b in arrays], np.array(kept).tolist()
+
+    assert sharing(fastpath.jit(function, strict=function is with_its_first)) == sharing(function)
+
+
+def test_a_rolling_median():
+    def smooth(x):
+        out = np.zeros(len(x))
+        for i in range(len(x)):
+            out[i] = np.median(x[max(0, i - 2) : i + 1])
+        return out
+
+    assert_same_bits(fastpath.jit(smooth, strict=True)(X), smooth(X))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from refimpl.errors import UnsupportedError
-from refimpl.frontends.numpy import products
+from refimpl.frontends.numpy import linalg, products
 from refimpl.frontends.numpy.complex_arrays import (
     implements_complex,
     in_complex_numpy,

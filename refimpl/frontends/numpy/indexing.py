@@ -13,6 +13,7 @@ import numpy as np
 from refimpl.errors import BadIndexError, UnsupportedError
 from refimpl.frontends.numpy.control import scan
 from refimpl.frontends.numpy.memory import Pick
+from refimpl.frontends.numpy.numbers import Number
 from refimpl.frontends.numpy.promotion import (
     deliver,
     dtype_of,
@@ -25,7 +26,7 @@ from refimpl.frontends.numpy.promotion import (
     to_element,
     to_tensor,
 )
-from refimpl.frontends.numpy.recording import Recording
+from refimpl.frontends.numpy.recording import FROM_DATA, Recording
 from refimpl.frontends.numpy.sizes import (
     Size,
     as_size,
@@ -49,6 +50,7 @@ from refimpl.ops.sources import Iota
 from refimpl.tensor import Tensor, apply, broadcast, maximum, minimum, source, where
 
 _OUT_OF_RANGE = "an index is out of range"
+_BACKWARDS = "the step of a slice changes, and is not positive"
 _SCATTERS = {np.add: "add", np.subtract: "add", np.multiply: "mul"}
 _SCATTERS |= {np.maximum: "max", np.minimum: "min"}
 
@@ -204,6 +206,8 @@ def _trimmed(value: Tensor, rank: int) -> Tensor:
 
 def _select(recording: Recording, a: Tracer, key: Any) -> _Selection:
     items = _expand(recording, key, a.type.shape)
+    if recording.scopes:
+        a, items = _with_fixed_steps(a, items)
     view, arrays = _view_and_arrays(recording, a, items)
     if not any(map(_is_array, items)):  # numbers that come from data still give a view
         for axis, position in reversed(arrays.items()):
@@ -225,6 +229,26 @@ def _select(recording: Recording, a: Tracer, key: Any) -> _Selection:
     # Arrays that are not side by side put their axes first.
     order = (*arrays, *(axis for axis in range(view.ndim) if axis not in arrays))
     return _Selection(through(view, Transpose(order)), indices)
+
+
+def _with_fixed_steps(a: Tracer, items: list[Any]) -> tuple[Tracer, list[Any]]:
+    """A slice's step is an attribute, so one that a loop changes picks its positions instead."""
+    rest, recording = list(items), a.recording
+    for axis, at in enumerate(at for at, item in enumerate(items) if _takes_an_axis(item)):
+        if isinstance(item := items[at], slice) and _changes_in_a_run(item.step):
+            require_at_most(recording, 1, step := as_size(item.step), _BACKWARDS, "RuntimeError")
+            bounds = _slice_of_sizes(slice(item.start, item.stop), a.type.shape[axis])
+            dense = shapes.slice_op(a.type.shape, {axis: bounds})
+            count = dims.floor_divide(dense.sizes[axis] + step - 1, dims.maximum(step, 1))
+            positions = source(recording.builder, Iota(count)) * step + dense.starts[axis]
+            a, rest[at] = through(a, Pick(axis, (positions,))), slice(None)
+    return a, rest
+
+
+def _changes_in_a_run(number: Any) -> bool:
+    """Whether it is an int that comes from a loop or from data, so that no call could fix it."""
+    unknowns = number.unknowns if isinstance(number, Number) else FROM_DATA
+    return is_traced_int(number) and any(isinstance(unknown, tuple) for unknown in unknowns)
 
 
 def _view_and_arrays(

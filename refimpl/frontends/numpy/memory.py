@@ -289,7 +289,8 @@ class View:
     def _has_known_strides(self) -> bool:
         """A slice may leave gaps, and a transpose may matter, for some sizes and not for others."""
         slices = (view.op.sizes for view in self._path() if isinstance(view.op, Slice))
-        shapes = self.storage.contents.shape, *slices
+        picks = (view.op.positions[0].shape for view in self._path() if isinstance(view.op, Pick))
+        shapes = self.storage.contents.shape, *slices, *picks
         is_symbolic = any(isinstance(size, Expr) for shape in shapes for size in shape)
         is_known = self.storage.row_major or self.storage.strides is not None
         return is_known and not self.storage.has_gaps and (self._is_whole or not is_symbolic)

@@ -138,6 +138,8 @@ def choose(recording: Recording, truth: Tensor, first: Any, second: Any) -> Any:
 
 
 class Mixed(Tracer):
+    is_union = True
+
     def __init__(self, recording: Recording, form: ScalarForm, payload: Tensor, tag: Tensor):
         super().__init__(recording, View(Storage(payload)), is_scalar=True)
         self.form, self.payload, self.tag = form, payload, tag

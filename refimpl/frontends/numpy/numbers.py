@@ -84,7 +84,7 @@ def _stays_python(name: str) -> Any:
 
     def method(self: Number, *others: Any) -> Any:
         for other in others:
-            is_union = issubclass(type(other), Tracer) and hasattr(type(other), "settled")
+            is_union = issubclass(type(other), Tracer) and other.is_union
             if other is None or isinstance(other, str) or is_union:
                 return NotImplemented
         if any(isinstance(other, np.ndarray | np.generic | complex) for other in others):

@@ -194,12 +194,12 @@ def prefer_value(number: Number) -> None:
 def is_traced_int(value: Any) -> bool:
     if not issubclass(type(value), Tracer) or len(value.parts) > 1 or value.type.rank:
         return False
-    classes = value.form.classes if hasattr(type(value), "settled") else [value.type.dtype]
+    classes = value.form.classes if value.is_union else [value.type.dtype]
     return all(np.dtype(kind).kind in "iu" for kind in classes)
 
 
 def as_int64(integer: Any) -> Tensor:
-    x: Tensor = integer.payload if hasattr(type(integer), "settled") else integer.tensor
+    x: Tensor = integer.payload if integer.is_union else integer.tensor
     # Or the largest would wrap, and count from the end.
     return (tensor.minimum(x, ANY_INT - 1) if x.dtype == np.uint64 else x).astype(INT64)
 

@@ -178,6 +178,9 @@ def _in_place(ufunc: np.ufunc, name: str) -> Any:
 class Tracer(NDArrayOperatorsMixin):
     """An array whose elements are not known yet. What is done to it is recorded."""
 
+    #: Whether it is a scalar whose class only a run can tell.
+    is_union = False
+
     def __init__(self, recording: Recording, view: View, is_scalar: bool = False) -> None:
         self.recording, self.view_of_memory = recording, view
         #: NumPy's scalars, unlike its arrays of rank 0, never change.

@@ -15,6 +15,7 @@ from refimpl.frontends.numpy.recording import NeedsValueError
 from refimpl.frontends.numpy.tracer import Tracer, has_layout
 from refimpl.frontends.python import purity
 from refimpl.frontends.python.flow.returning import recipe_for
+from refimpl.frontends.python.flow.stacks import Stack
 from refimpl.frontends.python.inputs import Guarded
 from refimpl.frontends.python.layouts import UNKNOWN_LAYOUT, Layouts
 from refimpl.frontends.python.proxies import Proxy, attributes_of, handle_of
@@ -73,6 +74,8 @@ class Results:
         if kind is Variable:
             self._reader.position, self._is_variable = value.position, True
             return self._build(value.value)
+        if kind is Stack:
+            value.is_returned_with(self._sharers.keys())
         if recipe := recipe_for(value, self._arguments):
             return f"{self._constant(recipe[0])}(*{self._build(recipe[1:])})"
         if issubclass(kind, Tracer):
@@ -192,4 +195,6 @@ def _arrays_in(value: Any, reader: Guarded, seen: set[int]) -> list[Tracer]:
     seen.add(id(value))
     if has_layout(value):
         return list(value.parts)
+    if type(value) is Stack:
+        return _arrays_in(value.head, reader, seen)
     return [array for part in _parts(value) or () for array in _arrays_in(part, reader, seen)]

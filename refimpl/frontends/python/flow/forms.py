@@ -192,7 +192,7 @@ def join(first: Form, second: Form) -> Form:
     match generalised(first), generalised(second):
         case (Fixed(value), other) | (other, Fixed(value)) if value is UNBOUND:
             return other if isinstance(other, Optional) else Optional(other)
-        case (other, Fixed(value)) if value is UNBOUND:
+        case (other, Fixed(value)) if value is UNBOUND:  # a guard is not tried on both patterns
             return Optional(other)
         case (Optional(inner), other) | (other, Optional(inner)):
             return Optional(join(inner, other.inner if isinstance(other, Optional) else other))

@@ -27,10 +27,8 @@ def recipe_for(value: Any, arguments: Callable[[], list[Any]]) -> tuple[Any, ...
         return _of_class, *(Tracer.of(value.recording, x) for x in (value.tag, value.payload))
     if kind is MaybeBound:
         return _if_bound, Tracer.of(value.recording, value.is_bound), value.value
-    if kind is Stack and value.fields:
-        return partial(_tuples, value.fields), value.rows()
     if kind is Stack:
-        return (np.ndarray.tolist if value.item_class in PYTHON_CLASSES else _rows), value.rows()
+        return partial(_as_list, value.item_class, value.fields), *value.as_list()
     if kind is Complex and (storage := value.parts[0].view_of_memory.storage).identity is not None:
         is_new = storage.identity.equals(NEW_ARRAY)
         assert_all(is_new, "a complex result is an argument, by way of a branch or a loop")
@@ -53,12 +51,14 @@ def _if_bound(is_bound: Any, value: Any) -> Any:
     return value if is_bound else UNBOUND
 
 
-def _rows(whole: Array) -> list[Any]:
-    return list(whole) if whole.ndim == 1 else [row.copy() for row in whole]
-
-
-def _tuples(fields: tuple[type, ...], whole: Array) -> list[tuple[Any, ...]]:
-    return [tuple(kind(x) for kind, x in zip(fields, row, strict=True)) for row in whole.tolist()]
+def _as_list(kind: type, fields: tuple[type, ...], head: list[Any], whole: Array) -> list[Any]:
+    rows = whole[len(head) :]
+    if fields:
+        pairs = (zip(fields, row, strict=True) for row in rows.tolist())
+        return [*head, *(tuple(own(x) for own, x in pair) for pair in pairs)]
+    if kind is np.ndarray:
+        return [*head, *map(np.array, rows)]
+    return [*head, *(rows.tolist() if kind in PYTHON_CLASSES else rows)]
 
 
 def _argument_or_new(identity: Any, new: Array, *arguments: Array) -> Array:

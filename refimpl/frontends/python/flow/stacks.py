@@ -11,7 +11,7 @@ import numpy as np
 
 from refimpl.errors import TraceError
 from refimpl.frontends.numpy.memory import PATH_DEPENDENT, Storage, View
-from refimpl.frontends.numpy.mixed import PYTHON_CLASSES, ScalarForm, is_scalar, settled
+from refimpl.frontends.numpy.mixed import PYTHON_CLASSES, Mixed, ScalarForm, is_scalar, settled
 from refimpl.frontends.numpy.numbers import Number
 from refimpl.frontends.numpy.promotion import to_tensor
 from refimpl.frontends.numpy.recording import (
@@ -55,10 +55,15 @@ class Stack:
         self.appended = 0
         #: Whether a `for` is going through it, with a count that was fixed at its start.
         self.is_iterated = False
+        #: The list's first items themselves, and whether a copy would do for each of the others.
+        self.head, self._has_own_arrays = list(items), True
+        #: Whether it holds both Python's numbers and NumPy's, which only an array of it may.
+        self._is_mixed = False
         self.open(len(items))
         for item in items:
             self.append(item)
         self.close(is_full=True)
+        self._has_own_arrays = True
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -96,6 +101,8 @@ class Stack:
             self.append(item)
             self.close(is_full=True)
             return
+        if type(item) is Mixed and len(set(map(np.dtype, item.form.classes))) == 1:
+            item, self._is_mixed = item.as_class(item.__class__), True
         recording, item = self.recording, settled(item)
         fields = _classes_of_fields(item)
         if fields:
@@ -106,8 +113,11 @@ class Stack:
         if self._rows is None:
             self._rows, self.item_class = self._new_rows(row.type), item.__class__
             self.fields = fields
-        if (item.__class__, fields, row.type) != (self.item_class, self.fields, self._row_type):
+        if (fields, row.type) != (self.fields, self._row_type):
             self._refuse("its items are not all of one type")
+        self._is_mixed |= item.__class__ is not self.item_class
+        if item.__class__ is np.ndarray:
+            self._has_own_arrays &= self._is_new(item)
         self._is_regular &= len(recording.scopes) <= self._level + 1
         _ = self.originals.contents  # so that the loop checks that it does not go stale
         if type(item) is Tracer and not item.is_scalar:
@@ -120,6 +130,16 @@ class Stack:
         self._rows[self._length[0]] = Tracer.of(recording, row)
         self._length += 1
         self.appended += 1
+
+    def _is_new(self, array: Any) -> bool:
+        """Whether this step has made it, and nothing else is known to share its memory."""
+        if type(array) is not Tracer:
+            return False
+        memory, scopes = array.view_of_memory, self.recording.scopes
+        is_of_this_step = not any(scope.is_loop for scope in scopes[memory.storage.birth :])
+        is_alone = len(memory.storage.aliases) == 1 and not memory.storage.is_captured
+        is_inside = memory.storage.birth > self._level
+        return is_inside and is_of_this_step and is_alone and memory.in_row_major_order
 
     def _is_rewritten(self, storage: Storage) -> bool:
         """Whether it outlives a step that has written it, so that the next step will do so again.
@@ -143,17 +163,19 @@ class Stack:
             self._refuse("an array is taken out")
         item, self._is_regular, self.known_length = self[0 if is_first else -1], False, None
         self._length -= 1
+        self.head = []
         if is_first:  # the others move up, as in Python
             self._rows[: self.length] = self._rows[1:][: self.length]
         return item
 
     def reverse(self) -> None:
+        self.head, self._has_own_arrays = [], False
         self._rows[: self.length] = self.rows()[::-1]
 
     def _sliced(self, key: slice) -> Stack:
         rows, part = self.rows()[key].copy(), Stack(self.recording, self._at, [])
         part.item_class, part.originals = self.item_class, self.originals
-        part.fields = self.fields
+        part.fields, part._is_mixed, part._has_own_arrays = self.fields, self._is_mixed, False
         part._rows, part._capacity = rows, rows.type.shape[0]
         part._length += rows.shape[0]
         part.known_length = part._capacity
@@ -182,6 +204,21 @@ class Stack:
         rows: Tracer = self._rows[: self.length].copy()
         return rows
 
+    def is_returned_with(self, storages: Iterable[Storage]) -> None:
+        first = {item.alias_root for item in self.head if type(item) is Tracer}
+        self._has_own_arrays &= self.originals.overlaps.isdisjoint(set(storages) - first)
+
+    def as_list(self) -> tuple[list[Any], Tracer]:
+        """Its first items, and the rows of all, if they can stand for the list itself."""
+        self._require_one_class()
+        if self.item_class is np.ndarray and not self._has_own_arrays:
+            self._refuse("it is returned, and its arrays may share memory. Append a .copy()")
+        return self.head, self.rows()
+
+    def _require_one_class(self) -> None:
+        if self._is_mixed:
+            self._refuse("it holds both Python's numbers and NumPy's")
+
     def as_array(self, needs_items: bool = False) -> Tracer:
         """What NumPy makes of the list. An empty one would be a vector of float64."""
         rows = self.rows()
@@ -197,6 +234,7 @@ class Stack:
         if self._rows is None:  # once the first step is peeled, the type of its items may be known
             cause = "a list is read before anything is appended"
             self.recording.refuse(NeedsPeelingError(cause, self._at))
+        self._require_one_class()
         length = self.length
         is_inside = np.less(index, length) & np.greater_equal(index, -length)
         assert_all(to_tensor(self.recording, is_inside), "list index out of range", "IndexError")
