@@ -31,9 +31,10 @@ from refimpl.frontends.numpy.tracer import (
 )
 from refimpl.frontends.python import hooks, purity
 from refimpl.frontends.python.flow.attempts import Attempt
+from refimpl.frontends.python.flow.branches import RaisedInRegion
 from refimpl.frontends.python.flow.expressions import FLOW
+from refimpl.frontends.python.flow.hooks import Flow
 from refimpl.frontends.python.flow.stacks import Stack
-from refimpl.frontends.python.flow.statements import Flow, RaisedInRegion
 from refimpl.frontends.python.guards import Source
 from refimpl.frontends.python.membrane import Membrane
 from refimpl.frontends.python.proxies import Handle, Proxy, find, handle_of, unwrapped

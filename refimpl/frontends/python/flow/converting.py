@@ -8,7 +8,7 @@
                                       return flow.branch(at, x[i] < 0, then, otherwise)
                                   flow.each(at, flow.iterable(range, n), body)
 
-The variables are then cells, which `statements.py` can read and set. It is told which are dead.
+The variables are then cells, which those calls can read and set. They are told which are dead.
 """
 
 from __future__ import annotations
@@ -218,14 +218,15 @@ class Converter:
         else:
             converted = self.block(steps, inner)
         body = self._function(node, converted, steps, _ITEM if header else "")
-        facts = {
+        has_loops = any(isinstance(own, _LOOPS) for own in scopes.own_nodes(*node.body))
+        found = {
             "dead": self._dead(steps, at_head),
             "dead_after": self._dead(node.orelse, after),
             "assigned": sorted(scopes.assigned(*steps) - self._globals),
             "appends": _appends(node),
-            "is_simple": not scopes.exits_of(*node.body) - {ast.Continue}
-            and not any(isinstance(own, _LOOPS) for own in scopes.own_nodes(*node.body)),
+            "is_simple": not has_loops and scopes.exits_of(*node.body) <= {ast.Continue},
         }
+        facts = f"{FLOW}.facts(**{found})"
         result = self._call(node, "each" if header else "repeat", header, [body], facts)
         if node.orelse:
             orelse = self._function(
