@@ -217,6 +217,8 @@ class _Loops(Lowering):
         read, front, count = next(iter(gemm.right.loads), None), self.steps.first, self.block.length
         if read is None or (pitch := self.depth.stride(read.index)) is None:
             return None
+        if self.is_one_pass and gemm.panels == gemm.batch.extent == 1:
+            return None
         buffer = buffer_of(read.buffer)
         if pitch == width:  # it follows this one in memory, and each tile fetches a stretch of it
             per_step = (width * self.height - 1) // maximum(count, self.height) + 1
