@@ -86,8 +86,9 @@ class _Compiler(Target):
 
 class _NativeCache(NativeDispatchCache, DispatchCache):
     def remember(self, inputs: Sequence[Any], program: Run, taken: Sequence[Any]) -> None:
-        if isinstance(program, Program) and all(map(_is_described, inputs)):
-            self.add(inputs, unchecked_call(program, taken) or program)
+        if all(map(_is_described, inputs)):
+            faster = unchecked_call(program, taken) if isinstance(program, Program) else None
+            self.add(inputs, faster or program)
 
 
 def _is_described(value: Any) -> bool:

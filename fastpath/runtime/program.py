@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +17,7 @@ from fastpath.runtime.image import Image
 from fastpath.runtime.machine import Machine
 from refimpl.debugging.stepping import Stepper
 from refimpl.errors import InputError
-from refimpl.interpreter.arguments import by_position
+from refimpl.interpreter.arguments import by_position, require_writable
 from refimpl.interpreter.executor import Commit, Executor, merge_named
 from refimpl.ir.graph import Graph, Value
 from refimpl.ir.op import Check
@@ -172,9 +172,20 @@ def linker_of(program: Program) -> Callable[[], Linkage]:
 def unchecked_call(program: Program, arguments: Sequence[Any]) -> Callable[..., Any] | None:
     """After a call with these arguments: a function that takes their like without a check."""
     graph = program._interface
-    if graph.updates or graph.state or not all(map(_is_plain, graph.inputs, arguments)):
+    if graph.state or not all(map(_is_plain, graph.inputs, arguments)):
         return None
-    return program._function(program._in_order(program._bind(arguments)[1]), program._shaped)
+    sizes, shaped = program._in_order(program._bind(arguments)[1]), program._shaped
+    if not graph.updates:
+        return program._function(sizes, shaped)
+    run, in_place = program._function_in_place(sizes), program._image.in_place.items()
+    needs_commit = len(in_place) < len(graph.updates)
+
+    def call(*arrays: Any) -> Any:
+        require_writable(graph, arrays)
+        commit = partial(program._commit_steps, arrays) if needs_commit else lambda _: []
+        return shaped(run(arrays, {result: arrays[at] for result, at in in_place}, commit))
+
+    return call
 
 
 def _readable(array: Array) -> Array:
@@ -193,6 +204,6 @@ def _shaper(graph: Graph) -> Callable[[list[Array]], Any]:
     """From the list of results to what a call returns. The usual structures need no walk."""
     if type(graph.structure) is int:
         return itemgetter(graph.structure)
-    if type(graph.structure) is tuple and graph.structure == tuple(range(len(graph.results))):
-        return tuple
+    if type(graph.structure) is tuple and graph.structure == tuple(range(len(graph.outputs))):
+        return (lambda results: tuple(results[: len(graph.outputs)])) if graph.updates else tuple
     return lambda results: map_leaves(results.__getitem__, graph.structure)
