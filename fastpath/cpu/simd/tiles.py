@@ -111,6 +111,12 @@ def multiply_tile(
     places = product((tile.row(I64(row)) for row in range(height)), range(vectors))
     addresses = [tile.memory.at(builder.add(at, I64(n * lanes)), lanes) for at, n in places]
     zeros = ir.VectorType(element_type, lanes)(None)
+    if call.steps_done == 0 and isinstance(call.steps, int) and 0 < call.steps <= RUN * group:
+        with loop(builder, I64(0), steps, sums := [zeros] * len(addresses)) as k:
+            step(k, starts, sums)
+        for address, total in zip(addresses, sums, strict=True):
+            builder.store(total, address, align=1)
+        return
     with builder.if_then(builder.icmp_signed("==", index(call.steps_done), I64(0))):
         for address in addresses:
             builder.store(zeros, address, align=1)
