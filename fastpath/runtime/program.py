@@ -182,7 +182,7 @@ def unchecked_call(program: Program, arguments: Sequence[Any]) -> Callable[..., 
 
     def call(*arrays: Any) -> Any:
         require_writable(graph, arrays)
-        commit = partial(program._commit_steps, arrays) if needs_commit else lambda _: []
+        commit: Commit = partial(program._commit_steps, arrays) if needs_commit else lambda _: []
         return shaped(run(arrays, {result: arrays[at] for result, at in in_place}, commit))
 
     return call
