@@ -18,6 +18,7 @@ from refimpl.frontends.numpy import (  # noqa: F401 (each registers its function
     sets,
     sorting,
     statistics,
+    ufunc_at,
     ufuncs,
     views,
 )

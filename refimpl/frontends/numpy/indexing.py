@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from refimpl.errors import BadIndexError, UnsupportedError
-from refimpl.frontends.numpy.control import scan
 from refimpl.frontends.numpy.memory import Pick
 from refimpl.frontends.numpy.numbers import Number
 from refimpl.frontends.numpy.promotion import (
@@ -42,7 +41,7 @@ from refimpl.frontends.shared.assertions import assert_all
 from refimpl.ir import dims
 from refimpl.ir.dims import Dim
 from refimpl.ir.op import Check, require
-from refimpl.ir.types import BOOL, INT64, DType, Shape, is_float, kind_of
+from refimpl.ir.types import BOOL, INT64, Shape
 from refimpl.ops.indexed import Gather, Scatter
 from refimpl.ops.movement import Slice, Transpose
 from refimpl.ops.pointwise import Bitcast, Rem
@@ -51,12 +50,10 @@ from refimpl.tensor import Tensor, apply, broadcast, maximum, minimum, source, w
 
 _OUT_OF_RANGE = "an index is out of range"
 _BACKWARDS = "the step of a slice changes, and is not positive"
-_SCATTERS = {np.add: "add", np.subtract: "add", np.multiply: "mul"}
-_SCATTERS |= {np.maximum: "max", np.minimum: "min"}
 
 
 @dataclass
-class _Selection:
+class Selection:
     view: Tracer
     #: Arrays of one shape, that index the axes of `view` from `axis` on.
     indices: list[Tensor]
@@ -76,7 +73,7 @@ def get_item(recording: Recording, a: Tracer, key: Any) -> Tracer:
     if not isinstance(a, Tracer):
         native_dtype(np.asarray(a).dtype)
     key = _without_traced_lists(recording, key)
-    selection = _select(recording, traced(recording, a), key)
+    selection = select(recording, traced(recording, a), key)
     x, items = selection.view.tensor, key if isinstance(key, tuple) else [key]
     if selection.indices:
         result = x.then(Gather(selection.axis), *selection.indices)
@@ -115,7 +112,7 @@ def set_item(recording: Recording, a: Tracer, key: Any, value: Any) -> None:
         )
         store(a, where(mask, _trimmed(new, len(row)), a.tensor))
         return
-    selection = _select(recording, a, key)
+    selection = select(recording, a, key)
     if not (selection.shape or any(item is Ellipsis for item in items)):
         require(not new.rank, f"one element cannot be set to {new.type}")
     elif isinstance(value, list | tuple) and not selection.indices:
@@ -128,83 +125,13 @@ def set_item(recording: Recording, a: Tracer, key: Any, value: Any) -> None:
     store(selection.view, _trimmed(new, selection.view.ndim))
 
 
-@implements((np.ufunc, "at"))
-def combine_at(recording: Recording, ufunc: np.ufunc, a: Any, key: Any, *values: Any) -> None:
-    require_array(a)
-    require(ufunc.nout == 1 and not ufunc.signature, "it needs an elementwise ufunc of one result")
-    selection = _select(recording, a, key)
-    view, indices = selection.view, selection.indices
-    operands = [traced(recording, value) for value in values]
-    if not indices:
-        store(view, ufunc(view, *operands).tensor, "unsafe")
-        return
-    updates = [operand.tensor.broadcast_to(selection.shape) for operand in operands]
-    if ufunc in _SCATTERS and _can_cast_first(ufunc, values[0], view.dtype):
-        update = updates[0].astype(view.dtype)
-        scatter = Scatter(selection.axis, _SCATTERS[ufunc])
-        update = -update if ufunc is np.subtract else update
-        store(view, view.tensor.then(scatter, update, *indices))
-        return
-    positions = source(recording.builder, Iota(view.type.size)).reshape(view.type.shape)
-    chosen = positions.then(Gather(selection.axis), *indices)
-    rows = [Tracer.of(recording, row.reshape([row.type.size])) for row in (chosen, *updates)]
-    view[...] = _combined_in_turn(ufunc, view.flatten(), *rows).reshape(view.shape)
-
-
-def _combined_in_turn(ufunc: np.ufunc, flat: Any, positions: Any, *updates: Any) -> Any:
-    """`ufunc.at` where no scatter does it: each result is cast before the next update reads it.
-
-    A stable sort puts the updates of an element side by side, so the loop carries only one number.
-    """
-    order = np.argsort(positions, stable=True)
-    positions = positions[order]
-    is_first = np.diff(positions, prepend=-1) != 0
-
-    def step(previous: Any, row: Any) -> tuple[Any, Any]:
-        starts, old, *operands = row
-        new = ufunc(np.where(starts, old, previous), *operands).astype(flat.dtype)
-        return new, new
-
-    rows = [is_first, flat[positions], *(update[order] for update in updates)]
-    flat[positions] = scan(step, flat.dtype.type(0), rows)[1]  # the last write to each one wins
-    return flat
-
-
-def _can_cast_first(ufunc: np.ufunc, values: Any, dtype: DType) -> bool:
-    """NumPy computes each update in a dtype that holds both operands, and then casts the result.
-
-    This says whether it comes to the same to cast the values, and compute in `dtype`.
-    """
-    wide = np.result_type(dtype, dtype_of(values))
-    if wide == dtype or kind_of(wide) != kind_of(dtype):
-        return wide == dtype != BOOL
-    if (ufunc in (np.maximum, np.minimum)) == is_float(dtype):
-        return True  # rounding keeps order, and wrapping keeps sums and products
-    # A wider float has over twice the digits, so rounding its sum or product again does no harm.
-    if isinstance(values, Tracer | list | tuple):
-        return False
-    with np.errstate(over="ignore"):
-        return np.array_equal(np.asarray(values).astype(dtype), np.asarray(values))
-
-
-def _without_traced_lists(recording: Recording, key: Any) -> Any:
-    """A list of traced numbers, as in `a[[i, j]]`, indexes as an array does."""
-
-    def plain(item: Any) -> Any:
-        if type(item) is list and any(isinstance(own, Tracer) for own in item):
-            return Tracer.of(recording, to_tensor(recording, item))
-        return item
-
-    return tuple(map(plain, key)) if isinstance(key, tuple) else plain(key)
-
-
 def _trimmed(value: Tensor, rank: int) -> Tensor:
     """`value` less the leading axes of size one that an assignment may drop."""
     extra = range(max(value.rank - rank, 0))
     return value.without_axes([axis for axis in extra if value.shape[axis] == 1])
 
 
-def _select(recording: Recording, a: Tracer, key: Any) -> _Selection:
+def select(recording: Recording, a: Tracer, key: Any) -> Selection:
     items = _expand(recording, key, a.type.shape)
     if recording.scopes:
         a, items = _with_fixed_steps(a, items)
@@ -212,7 +139,7 @@ def _select(recording: Recording, a: Tracer, key: Any) -> _Selection:
     if not any(map(_is_array, items)):  # numbers that come from data still give a view
         for axis, position in reversed(arrays.items()):
             view = through(view, Pick(axis, (position,)))
-        return _Selection(view, [])
+        return Selection(view, [])
     indices = broadcast(*arrays.values())
     if 0 in indices[0].shape:  # NumPy still checks an index that is one number
         for axis, position in arrays.items():
@@ -225,10 +152,10 @@ def _select(recording: Recording, a: Tracer, key: Any) -> _Selection:
                 )
     places = [at for at, item in enumerate(items) if _picks(item)]
     if places[-1] - places[0] + 1 == len(places):
-        return _Selection(view, indices, min(arrays))
+        return Selection(view, indices, min(arrays))
     # Arrays that are not side by side put their axes first.
     order = (*arrays, *(axis for axis in range(view.ndim) if axis not in arrays))
-    return _Selection(through(view, Transpose(order)), indices)
+    return Selection(through(view, Transpose(order)), indices)
 
 
 def _with_fixed_steps(a: Tracer, items: list[Any]) -> tuple[Tracer, list[Any]]:
