@@ -125,6 +125,17 @@ def set_item(recording: Recording, a: Tracer, key: Any, value: Any) -> None:
     store(selection.view, _trimmed(new, selection.view.ndim))
 
 
+def _without_traced_lists(recording: Recording, key: Any) -> Any:
+    """A list of traced numbers, as in `a[[i, j]]`, indexes as an array does."""
+
+    def plain(item: Any) -> Any:
+        if type(item) is list and any(isinstance(own, Tracer) for own in item):
+            return Tracer.of(recording, to_tensor(recording, item))
+        return item
+
+    return tuple(map(plain, key)) if isinstance(key, tuple) else plain(key)
+
+
 def _trimmed(value: Tensor, rank: int) -> Tensor:
     """`value` less the leading axes of size one that an assignment may drop."""
     extra = range(max(value.rank - rank, 0))

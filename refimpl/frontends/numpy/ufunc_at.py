@@ -10,7 +10,6 @@ from refimpl.frontends.numpy.promotion import (
     dtype_of,
     require_array,
     store,
-    to_tensor,
 )
 from refimpl.frontends.numpy.recording import Recording
 from refimpl.frontends.numpy.tracer import Tracer, implements
@@ -82,14 +81,3 @@ def _can_cast_first(ufunc: np.ufunc, values: Any, dtype: DType) -> bool:
         return False
     with np.errstate(over="ignore"):
         return np.array_equal(np.asarray(values).astype(dtype), np.asarray(values))
-
-
-def _without_traced_lists(recording: Recording, key: Any) -> Any:
-    """A list of traced numbers, as in `a[[i, j]]`, indexes as an array does."""
-
-    def plain(item: Any) -> Any:
-        if type(item) is list and any(isinstance(own, Tracer) for own in item):
-            return Tracer.of(recording, to_tensor(recording, item))
-        return item
-
-    return tuple(map(plain, key)) if isinstance(key, tuple) else plain(key)
