@@ -99,7 +99,7 @@ def _ihfft(recording: Recording, a: Any, n: Any = None, axis: Any = -1, norm: An
 
 
 def _frequencies(is_real: bool, recording: Recording, n: Any, d: Any = 1.0) -> Any:
-    require(is_real or not isinstance(n, int) or n >= 0, f"a transform cannot have {n} points")
+    require(is_real or not isinstance(n, int) or n >= 0, "the number of points is negative")
     steps = Namespace(recording).arange(n // 2 + 1 if is_real else n)
     return (steps if is_real else np.where(steps < (n + 1) // 2, steps, steps - n)) * (
         1.0 / (n * d)

@@ -103,6 +103,8 @@ def to_element(recording: Recording, operand: Any, dtype: DType) -> Tensor:
         if not isinstance(operand, Tracer):
             return to_tensor(recording, [operand], dtype).reshape(())
         _assert_fits(to_tensor(recording, operand), dtype)
+    elif isinstance(operand, np.floating) and dtype.kind == "u" and recording.has_python:
+        _assert_fits(to_tensor(recording, operand), dtype)  # or only NumPy knows what it gives
     return to_tensor(recording, operand, dtype)
 
 
