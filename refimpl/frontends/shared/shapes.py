@@ -161,19 +161,22 @@ def sorting_order(x: Tensor, axis: int, descending: bool) -> Tensor:
 
 def concatenate(tensors: Sequence[Tensor], axis: int) -> Tensor:
     require(tensors, "there is nothing to concatenate")
-    first, axis = tensors[0], normal_axis(axis, tensors[0].rank)
+    rank, axis = tensors[0].rank, normal_axis(axis, tensors[0].rank)
+    columns = zip(*(x.shape for x in tensors if x.rank == rank), strict=True)
+    # A 1 is taken wherever there is one, since it would be stretched to any other size.
+    common = [1 if 1 in sizes else sizes[0] for sizes in columns]
 
     def aligned(x: Tensor) -> Tensor:
         """Sizes that may be equal get the same name, behind a check."""
-        if x.rank != first.rank:
+        if x.rank != rank:
             return x
-        pairs = enumerate(zip(x.shape, first.shape, strict=True))
         return x.broadcast_to(
-            own if at == axis or isinstance(own - other, int) or own == 1 else other
-            for at, (own, other) in pairs
+            own if at == axis or isinstance(own - other, int) else other
+            for at, (own, other) in enumerate(zip(x.shape, common, strict=True))
         )
 
-    return first.then(Concat(axis), *map(aligned, tensors[1:]))
+    first, *others = map(aligned, tensors)
+    return first.then(Concat(axis), *others)
 
 
 def tile(x: Tensor, counts: Sequence[Dim]) -> Tensor:
