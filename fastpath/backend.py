@@ -1,6 +1,6 @@
 """The fast path as a backend, which is how the command line reaches it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from fastpath.compiler import build, generate_all, kernels_of
@@ -9,10 +9,11 @@ from fastpath.cpu.target import host
 from fastpath.listing import listing
 from fastpath.plan.planning import PASSES, AfterPass, Plan
 from fastpath.plan.printing import format_plan
-from fastpath.program_cache import Compile, compile_file
+from fastpath.program_cache import Compile
 from fastpath.programs import checked_threads
 from fastpath.progress import shown_if_slow
 from fastpath.runtime.program import Program
+from fastpath.specialising import compile_path
 from refimpl.errors import InputError
 from refimpl.interpreter.backend import Progress
 from refimpl.interpreter.executor import Executor
@@ -29,9 +30,11 @@ class FastBackend:
         with shown_if_slow(progress) as shown:
             return build(Plan(graph), host(), checked_threads("cpu", threads), shown)
 
-    def compile_cached(self, path: str, threads: int | None, compile: Compile) -> Program:
-        """The program that the cache has for a file, or else `compile(load(path))`."""
-        return compile_file(path, checked_threads("cpu", threads), compile)
+    def compile_cached(
+        self, path: str, threads: int | None, compile: Compile, dims: Mapping[str, int]
+    ) -> Program:
+        """The program that the cache has for a file, or else `compile(load(path, dims))`."""
+        return compile_path(path, checked_threads("cpu", threads), compile, dims, may_defer=False)
 
     def plan(self, graph: Graph, device: str = "cpu", after_pass: AfterPass | None = None) -> Plan:
         """This, and the listings, need no GPU even for the device "cuda"."""

@@ -6,7 +6,7 @@ from functools import partial
 from fastpath.cache import cache_folder, distrust, entries, limit_bytes, shrink_to
 from fastpath.cpu.target import BASELINES
 from fastpath.export.folder import export as export_model
-from refimpl.cli.options import add_force_option, add_model_options, import_ops
+from refimpl.cli.options import add_dim_option, add_force_option, add_model_options, import_ops
 from refimpl.cli.terminal import print_table, progress, status
 
 
@@ -43,6 +43,7 @@ def export(parser: argparse.ArgumentParser) -> None:
         "--name", default="model", help="of the files and the C functions (default model)"
     )
     parser.add_argument("--cc", help="the C compiler (default: $CC, cc, or a cross compiler)")
+    add_dim_option(parser)
     add_force_option(parser)
     parser.set_defaults(command=_export)
 
@@ -59,6 +60,7 @@ def _export(arguments: argparse.Namespace) -> None:
             name=arguments.name,
             cc=arguments.cc,
             force=arguments.force,
+            dims=dict(arguments.dim),
             progress=shown,
         )
     files = sorted(path for path in folder.rglob("*") if path.is_file())

@@ -14,7 +14,14 @@ from fastpath.compile_scope import compile_scope
 from fastpath.cpu.source import Packing, pack
 from fastpath.cpu.target import host
 from fastpath.runtime.image import Image
-from fastpath.runtime.program import Program, linkage_of, linker_of
+from fastpath.runtime.program import (
+    Fallback,
+    Program,
+    fallback_of,
+    linkage_of,
+    linker_of,
+    set_fallback,
+)
 from refimpl.ir.graph import Graph
 from refimpl.ops.sources import Constant
 
@@ -44,7 +51,7 @@ class _Recipe:
 def reduce_program(program: Program) -> Any:
     linker = linker_of(program)
     recipe = linker if isinstance(linker, _Recipe) else _recipe_of(program)
-    return _restore, (recipe,), ({}, program.state)
+    return _restore, (recipe, fallback_of(program)), ({}, program.state)
 
 
 def _recipe_of(program: Program) -> _Recipe:
@@ -60,8 +67,13 @@ def _recipe_of(program: Program) -> _Recipe:
     )
 
 
+def _restore(recipe: _Recipe, fallback: Fallback | None) -> Program:
+    set_fallback(program := _program_of(recipe), fallback)
+    return program
+
+
 @compile_scope()
-def _restore(recipe: _Recipe) -> Program:
+def _program_of(recipe: _Recipe) -> Program:
     if recipe.made_by != key_of(str(host())):
         linkage = recipe()
         return Program(linkage.image, recipe.threads, lambda: linkage)

@@ -3,10 +3,11 @@
 import contextvars
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from fastpath.cache import key_of, read_entry, write_entry
 from fastpath.compile_scope import compile_scope
@@ -16,7 +17,7 @@ from fastpath.runtime.storing import decode, encode
 from refimpl.errors import LoadError
 from refimpl.files import blaming
 from refimpl.ir.graph import Graph
-from refimpl.loading import HUB, beside, data_locations, load, local_file
+from refimpl.loading import HUB, beside, data_locations, graph_of, load, local_file, read_file
 from refimpl.ops.custom import CustomCall
 from refimpl.ops.precision import settings
 
@@ -24,26 +25,31 @@ Compile = Callable[[Graph], Program]
 
 
 @compile_scope()
-def compile_file(path: str, threads: int, compile: Compile) -> Program:
-    """`compile(load(path))`, or what the cache has of that, to run on this many threads."""
-    name = _entry_name(path)
-    if name and (stored := read_entry(name)):
-        absolute = path if path.startswith(HUB) else str(Path(path).absolute())
-        again = partial(_compile_again, absolute, compile, name)
+def compile_file(
+    path: str, name: str | None, threads: int, compile: Compile, dims: Mapping[str, int]
+) -> Program:
+    """`compile(load(path, dims))`, or what the cache has of that. `name` is `entry_name(path)`."""
+    entry = f"{key_of(f'{name} {dims}')}.program" if name and dims else name
+    if name and entry and (stored := read_entry(entry)):
+        again = partial(_compile_again, absolute(path), compile, name, dims)
         # With a copy of this context, a later precision scope has no say.
         context = contextvars.copy_context()
         return Program(decode(stored), threads, lambda: linkage_of(context.copy().run(again)))
-    graph = load(path)
+    graph = load(path, dims)
     # What a custom op does is in the user's code, of which the file says nothing.
     has_custom_op = any(isinstance(node.op, CustomCall) for node in graph.walk())
-    is_storable = not has_custom_op and name == _entry_name(path)
+    is_storable = not has_custom_op and name == entry_name(path)
     program = compile(graph)
-    if name and is_storable:
-        write_entry(name, encode(image_of(program)))
+    if entry and is_storable:
+        write_entry(entry, encode(image_of(program)))
     return program
 
 
-def _entry_name(path: str) -> str | None:
+def absolute(path: str) -> str:
+    return path if path.startswith(HUB) else str(Path(path).absolute())
+
+
+def entry_name(path: str) -> str | None:
     """None for what can be read only once, such as a pipe, and for what `load` will refuse."""
     with blaming(path):
         if not (file := local_file(path)).is_file():
@@ -75,9 +81,14 @@ def _digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-@compile_scope()
-def _compile_again(path: str, compile: Compile, name: str) -> Program:
-    graph = load(path)
-    if _entry_name(path) != name:
+def read_unchanged(path: str, name: str) -> Any:
+    """`read_file(path)`, if the file is still the one whose entry has this name."""
+    contents = read_file(path)
+    if entry_name(path) != name:
         raise LoadError(f"{path}: it has changed since it was compiled, so its graph is gone")
-    return compile(graph)
+    return contents
+
+
+@compile_scope()
+def _compile_again(path: str, compile: Compile, name: str, dims: Mapping[str, int]) -> Program:
+    return compile(graph_of(read_unchanged(path, name), dims))

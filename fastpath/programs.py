@@ -3,21 +3,22 @@
 import contextvars
 import copyreg
 import os
+from collections.abc import Mapping
 from functools import partial
 from typing import cast
 
 from fastpath.compile_scope import compile_scope
 from fastpath.cpu.target import host
 from fastpath.pickling import reduce_program
-from fastpath.program_cache import compile_file
 from fastpath.progress import shown_if_slow
 from fastpath.runtime.program import Program, linkage_of
+from fastpath.specialising import compile_path
 from refimpl.cpus import available_cpus
 from refimpl.errors import InputError, UnsupportedError
 from refimpl.interpreter.backend import Progress
 from refimpl.interpreter.executor import Executor, plan_of, require_graph, with_plain_regions
 from refimpl.ir.graph import Graph
-from refimpl.loading import load
+from refimpl.loading import checked_dims, graph_of, load
 from refimpl.ops.precision import stamp
 
 MAX_THREADS = 1024
@@ -45,27 +46,31 @@ def compile(
     threads: int | None = None,
     *,
     check: bool = False,
+    dims: Mapping[str, int] | None = None,
 ) -> Program:
     """A program that computes `graph`, or the graph in a file, for any values of its sizes.
 
     `device` is "cpu" or "cuda". On the CPU, `threads` defaults to the number that this process may
     use. With `check`, the first call goes through `refimpl.check` kernel by kernel, and raises
-    `CheckError` if that fails.
+    `CheckError` if that fails. `dims` fixes sizes by name, before a model is read.
     """
+    dims = checked_dims(dims)
+    if isinstance(graph, Graph):
+        graph, dims = graph_of(graph, dims), {}
     if check:
         from refimpl.oracle.first_call import CheckedOnFirstCall
 
-        program = compile(graph, device, threads)
-        source = graph if isinstance(graph, Graph) else load(graph)
+        program = compile(graph, device, threads, dims=dims)
+        source = graph if isinstance(graph, Graph) else load(graph, dims)
         by_kernel = plan_of(program) is not None
         return cast(Program, CheckedOnFirstCall(stamp(source), program, by_kernel))
     threads = checked_threads(device, threads)
     with shown_if_slow() as progress:
         if device == "cuda":
-            return _compile_for_gpu(graph, progress)
+            return _compile_for_gpu(graph, dims, progress)
         compile_graph = partial(_compile_graph, threads=threads, progress=progress)
         if isinstance(graph, str | os.PathLike):
-            return compile_file(os.fspath(graph), threads, compile_graph)
+            return compile_path(os.fspath(graph), threads, compile_graph, dims)
         return compile_graph(require_graph(graph))
 
 
@@ -76,13 +81,15 @@ def _compile_graph(graph: Graph, threads: int, progress: Progress) -> Program:
     return build(Plan(graph), host(), threads, progress)
 
 
-def _compile_for_gpu(graph: Graph | str | os.PathLike[str], progress: Progress) -> Program:
+def _compile_for_gpu(
+    graph: Graph | str | os.PathLike[str], dims: Mapping[str, int], progress: Progress
+) -> Program:
     """It is called as a `Program` is."""
     from fastpath.cuda.discovery import find_device
     from fastpath.cuda.program import compile_for
 
     device = find_device()
-    graph = load(graph) if isinstance(graph, str | os.PathLike) else require_graph(graph)
+    graph = load(graph, dims) if isinstance(graph, str | os.PathLike) else require_graph(graph)
     return cast(Program, compile_for(device, graph, progress))
 
 

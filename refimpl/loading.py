@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -24,18 +25,46 @@ _TEXT_FORM = re.compile(rb"(\xef\xbb\xbf)?(\s|#[^\n]*+)*+(truefold|graph)\b|\xff
 HUB = "hf://"
 
 
-def load(path: str | os.PathLike[str]) -> Graph:
-    """The graph in an ONNX, saved or text file, whatever its name. `hf://...` downloads one."""
+def load(path: str | os.PathLike[str], dims: Mapping[str, int] | None = None) -> Graph:
+    """The graph in an ONNX, saved or text file, whatever its name. `hf://...` downloads one.
+
+    `dims` fixes sizes by name, before an ONNX model is read.
+    """
     contents = read_file(path)
     with blaming(path):
-        return contents if isinstance(contents, Graph) else from_onnx(contents)
+        return graph_of(contents, dims)
 
 
-def from_onnx(model: onnx.ModelProto) -> Graph:
-    """The graph of an ONNX model. It keeps the names of inputs, and returns a tuple."""
-    from refimpl.frontends.onnx.reader import read_model
+def from_onnx(model: onnx.ModelProto, dims: Mapping[str, int] | None = None) -> Graph:
+    """The graph of an ONNX model. It keeps the names of inputs, and returns a tuple.
 
-    return read_model(model)
+    `dims` fixes sizes by name, before the model is read.
+    """
+    from refimpl.frontends.onnx.reader import fixed_types, read_model
+
+    return read_model(model, fixed_types(model, checked_dims(dims)))
+
+
+def graph_of(contents: Graph | onnx.ModelProto, dims: Mapping[str, int] | None) -> Graph:
+    """The graph of what `read_file` gives, with these sizes fixed."""
+    if not isinstance(contents, Graph):
+        return from_onnx(contents, dims)
+    if not (sizes := checked_dims(dims)):
+        return contents
+    from refimpl.passes.freezing import fix_sizes
+
+    return fix_sizes(contents, sizes)
+
+
+def checked_dims(dims: Mapping[str, int] | None) -> dict[str, int]:
+    if dims is None:
+        return {}
+    if not isinstance(dims, Mapping):
+        raise InputError(f"dims must be a dict of sizes by name, not {type(dims).__name__}")
+    for name, size in dims.items():
+        if not (isinstance(name, str) and isinstance(size, Integral) and 0 <= size < 2**63):
+            raise InputError(f"dims must give each name a whole number, not {name!r}: {size!r}")
+    return {name: int(dims[name]) for name in sorted(dims)}
 
 
 def from_torch(program: torch.export.ExportedProgram, *, trust_small_sizes: bool = False) -> Graph:

@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +19,7 @@ from refimpl.files import DRAFT_PREFIX
 from refimpl.interpreter.backend import Progress
 from refimpl.interpreter.executor import require_graph
 from refimpl.ir.graph import Graph
-from refimpl.loading import HUB, load
+from refimpl.loading import HUB, graph_of, load
 from refimpl.outputs import Outputs
 
 _PACKAGE = "__init__.py"
@@ -37,6 +37,7 @@ def export(
     name: str = "model",
     cc: str | None = None,
     force: bool = False,
+    dims: Mapping[str, int] | None = None,
     progress: Progress = iter,
 ) -> Path:
     """Write `graph`, or the graph in a file, as a library that runs from C or with NumPy alone.
@@ -44,6 +45,7 @@ def export(
     `cpu` is "native" or a baseline such as "x86-64-v3" or "aarch64". At most `threads` processes
     compile it, and it runs on any number of threads. `name` starts the names of the files and of
     the C functions. Without `force`, the folder must be new, empty or an export of this model.
+    `dims` fixes sizes by name, before a model is read.
     """
     from fastpath.export.files import write_files  # which imports the whole compiler
 
@@ -54,7 +56,7 @@ def export(
     source = os.fspath(graph) if isinstance(graph, str | os.PathLike) else None
     destination = _Destination(Path(folder), name, source, force)
     with destination.replacing() as draft, shown_if_slow(progress) as shown:
-        graph = load(graph) if isinstance(graph, str | os.PathLike) else require_graph(graph)
+        graph = graph_of(require_graph(graph), dims) if source is None else load(source, dims)
         write_files(draft, graph, target, threads, name, compiler, shown)
     return Path(folder)
 

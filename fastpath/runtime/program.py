@@ -16,8 +16,14 @@ from fastpath.runtime.dispatch_cache import NativeDispatchCache
 from fastpath.runtime.image import Image
 from fastpath.runtime.machine import Machine
 from refimpl.debugging.stepping import Stepper
-from refimpl.errors import InputError
-from refimpl.interpreter.arguments import by_position, require_writable
+from refimpl.errors import InputError, SizeError
+from refimpl.interpreter.arguments import (
+    as_array,
+    bind_sizes,
+    by_position,
+    has_fixed_sizes,
+    require_writable,
+)
 from refimpl.interpreter.executor import Commit, Executor, merge_named
 from refimpl.ir.graph import Graph, Value
 from refimpl.ir.op import Check
@@ -31,6 +37,8 @@ if TYPE_CHECKING:  # a program from the cache does without the compiler
     from fastpath.plan.planning import Plan
 
 _REMEMBERED_SIZES = 512
+#: (arguments, error) to the results of a call whose sizes the graph refuses. It may raise `error`.
+Fallback = Callable[..., Any]
 
 
 class Program(Executor):
@@ -49,6 +57,7 @@ class Program(Executor):
         self._sizes_for: dict[tuple[Any, ...], Sizes] = {}
         self._dispatch_cache = NativeDispatchCache()
         self._shaped = _shaper(image.interface)
+        self._fallback: Fallback | None = None
 
     def __repr__(self) -> str:
         launches = np.count_nonzero(self._image.bytecode[:, layout.OPCODE] == layout.RUN)
@@ -59,10 +68,20 @@ class Program(Executor):
         """Run the graph. `inputs` is a dict for names that cannot be keywords."""
         if named or inputs is not None:
             arrays = tuple(by_position(self._interface, arrays, merge_named(inputs, named)))
-        if function := self._dispatch_cache.find(arrays):
-            return function(*arrays)
-        result = super().__call__(*arrays)
-        self._dispatch_cache.add(arrays, unchecked_call(self, arrays))
+        try:
+            if function := self._dispatch_cache.find(arrays):
+                return function(*arrays)
+            result = super().__call__(*arrays)
+        except InputError as error:
+            if not (self._fallback and _is_for_another_graph(self._interface, arrays, error)):
+                raise
+            failure = error
+        else:
+            self._dispatch_cache.add(arrays, unchecked_call(self, arrays))
+            return result
+        result = (fallback := self._fallback)(arrays, failure)
+        if all(map(_is_plain, self._interface.parameters, arrays)):
+            self._dispatch_cache.add(arrays, lambda *like: fallback(like))
         return result
 
     @cached_property
@@ -167,6 +186,29 @@ def linkage_of(program: Program) -> Linkage:
 
 def linker_of(program: Program) -> Callable[[], Linkage]:
     return program._link
+
+
+def fallback_of(program: Program) -> Fallback | None:
+    return program._fallback
+
+
+def set_fallback(program: Program, fallback: Fallback | None) -> None:
+    program._fallback = fallback
+
+
+def _is_for_another_graph(graph: Graph, arguments: Sequence[Any], error: InputError) -> bool:
+    """Whether the call failed a check on sizes, or only gave two values to one named size."""
+    if isinstance(error, SizeError):
+        return True
+    try:
+        arrays = list(map(as_array, graph.parameters, by_position(graph, arguments, {})))
+    except InputError:
+        return False
+    try:
+        bind_sizes(graph.parameters, arrays)
+    except InputError:
+        return all(map(has_fixed_sizes, arrays, (value.type for value in graph.parameters)))
+    return False
 
 
 def unchecked_call(program: Program, arguments: Sequence[Any]) -> Callable[..., Any] | None:

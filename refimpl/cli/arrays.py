@@ -23,11 +23,9 @@ _MAX_GENERATED_ELEMENTS = 2**32
 
 
 def inputs_for(graph: Graph, arguments: argparse.Namespace) -> dict[str, Array]:
-    if arguments.input and arguments.dim:
-        raise InputError("--dim sets the sizes of generated inputs, so it cannot go with --input")
     if arguments.input:
         return read_inputs(graph, arguments.input)
-    return generate_inputs(graph, dict(arguments.dim), arguments.seed)
+    return generate_inputs(graph, {}, arguments.seed)
 
 
 def read_inputs(graph: Graph, files: Iterable[str]) -> dict[str, Array]:

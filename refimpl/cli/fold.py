@@ -20,7 +20,6 @@ from refimpl.ir.types import Array, float_info, is_float
 from refimpl.loading import beside, data_locations, load, local_file
 from refimpl.outputs import Outputs
 from refimpl.passes.folding import ConstantFolder
-from refimpl.passes.freezing import fix_sizes
 from refimpl.saving import save
 
 Inputs = Mapping[str, Array]
@@ -65,7 +64,7 @@ def _fold(arguments: argparse.Namespace) -> None:
     data = [beside(arguments.model, location) for location in data_locations(arguments.model)]
     outputs = Outputs("fold", [*files_read(arguments), *data], arguments.force)
     outputs.require_replaceable(arguments.output)
-    graph = fix_sizes(original, dict(arguments.dim)) if arguments.dim else original
+    graph = original
     if arguments.input:
         inputs = read_inputs(graph, arguments.input)
     else:

@@ -12,6 +12,8 @@ from pathlib import Path
 from refimpl.errors import LoadError
 from refimpl.ops.custom import blaming_user
 
+_DIM_HELP = "fix a size, before the model is read"
+
 
 class Exit(IntEnum):
     """The exit codes of the commands that look for faults, which CI tells apart."""
@@ -57,9 +59,7 @@ def add_force_option(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_input_options(
-    parser: argparse.ArgumentParser, dim_help: str = "a size of the generated inputs"
-) -> None:
+def add_input_options(parser: argparse.ArgumentParser, dim_help: str = _DIM_HELP) -> None:
     parser.add_argument(
         "-i",
         "--input",
@@ -68,15 +68,14 @@ def add_input_options(
         metavar="[NAME=]FILE",
         help="an .npy for one input, or an .npz of named arrays (default: generate inputs)",
     )
-    parser.add_argument(
-        "--dim",
-        action="append",
-        default=[],
-        type=_named_size,
-        metavar="NAME=SIZE",
-        help=dim_help,
-    )
+    add_dim_option(parser, dim_help)
     parser.add_argument("--seed", type=natural, default=0, help="for generated inputs (default 0)")
+
+
+def add_dim_option(parser: argparse.ArgumentParser, dim_help: str = _DIM_HELP) -> None:
+    parser.add_argument(
+        "--dim", action="append", default=[], type=_named_size, metavar="NAME=SIZE", help=dim_help
+    )
 
 
 def natural(text: str) -> int:

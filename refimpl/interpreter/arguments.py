@@ -10,7 +10,7 @@ from refimpl.errors import InputError, TruefoldError
 from refimpl.float_mode import default_float_mode
 from refimpl.ir.dims import Symbol, as_atom, substitute
 from refimpl.ir.graph import Graph, Value
-from refimpl.ir.types import Array, kind_of, type_of
+from refimpl.ir.types import Array, TensorType, kind_of, type_of
 
 #: The kinds of dtype that can stand for each kind of Python number.
 _HOLDS = {"b": "biuf", "i": "iuf", "u": "iuf", "f": "f"}
@@ -79,6 +79,12 @@ def bind_sizes(values: Sequence[Value], arrays: Sequence[Array]) -> dict[Symbol,
                 f"input {value.name!r} must be {value.type}, not {_describe(array)}{known}"
             )
     return sizes
+
+
+def has_fixed_sizes(array: Array, declared: TensorType) -> bool:
+    """Whether `array` has the declared rank, and each size that is declared as a number."""
+    pairs = zip(declared.shape, array.shape, strict=False)
+    return array.ndim == declared.rank and all(a == b for a, b in pairs if isinstance(a, int))
 
 
 def require_writable(graph: Graph, arguments: Sequence[Any]) -> None:

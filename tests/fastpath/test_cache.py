@@ -35,7 +35,7 @@ def loads(monkeypatch):
     """The paths that have been parsed."""
     paths = []
     monkeypatch.setattr(
-        program_cache, "load", lambda path: paths.append(path) or refimpl.load(path)
+        program_cache, "load", lambda path, dims: paths.append(path) or refimpl.load(path, dims)
     )
     return paths
 

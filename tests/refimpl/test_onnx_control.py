@@ -38,8 +38,8 @@ def test_branches_of_one_type_stay_a_branch():
     agrees(proto, (True, ROWS), (False, ROWS[:1]))
 
 
-def test_branches_of_two_shapes_need_their_condition():
-    proto = branches("a = Neg(x)", "b = Transpose(x)")
+def test_branches_of_two_ranks_need_their_condition():
+    proto = branches("a = Neg(x)", "b = ReduceSum<keepdims=0>(x)")
     with pytest.raises(refimpl.UnsupportedError, match="branches differ in shape"):
         refimpl.from_onnx(proto)
     agrees(proto, (True, ROWS), (False, ROWS))

@@ -1,15 +1,19 @@
 """ONNX's If, Loop and Scan.
 
-A region has one type for each value. Where a branch or a step changes a shape or a sequence, the
-condition is decided, and the loop unrolled, while the model is read.
+A region has one type for each value. Where branches differ in size, the result gets a size of its
+own. Where they differ in rank, or a step changes a shape or a sequence, the condition is decided,
+and the loop unrolled, while the model is read.
 """
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from itertools import count
+from dataclasses import replace
+from functools import partial
+from itertools import chain, count, islice
 from typing import Any
 
-from refimpl.errors import TruefoldError, UnsupportedError
+from refimpl.errors import GraphError, TruefoldError, UnsupportedError
+from refimpl.frontends.onnx import data_shapes
 from refimpl.frontends.onnx.converters import (
     LOOP_VARIABLE,
     Context,
@@ -21,18 +25,22 @@ from refimpl.frontends.onnx.converters import (
 from refimpl.frontends.onnx.defaults import KnownByDefault
 from refimpl.frontends.onnx.scopes import Subgraph
 from refimpl.frontends.shared import shapes
+from refimpl.frontends.shared.data_sizes import bind_sizes
 from refimpl.frontends.shared.shapes import normal_axis
 from refimpl.ir import dims
 from refimpl.ir.builder import Builder
+from refimpl.ir.dims import Dim
 from refimpl.ir.graph import Value
 from refimpl.ir.op import Check, Op, require
 from refimpl.ir.types import BOOL, INT64, TensorType
 from refimpl.ops.control import If, Scan, While
-from refimpl.ops.sources import Iota
+from refimpl.ops.sources import Iota, Size
 from refimpl.passes.regions import OpenRegion, close_regions, record_region
-from refimpl.tensor import Tensor, constant, source
+from refimpl.tensor import Tensor, constant, maximum, source, where
 
 _MAX_UNROLLED_STEPS = 10_000
+#: Each branch that is measured is read twice, with all that nest in it.
+_MAX_MEASURED_DEPTH = 4
 
 
 class _NoRegionError(UnsupportedError):
@@ -84,19 +92,112 @@ def _verdict(context: Context, condition: Tensor) -> bool | None:
 def if_(
     context: Context, condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph
 ) -> Sequence[Item]:
-    condition = _truth(condition)
-    known = context.known
-    is_default = isinstance(known, KnownByDefault) and known.defaults_behind(condition.value)
-    if is_default or _verdict(context, condition) is None:
+    condition, branches = _truth(condition), (then_branch, else_branch)
+    builder, known = context.builder, context.known
+    role = "branches differ in shape, so its condition"
+    if isinstance(known, KnownByDefault) and known.defaults_behind(condition.value):
         # A default decides only if the branches cannot both stay.
-        with suppress(TruefoldError if is_default else _NoRegionError):
-            regions = [
-                _record(context.builder, [], subgraph) for subgraph in (then_branch, else_branch)
-            ]
+        with suppress(TruefoldError):
+            regions = [_record(builder, [], branch) for branch in branches]
             if _types(regions[0].results) == _types(regions[1].results):
-                return _emit(context.builder, If, regions, [condition])
-    holds = context.constant(condition, "branches differ in shape, so its condition")
-    return then_branch() if holds else else_branch()
+                return _emit(builder, If, regions, [condition])
+    if _verdict(context, condition) is not None:
+        return then_branch() if context.constant(condition, role) else else_branch()
+    regions, keys, on_sizes = [], len(builder.state), known[condition.value]
+    for branch in branches:
+        try:
+            regions.append(_record(builder, [], branch))
+        except _NoRegionError:
+            break
+        except GraphError as error:  # a branch need not be valid for the calls that do not take it
+            if on_sizes is not None:
+                return _guarded(builder, on_sizes.item(), branch is else_branch, branches)
+            names = (value.name for value in known.missing(condition.value))
+            refusal = NotKnownError(str(error), values=names)
+            vars(refusal).update(vars(error))
+            raise refusal from None
+    else:
+        draws = len(builder.state) > keys
+        with suppress(_NoRegionError):
+            alike = _with_common_sizes(context, condition, regions, () if draws else branches)
+            return _emit(builder, If, alike, [condition])
+    if on_sizes is None:
+        return then_branch() if context.constant(condition, role) else else_branch()
+    truth = on_sizes.item()
+    return _guarded(builder, truth, _usual_verdict(context, truth, regions), branches)
+
+
+def _usual_verdict(context: Context, truth: Dim, regions: Sequence[OpenRegion]) -> bool:
+    """What a condition on sizes is for most calls."""
+    ranks = [sum(value.type.rank for value in region.results) for region in regions]
+    if len(set(ranks)) == 2 and not context.cautious:
+        # This is how exporters write a squeeze, whose author expects the axis to go.
+        squeezes = ranks[0] < ranks[1]
+        if Check(truth, "==", int(squeezes), "").verdict() is not False:
+            return squeezes
+    return bool(dims.guess_size(truth))
+
+
+def _guarded(builder: Builder, truth: Dim, holds: bool, branches: Sequence[Subgraph]) -> list[Item]:
+    """The results of one branch, behind a check that the sizes take it."""
+    problem = f"the graph was read for the sizes at which this condition is {holds}"
+    builder.emit_many(Check(truth, "==", int(holds), problem))
+    return branches[not holds]()
+
+
+def _with_common_sizes(
+    context: Context, condition: Tensor, regions: list[OpenRegion], branches: Sequence[Subgraph]
+) -> list[OpenRegion]:
+    """Both regions, with results of the same types. `branches` is empty if they may not repeat."""
+    builder = context.builder
+    first, second = ([(it.type.dtype, it.type.rank) for it in arm.results] for arm in regions)
+    if first != second:
+        raise _NoRegionError
+    pairs = list(zip(*map(_sizes_of, regions), strict=True))
+    places = {(a, b): place for place, (a, b) in enumerate(pairs) if a != b}
+    if not places:
+        return regions
+    truth = context.known[condition.value]
+    if context.repeats or (truth is None and not data_shapes.must_bind(context, condition)):
+        raise _NoRegionError
+    if not builder.bound_symbols.isdisjoint(dims.symbols_in(*chain(*places))):
+        sizes = _measured(condition, branches, list(places.values()))
+    elif truth is not None:
+        sizes = [dims.maximum(b + truth.item() * (a - b), 0) for a, b in places]
+    else:
+        sizes = bind_sizes([where(condition, *(_size(builder, it) for it in ab)) for ab in places])
+    common = dict(zip(places, sizes, strict=True))
+
+    def reshaped(region: OpenRegion) -> OpenRegion:
+        wanted = (common.get(pair, pair[0]) for pair in pairs)
+        with builder.aside(region.nodes) as nodes:
+            tensors = (Tensor(builder, value) for value in region.results)
+            results = _values([x.reshape(islice(wanted, x.rank)) for x in tensors])
+        return OpenRegion(region.parameters, nodes, results)
+
+    return list(map(reshaped, regions))
+
+
+def _sizes_of(region: OpenRegion) -> list[Dim]:
+    return [size for value in region.results for size in value.type.shape]
+
+
+def _size(builder: Builder, size: Dim) -> Tensor:
+    return source(builder, Size(size))
+
+
+def _measured(condition: Tensor, branches: Sequence[Subgraph], places: list[int]) -> list[Dim]:
+    """Sizes that a branch finds in data cannot leave it, so another `If` gives their values."""
+    builder = condition.builder
+    if not branches or builder.depth >= _MAX_MEASURED_DEPTH:
+        raise _NoRegionError
+
+    def measure(branch: Subgraph) -> list[Tensor]:
+        sizes = [size for value in _values(branch()) for size in value.type.shape]
+        return [_size(builder, sizes[place]) for place in places]
+
+    regions = [_record(builder, [], partial(measure, branch)) for branch in branches]
+    return bind_sizes(_emit(builder, If, regions, [condition]))
 
 
 @converts("Loop")
@@ -113,11 +214,21 @@ def loop(
     except NotKnownError as error:
         if LOOP_VARIABLE not in error.values:
             raise
-    return _unrolled_loop(context, limit, condition, list(carried), body)
+    try:
+        return _unrolled_loop(context, limit, condition, list(carried), body)
+    except NotKnownError:
+        with suppress(_NoRegionError, NotKnownError):
+            return _rolled_loop(context, limit, condition, carried, body, may_run_twice=True)
+        raise
 
 
 def _rolled_loop(
-    context: Context, limit: Tensor | None, condition: Tensor | None, carried: Any, body: Subgraph
+    context: Context,
+    limit: Tensor | None,
+    condition: Tensor | None,
+    carried: Any,
+    body: Subgraph,
+    may_run_twice: bool = False,
 ) -> list[Tensor]:
     builder, true = context.builder, constant(context.builder, True)
     stops_early = False
@@ -137,13 +248,23 @@ def _rolled_loop(
     region = _record(builder, types, step)
     if _types(region.results[: len(state)]) != types:
         raise _NoRegionError
+
+    def without_rows(region: OpenRegion) -> list[Tensor]:
+        steps = replace(region, results=region.results[: len(state)])
+        return _emit(builder, While, [_record(builder, types, test), steps], state)
+
     if len(region.results) == len(state):
-        return _emit(builder, While, [_record(builder, types, test), region], state)[2:]
+        return without_rows(region)[2:]
     # A row from each step is stacked, so the number of steps is a size.
     if stops_early or limit is None:
-        raise _NoRegionError
-    starts = condition is None or bool(context.constant(condition, "first condition"))
-    (length,) = context.sizes(limit, "trip count") if starts else [0]
+        if not may_run_twice:
+            raise _NoRegionError
+        limit = without_rows(_record(builder, types, step))[0]
+    elif condition is not None:
+        limit = where(condition, limit, 0)
+    if data_shapes.must_bind(context, limit):
+        limit = maximum(limit, 0)
+    (length,) = data_shapes.sizes(context, limit, "trip count")
     number, _, *parameters = region.parameters
     return _emit(
         builder,

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import onnx
 
 from refimpl.errors import LoadError, UnsupportedError
@@ -56,6 +57,9 @@ class Context:
     repeats: bool = False
     #: Whether the caller reads the model again with the inputs that `NotKnownError` asks for.
     specialises: bool = False
+    #: Whether the graph for the common case has failed a call. A size from data may then be 1,
+    #: and the sizes of inputs that are left symbolic are not.
+    cautious: bool = False
 
     def sizes(self, operand: Tensor | list[int], role: str) -> list[Any]:
         """The elements of an operand that later opsets moved from an attribute to an input."""
@@ -76,16 +80,16 @@ class Context:
         """The elements of an operand of any dtype, which may not even depend on sizes."""
         known = self._elements(operand, role)
         if known.dtype == object:
-            raise self._depends_on_sizes(f"its {role} must be constant, not {known.tolist()}")
+            raise self.depends_on_sizes(f"its {role} must be constant, not {known.tolist()}")
         return known
 
     def fixed(self, size: Dim, role: str) -> int:
         """A size that decides the form of the graph."""
         if isinstance(size, Expr):
-            raise self._depends_on_sizes(f"its {role} must be constant, not {size}")
+            raise self.depends_on_sizes(f"its {role} must be constant, not {size}")
         return size
 
-    def _depends_on_sizes(self, problem: str) -> NotKnownError:
+    def depends_on_sizes(self, problem: str) -> NotKnownError:
         inputs = self.builder.inputs.items()
         return NotKnownError(
             problem, shapes=(name for name, value in inputs if not all_fixed(value.type.shape))
@@ -98,7 +102,7 @@ class Context:
         if names := {value.name for value in self.known.missing(operand.value)}:
             problem = f"its {role} must follow from shapes and constants, not from data"
             raise NotKnownError(problem, values=names)
-        raise self._depends_on_sizes(f"its {role} cannot be worked out before the model runs")
+        raise self.depends_on_sizes(f"its {role} cannot be worked out before the model runs")
 
 
 def all_fixed(sizes: Iterable[Dim]) -> bool:
@@ -129,6 +133,6 @@ def array_from_onnx(tensor: onnx.TensorProto) -> Array:
         if any(size < 0 for size in tensor.dims):
             raise ValueError("a size is negative")
         array = onnx.numpy_helper.to_array(tensor)
-        return array.view("u1") != 0 if dtype.kind == "b" else array.astype(dtype, copy=False)
+        return np.asarray(array.view("u1") != 0 if dtype.kind == "b" else array, dtype)
     except (ValueError, TypeError) as error:
         raise LoadError(f"tensor {tensor.name!r} is damaged: {error}") from None

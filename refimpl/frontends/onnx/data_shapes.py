@@ -6,7 +6,7 @@ from typing import Any
 from refimpl.frontends.onnx.converters import Context
 from refimpl.frontends.shared.data_sizes import bind_positions, bind_sizes, scalars_of
 from refimpl.ir.dims import Dim
-from refimpl.ir.op import BindSize, Check, require
+from refimpl.ir.op import Check, require
 from refimpl.ir.types import FLOAT64, INT64, is_float
 from refimpl.ops.movement import Concat
 from refimpl.ops.pointwise import Ceil, Quot
@@ -18,13 +18,14 @@ _MAX_GIVEN_ELEMENTS = 256
 
 def must_bind(context: Context, operand: Any) -> bool:
     """Whether the elements of `operand` are left until the graph runs."""
-    if not isinstance(operand, Tensor) or context.builder.depth:
+    if not isinstance(operand, Tensor) or context.repeats:
         return False
     if context.known[operand.value] is not None:
         return False
-    sizes = (value.type.size for value in context.known.missing(operand.value))
-    can_be_given = all(isinstance(size, int) and size <= _MAX_GIVEN_ELEMENTS for size in sizes)
-    has_bound = any(isinstance(node.op, BindSize) for node in context.builder.nodes)
+    sizes = [value.type.size for value in context.known.missing(operand.value)]
+    are_small = all(isinstance(size, int) and size <= _MAX_GIVEN_ELEMENTS for size in sizes)
+    can_be_given = bool(sizes) and are_small
+    has_bound = bool(context.builder.bound_symbols)
     return has_bound or not (context.specialises and can_be_given)
 
 
@@ -32,6 +33,7 @@ def _elements(context: Context, operand: Any, role: str) -> list[Any]:
     """A size for each element that is known, and a scalar tensor for each other."""
     if not must_bind(context, operand):
         return context.sizes(operand, role)
+    context.fixed(operand.type.size, f"number of {role} entries")
     node = context.builder.producers.get(operand.value)
     if operand.rank != 1 or not node or not isinstance(node.op, Concat):
         return scalars_of(operand)

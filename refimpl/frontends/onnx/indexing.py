@@ -204,7 +204,7 @@ def pad(
     value: float = 0,
 ) -> Tensor:
     require(mode in ("constant", "edge", "reflect", "wrap"), f"there is no mode named {mode!r}")
-    widths = context.sizes(pads, "pads")
+    widths = data_shapes.positions(context, pads, "pads")
     padded = normal_axes(axes and context.integers(axes, "axes"), x.rank)
     require(len(widths) == 2 * len(padded), f"it needs two pads for each of {len(padded)} axes")
     before, after = (

@@ -33,6 +33,7 @@ from refimpl.frontends.onnx.randomness import next_keys
 from refimpl.frontends.onnx.schemas import OLDEST_OPSET as OLDEST_OPSET
 from refimpl.frontends.onnx.scopes import Scope, function_key, local_functions
 from refimpl.ir.builder import Builder
+from refimpl.ir.dims import Symbol, substitute, symbols_in
 from refimpl.ir.graph import Graph, Value
 from refimpl.ir.types import Array, TensorType
 from refimpl.ir.verify import verify
@@ -47,14 +48,19 @@ Given = Array | TensorType | tuple[Array | TensorType, ...] | None
 _NO_NAME = ("", "?", "*", "-1", "None")
 
 
-def read_model(model: onnx.ModelProto, given: Mapping[str, Given] | None = None) -> Graph:
+def read_model(
+    model: onnx.ModelProto,
+    given: Mapping[str, Given] | None = None,
+    *,
+    specialises: bool = False,
+    cautious: bool = False,
+) -> Graph:
     """The graph takes each tensor of the model's inputs whose elements are not `given`.
 
-    A caller that gives anything, even an empty mapping, keeps to ONNX's interface, in which
-    nothing is state.
+    The options are those of `Context`. A caller that `specialises` keeps to ONNX's interface, in
+    which nothing is state.
     """
     require_supported(model)
-    specialises = given is not None
     given, opsets, builder = given or {}, schemas.opsets_of(model), Builder()
     builder.metadata.update(read_metadata(model, max(opsets.get("", 0), OLDEST_OPSET)))
     updated = Updates() if specialises else noted_updates(model)
@@ -63,7 +69,13 @@ def read_model(model: onnx.ModelProto, given: Mapping[str, Given] | None = None)
     setting = Setting(opsets.get("", 0), builder.inputs, op_types)
     known = KnownByDefault(builder)
     scope = Scope(
-        builder, known, local_functions(model), opsets, specialises=specialises, setting=setting
+        builder,
+        known,
+        local_functions(model),
+        opsets,
+        specialises=specialises,
+        setting=setting,
+        cautious=cautious,
     )
     outputs = list(zip(model.graph.output, scope.read_graph(model.graph, arguments), strict=True))
     known.require_defaults()
@@ -144,6 +156,25 @@ def passed_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
 
 def input_types(model: onnx.ModelProto) -> dict[str, TensorType]:
     return {info.name: declared_type(info) for info in passed_inputs(model)}
+
+
+def fixed_types(model: onnx.ModelProto, dims: Mapping[str, int]) -> dict[str, TensorType]:
+    """The types of the inputs that have one of these sizes, with its value in its place."""
+    if not dims:
+        return {}
+    require_supported(model)
+    ranked = (info for info in passed_inputs(model) if info.type.tensor_type.HasField("shape"))
+    types = {info.name: declared_type(info) for info in ranked}
+    names = [size.name for size in symbols_in(*(dim for it in types.values() for dim in it.shape))]
+    for name in sorted(dims.keys() - names):
+        listed = ", ".join(names) or "all fixed"
+        raise InputError(f"there is no size named {name!r}: the model's sizes are {listed}")
+    values = {Symbol(name): size for name, size in dims.items()}
+    return {
+        name: TensorType(it.dtype, (substitute(dim, values) for dim in it.shape))
+        for name, it in types.items()
+        if not values.keys().isdisjoint(symbols_in(*it.shape))
+    }
 
 
 def declared_type(info: onnx.ValueInfoProto) -> TensorType:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 from functools import reduce
 
+from refimpl.frontends.onnx import data_shapes
 from refimpl.frontends.onnx.converters import Context, converts
 from refimpl.frontends.shared import sampling
 from refimpl.frontends.shared.data_sizes import bind_sizes
@@ -26,7 +27,11 @@ def _scaled(old: Sequence[Dim], scales: Sequence[float]) -> list[Target]:
     return [(size * ratio.numerator // ratio.denominator, float(ratio)) for size, ratio in pairs]
 
 
-def _sized(context: Context, old: Sequence[Dim], new: Sequence[Dim], policy: str) -> list[Target]:
+def _sized(context: Context, old: Sequence[Dim], wanted: Tensor, policy: str) -> list[Target]:
+    if policy == "stretch":
+        new = data_shapes.sizes(context, wanted, "sizes")
+    else:
+        new = context.sizes(wanted, "sizes")
     require(len(new) == len(old), f"it needs {len(old)} sizes, not {len(new)}")
     if policy == "stretch":
         return [(size, None) for size in new]
@@ -79,7 +84,7 @@ def resize(
     chosen = normal_axes(axes, x.rank)
     old = [x.shape[axis] for axis in chosen]
     if sizes is not None and sizes.type.size != 0:
-        targets = _sized(context, old, context.sizes(sizes, "sizes"), keep_aspect_ratio_policy)
+        targets = _sized(context, old, sizes, keep_aspect_ratio_policy)
     else:
         listed = [] if scales is None else context.constant(scales, "scales").ravel().tolist()
         targets = _scaled(old, listed)

@@ -13,6 +13,7 @@ import onnx
 
 from refimpl.errors import LoadError, TruefoldError, UnsupportedError, locate
 from refimpl.frontends.onnx import schemas
+from refimpl.frontends.onnx.broadcasting import stretched_inputs
 from refimpl.frontends.onnx.converters import CONVERTERS, Context, Converter, Item, array_from_onnx
 from refimpl.frontends.onnx.custom import convert_custom, custom_schema
 from refimpl.frontends.onnx.half_precision import rounding_once
@@ -58,6 +59,7 @@ class Scope:
     #: The node whose function this is. Errors and kernels are named after it.
     caller: str = ""
     setting: Setting | None = None
+    cautious: bool = False
 
     def read_graph(self, graph: onnx.GraphProto, arguments: Mapping[str, Item]) -> list[Item]:
         """The outputs of `graph`, which can also read this scope."""
@@ -117,13 +119,20 @@ class Scope:
             return self._call(schemas.body_of(node, inputs, self.opsets), node, inputs)
         opset = self.opsets.get("", schemas.OLDEST_OPSET)
         context = Context(
-            self.builder, self.known, opset, len(node.output), self.repeats, self.specialises
+            self.builder,
+            self.known,
+            opset,
+            len(node.output),
+            self.repeats,
+            self.specialises,
+            self.cautious,
         )
         attributes = {attribute.name: self._attribute(attribute) for attribute in node.attribute}
         try:
             _bind(converter, len(inputs), tuple(attributes))
         except TypeError as error:
             raise UnsupportedError(f"this form of the op is not supported: {error}") from None
+        inputs = stretched_inputs(context, schemas.op_name(node), inputs)
         results = converter(context, *inputs, **attributes)
         return results if isinstance(results, list) else [results]
 

@@ -3,21 +3,47 @@
 A sequence is a tuple of tensors. An optional is its contents, or None.
 """
 
-from typing import Any
+from copy import copy
+from typing import Any, NoReturn
 
 from refimpl.frontends.onnx.control import stack
-from refimpl.frontends.onnx.converters import Context, Item, converts
+from refimpl.frontends.onnx.converters import Context, Item, NotKnownError, converts, scalar
 from refimpl.frontends.onnx.scopes import Subgraph
 from refimpl.frontends.onnx.structure import split_by_lengths
 from refimpl.frontends.shared import shapes
 from refimpl.frontends.shared.shapes import normal_axis
+from refimpl.ir.dims import Expr
 from refimpl.ir.op import require
 from refimpl.ir.types import INT64
-from refimpl.tensor import Tensor, constant
+from refimpl.ops.indexed import Gather
+from refimpl.ops.sources import Size
+from refimpl.tensor import Tensor, constant, source
 
 Tensors = tuple[Tensor, ...]
 
 _MAX_LENGTH = 100_000
+
+
+class _Rows(tuple[Tensor, ...]):
+    """The rows along an axis of symbolic size. They can be counted and indexed, but not listed."""
+
+    whole: Tensor
+    axis: int
+    keeps_axis: bool
+    refusal: NotKnownError
+
+    @classmethod
+    def of(cls, context: Context, whole: Tensor, axis: int, keeps_axis: bool) -> "_Rows":
+        rows = cls()
+        rows.whole, rows.axis, rows.keeps_axis = whole, axis, keeps_axis
+        problem = f"the length of a sequence must be constant here, not {whole.shape[axis]}"
+        rows.refusal = context.depends_on_sizes(problem)
+        return rows
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise copy(self.refusal)
+
+    __len__ = __iter__ = __getitem__ = _refuse
 
 
 @converts("Optional")
@@ -51,6 +77,8 @@ def sequence_construct(_: Context, *tensors: Tensor) -> Tensors:
 
 @converts("SequenceLength")
 def sequence_length(context: Context, sequence: Tensors) -> Tensor:
+    if isinstance(sequence, _Rows):
+        return source(context.builder, Size(sequence.whole.shape[sequence.axis]))
     return constant(context.builder, INT64.type(len(sequence)))
 
 
@@ -62,6 +90,9 @@ def _position(context: Context, position: Tensor | int, length: int, last: int) 
 
 @converts("SequenceAt")
 def sequence_at(context: Context, sequence: Tensors, position: Tensor) -> Tensor:
+    if isinstance(sequence, _Rows):
+        index = scalar(position).astype(INT64).reshape([1] * sequence.keeps_axis)
+        return sequence.whole.then(Gather(sequence.axis), index)
     return sequence[_position(context, position, len(sequence), len(sequence) - 1)]
 
 
@@ -91,7 +122,10 @@ def split_to_sequence(
     axis = normal_axis(axis, x.rank)
     if split is not None and split.rank:
         return tuple(split_by_lengths(x, axis, context.sizes(split, "split")))
-    size, each = context.fixed(x.shape[axis], "length"), context.integer(split or 1, "split")
+    each = context.integer(split or 1, "split")
+    if each == 1 and isinstance(x.shape[axis], Expr):
+        return _Rows.of(context, x, axis, bool(keepdims or split))
+    size = context.fixed(x.shape[axis], "length")
     require(each > 0 and size <= each * _MAX_LENGTH, f"{size} cannot be cut into pieces of {each}")
     pieces = split_by_lengths(x, axis, [min(each, size - it) for it in range(0, size, each)])
     return tuple(piece if keepdims or split else piece.without_axes([axis]) for piece in pieces)

@@ -8,6 +8,7 @@ import numpy as np
 
 from refimpl.errors import UnsupportedError
 from refimpl.frontends.onnx import data_shapes
+from refimpl.frontends.onnx.broadcasting import stretched
 from refimpl.frontends.onnx.converters import Context, converts, dtype_from_onnx, scalar
 from refimpl.frontends.shared import shapes
 from refimpl.frontends.shared.shapes import normal_axes, normal_axis
@@ -125,6 +126,7 @@ def expand(context: Context, x: Tensor, shape: Tensor) -> Tensor:
     if data_shapes.must_bind(context, shape):
         return data_shapes.expanded(context, x, shape)
     wanted = tuple(context.sizes(shape, "shape"))
+    x = stretched(context, x, [x.shape, wanted])
     result = broadcast_shapes(x.shape, wanted)
     for size, found in zip(reversed(wanted), reversed(result), strict=False):
         if size != 1 and not isinstance(found, int):  # which may turn out to be 1, and stretch
