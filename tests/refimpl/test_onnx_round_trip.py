@@ -124,11 +124,11 @@ def test_what_an_op_enforces_needs_no_guard(nodes):
 def test_fold_prints_the_assumptions_and_the_files_own_sizes(tmp_path, capsys):
     source, target = tmp_path / "in.onnx", tmp_path / "out.onnx"
     onnx.save(of_two(MEAN), source)
-    assert main(["fold", str(source), "-o", str(target), "--dim", "n=2"]) == 0
+    assert main(["fold", str(source), "-o", str(target)]) == 0
     printed, count = capsys.readouterr().out, len(onnx.load(target).graph.node)
     assert f"file before: 6 ONNX nodes, {source.stat().st_size:,} bytes" in printed
     assert f"file after:  {count} ONNX nodes, {target.stat().st_size:,} bytes" in printed
-    assert "assumes m == 2" in printed or "assumes 2 == m" in printed
+    assert "assumes m == n" in printed or "assumes n == m" in printed
 
 
 def test_a_pad_with_int32_axes_passes_the_full_checker():

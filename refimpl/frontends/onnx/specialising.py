@@ -16,7 +16,7 @@ import numpy as np
 import onnx
 from onnx.backend.base import BackendRep, namedtupledict
 
-from refimpl.errors import GraphError, InputError, SizeError, TruefoldError
+from refimpl.errors import GraphError, InputError, SizeError, TruefoldError, locate
 from refimpl.frontends.onnx.converters import (
     NotKnownError,
     all_fixed,
@@ -105,14 +105,15 @@ class _Version:
 def _enforce_checks(graph: Graph, arrays: Sequence[Array]) -> None:
     """Those that the shapes of a call decide."""
     sizes = bind_sizes(graph.parameters, arrays)
-    checks = [node.op for node in graph.nodes if isinstance(node.op, Check) and not node.op.error]
-    try:
-        for check in checks:
-            if all(size in sizes for size in check.symbols()):
+    checks = {node.op: node for node in graph.nodes if isinstance(node.op, Check)}
+    for check, node in checks.items():
+        try:
+            if not check.error and all(size in sizes for size in check.symbols()):
                 check.enforce(sizes)
-    except SizeError as error:
-        explain(error, graph, checks)
-        raise
+        except SizeError as error:
+            locate(error, check.name, node.source)
+            explain(error, graph, checks)
+            raise
 
 
 class Specialiser:
