@@ -6,7 +6,6 @@ import contextvars
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from functools import partial
-from operator import getitem
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 from fastpath.compile_scope import compile_scope
@@ -73,7 +72,11 @@ def _depends_on_the_call(contents: Graph | onnx.ModelProto, error: TruefoldError
 
 def _copier(model: onnx.ModelProto) -> Callable[[], onnx.ModelProto]:
     """It pickles, and gives the model as it is now, whatever its owner does to it."""
-    return partial(getitem, [deepcopy(model)], 0)
+    return partial(_itself, deepcopy(model))
+
+
+def _itself(model: onnx.ModelProto) -> onnx.ModelProto:
+    return model
 
 
 def _deferred(

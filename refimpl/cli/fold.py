@@ -60,16 +60,15 @@ def fold(parser: argparse.ArgumentParser) -> None:
 
 
 def _fold(arguments: argparse.Namespace) -> None:
-    original = load_model(arguments)
+    graph = load_model(arguments)
     data = [beside(arguments.model, location) for location in data_locations(arguments.model)]
     outputs = Outputs("fold", [*files_read(arguments), *data], arguments.force)
     outputs.require_replaceable(arguments.output)
-    graph = original
     if arguments.input:
         inputs = read_inputs(graph, arguments.input)
     else:
         inputs = generate_inputs(graph, {}, arguments.seed)
-    expected = _original_results(original, inputs)
+    expected = _original_results(graph, inputs)
 
     limits = {name: getattr(arguments, name) for name in ("max_growth", "max_work")}
     limits = {name: limit for name, limit in limits.items() if limit is not None}

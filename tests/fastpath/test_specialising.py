@@ -1,6 +1,7 @@
 """A program of an ONNX file runs the calls that ONNX Runtime runs."""
 
 import pickle
+import sys
 
 import numpy as np
 import onnx
@@ -10,6 +11,7 @@ import fastpath
 import refimpl
 from fastpath import specialising
 from refimpl.cli.main import main
+from tests.embedding import imported, needs
 from tests.onnx_runtimes import assert_equal, in_onnx_runtime
 from tests.refimpl.test_onnx_sizes import ONE_GRAPH, PAIR, SEVERAL_GRAPHS, model, ramp
 
@@ -100,3 +102,18 @@ def test_dims_are_part_of_the_key_of_the_cache(saved, capsys):
         program(ramp(3, 2))
     assert main(["run", str(path), "--dim", "n=3"]) == 0
     assert "f32[1, 4]" in capsys.readouterr().out
+
+
+@needs("cc")
+@pytest.mark.skipif(sys.platform != "linux", reason="it is for Linux")
+def test_an_export_takes_dims(saved, tmp_path):
+    proto, path = saved(*SEVERAL_GRAPHS["a sequence that is listed"])
+    assert main(["export", str(path), "-o", str(tmp_path / "out"), "--dim", "n=3"]) == 0
+    assert_equal(imported(tmp_path / "out").run(ramp(3, 2)), in_onnx_runtime(proto, ramp(3, 2)))
+
+
+def test_a_model_in_memory_is_kept_as_it_was():
+    proto, x, w = model(PAIR, "y = Sub(x, w)"), ramp(3, 2), ramp(1, 2)
+    program = specialising.compile_model(proto, 1, fastpath.compile, {})
+    proto.graph.node[0].op_type = "Add"
+    assert_equal(program(x, w), [x - w])

@@ -260,7 +260,7 @@ def _request(form: Form, given: Mapping[str, Given]) -> _Request:
     return _Request(form, frozenset((name, _key(it)) for name, it in given.items()), given)
 
 
-def _type(argument: Argument) -> Given:
+def _type(argument: Argument) -> TensorType | tuple[TensorType, ...] | None:
     if argument is None:
         return None
     return tuple(map(type_of, argument)) if isinstance(argument, tuple) else type_of(argument)
