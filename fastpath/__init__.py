@@ -12,8 +12,9 @@ with needs_extra("fast", "the fast path"):
     from fastpath.export.folder import export
     from fastpath.programs import compile
     from fastpath.runtime.program import Program
+    from fastpath.session import InferenceSession
 
-__all__ = ["Program", "compile", "explain", "export", "jit"]
+__all__ = ["InferenceSession", "Program", "compile", "explain", "export", "jit"]
 
 if TYPE_CHECKING:
     from fastpath.tracing import explain, jit

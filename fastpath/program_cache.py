@@ -11,7 +11,7 @@ from pathlib import Path
 from fastpath.cache import key_of, read_entry, write_entry
 from fastpath.compile_scope import compile_scope
 from fastpath.cpu.target import host
-from fastpath.runtime.program import Program, image_of, linkage_of
+from fastpath.runtime.program import Program, image_of, keep_source, linkage_of, source_of
 from fastpath.runtime.storing import decode, encode
 from refimpl.errors import LoadError
 from refimpl.files import blaming
@@ -32,7 +32,9 @@ def compile_file(path: str, threads: int, compile: Compile) -> Program:
         again = partial(_compile_again, absolute, compile, name)
         # With a copy of this context, a later precision scope has no say.
         context = contextvars.copy_context()
-        return Program(decode(stored), threads, lambda: linkage_of(context.copy().run(again)))
+        program = Program(decode(stored), threads, lambda: linkage_of(context.copy().run(again)))
+        keep_source(program, lambda: source_of(context.copy().run(again)))
+        return program
     graph = load(path)
     # What a custom op does is in the user's code, of which the file says nothing.
     has_custom_op = any(isinstance(node.op, CustomCall) for node in graph.walk())

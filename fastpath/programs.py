@@ -11,13 +11,20 @@ from fastpath.cpu.target import host
 from fastpath.pickling import reduce_program
 from fastpath.program_cache import compile_file
 from fastpath.progress import shown_if_slow
-from fastpath.runtime.program import Program, linkage_of
+from fastpath.runtime.program import Program, keep_source, linkage_of
+from refimpl.composites.overridable import overridable_names
 from refimpl.cpus import available_cpus
 from refimpl.errors import InputError, UnsupportedError
 from refimpl.interpreter.backend import Progress
-from refimpl.interpreter.executor import Executor, plan_of, require_graph, with_plain_regions
+from refimpl.interpreter.executor import (
+    Executor,
+    another_like,
+    plan_of,
+    require_graph,
+    with_plain_regions,
+)
 from refimpl.ir.graph import Graph
-from refimpl.loading import load
+from refimpl.loading import Source, is_in_memory, load
 from refimpl.ops.precision import stamp
 
 MAX_THREADS = 1024
@@ -37,9 +44,15 @@ def _(program: Program) -> Executor | None:
     return build(plain, host(), program.threads)
 
 
+@another_like.register
+def _(program: Program, graph: Graph) -> Executor | None:
+    # In a new context, since the graph already has the precision that it was compiled with.
+    return contextvars.Context().run(compile, graph, threads=program.threads)
+
+
 @compile_scope()
 def compile(
-    graph: Graph | str | os.PathLike[str],
+    graph: "Graph | Source",
     /,
     device: str = "cpu",
     threads: int | None = None,
@@ -50,8 +63,10 @@ def compile(
 
     `device` is "cpu" or "cuda". On the CPU, `threads` defaults to the number that this process may
     use. With `check`, the first call goes through `refimpl.check` kernel by kernel, and raises
-    `CheckError` if that fails.
+    `CheckError` if that fails. An ONNX model may also be given as bytes or as a `ModelProto`.
     """
+    if is_in_memory(graph):
+        graph = load(graph)
     if check:
         from refimpl.oracle.first_call import CheckedOnFirstCall
 
@@ -73,7 +88,11 @@ def _compile_graph(graph: Graph, threads: int, progress: Progress) -> Program:
     from fastpath.compiler import build
     from fastpath.plan.planning import Plan
 
-    return build(Plan(graph), host(), threads, progress)
+    program = build(Plan(graph), host(), threads, progress)
+    if overridable_names(graph):  # other programs let go of the weights as they were given
+        source = stamp(graph)
+        keep_source(program, lambda: source)
+    return program
 
 
 def _compile_for_gpu(graph: Graph | str | os.PathLike[str], progress: Progress) -> Program:

@@ -5,9 +5,12 @@ from __future__ import annotations
 import os
 import posixpath
 import re
+import sys
 from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeAlias
+from urllib.parse import unquote
 
 import refimpl.composites  # noqa: F401 (a file may name any op, so all must be registered)
 from refimpl.archive import ZIP_MAGIC, read_archive
@@ -22,12 +25,23 @@ if TYPE_CHECKING:
 
 _TEXT_FORM = re.compile(rb"(\xef\xbb\xbf)?(\s|#[^\n]*+)*+(truefold|graph)\b|\xff\xfe|\xfe\xff")
 HUB = "hf://"
+#: A revision writes its slashes as %2F, but for those of the hub's own refs.
+_HUB_FILE = re.compile(
+    r"(?:models/)?(?P<repo>[^/@]+/[^/@]+)"
+    r"(?:@(?P<revision>refs/pr/\d+|refs/convert/[\w.-]+|[^/]+))?/(?P<file>.+)"
+)
+
+#: A path, or an ONNX model in memory.
+Source: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 
 
-def load(path: str | os.PathLike[str]) -> Graph:
-    """The graph in an ONNX, saved or text file, whatever its name. `hf://...` downloads one."""
+def load(path: Source) -> Graph:
+    """The graph in an ONNX, saved or text file, whatever its name. `hf://...` downloads one.
+
+    An ONNX model may also be given as bytes or as a `ModelProto`.
+    """
     contents = read_file(path)
-    with blaming(path):
+    with blaming(path) if isinstance(path, str | os.PathLike) else nullcontext():
         return contents if isinstance(contents, Graph) else from_onnx(contents)
 
 
@@ -48,8 +62,10 @@ def from_torch(program: torch.export.ExportedProgram, *, trust_small_sizes: bool
     return read_program(program, trust_small_sizes)
 
 
-def read_file(path: str | os.PathLike[str]) -> Graph | onnx.ModelProto:
+def read_file(path: Source) -> Graph | onnx.ModelProto:
     """What the file holds, with an ONNX model's external data read in."""
+    if is_in_memory(path):
+        return _whole_model(path)
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"expected a path, not {type(path).__name__}")
     with blaming(path):
@@ -69,6 +85,22 @@ def read_file(path: str | os.PathLike[str]) -> Graph | onnx.ModelProto:
         return model
 
 
+def is_in_memory(source: Any) -> bool:
+    """Whether it is an ONNX model or the bytes of one. This does not import onnx."""
+    return isinstance(source, bytes | getattr(sys.modules.get("onnx"), "ModelProto", bytes))
+
+
+def _whole_model(source: Any) -> onnx.ModelProto:
+    from refimpl.frontends.onnx.files import external_tensors, parse_model
+
+    model = parse_model(source) if isinstance(source, bytes) else source
+    for location in external_tensors(model):
+        raise LoadError(
+            f"the model keeps data in {location!r}, but one in memory has no folder. Give its path"
+        )
+    return model
+
+
 def is_onnx_file(path: Path) -> bool:
     """Whether a file that loads is in neither of truefold's own formats."""
     data = path.read_bytes()
@@ -86,11 +118,14 @@ def local_file(path: str | os.PathLike[str]) -> Path:
     with needs_extra("onnx", "downloading a model"):
         from huggingface_hub import hf_hub_download
 
-    parts = os.fspath(path).removeprefix(HUB).split("/", 2)
-    if len(parts) != 3 or not all(parts):
-        raise LoadError("a model on Hugging Face is written hf://owner/repo/file")
+    if not (parts := _HUB_FILE.fullmatch(os.fspath(path).removeprefix(HUB))):
+        raise LoadError(
+            "a model on Hugging Face is written hf://owner/repo/file, "
+            "or hf://owner/repo@revision/file"
+        )
+    revision = parts["revision"] and unquote(parts["revision"])
     try:
-        return Path(hf_hub_download("/".join(parts[:2]), parts[2]))
+        return Path(hf_hub_download(parts["repo"], parts["file"], revision=revision))
     except Exception as error:  # the client's errors, and its HTTP library's, share no other base
         raise LoadError(f"cannot be downloaded: {str(error).strip().splitlines()[0]}") from None
 

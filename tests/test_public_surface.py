@@ -20,6 +20,8 @@ HANDED_OUT = (
     "refimpl.custom.operator:CustomOp",
     "refimpl.custom.checking:OpReport",
     "refimpl.debugging.stepping:LaunchView",
+    "refimpl.frontends.onnx.declarations:NodeArg",
+    "refimpl.frontends.onnx.declarations:ModelMetadata",
     "refimpl.fuzzing.findings:Summary",
     "refimpl.fuzzing.findings:Finding",
     "refimpl.fuzzing.findings:Outcome",

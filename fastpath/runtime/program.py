@@ -49,6 +49,7 @@ class Program(Executor):
         self._sizes_for: dict[tuple[Any, ...], Sizes] = {}
         self._dispatch_cache = NativeDispatchCache()
         self._shaped = _shaper(image.interface)
+        self._source: Callable[[], Graph] | None = None
 
     def __repr__(self) -> str:
         launches = np.count_nonzero(self._image.bytecode[:, layout.OPCODE] == layout.RUN)
@@ -58,7 +59,10 @@ class Program(Executor):
     def __call__(self, /, *arrays: Any, inputs: Any = None, **named: Any) -> Any:
         """Run the graph. `inputs` is a dict for names that cannot be keywords."""
         if named or inputs is not None:
-            arrays = tuple(by_position(self._interface, arrays, merge_named(inputs, named)))
+            named = merge_named(inputs, named)
+            if len(arrays) + len(named) > len(self._interface.parameters):
+                return super().__call__(*arrays, inputs=named)  # which may override a default
+            arrays = tuple(by_position(self._interface, arrays, named))
         if function := self._dispatch_cache.find(arrays):
             return function(*arrays)
         result = super().__call__(*arrays)
@@ -108,6 +112,9 @@ class Program(Executor):
     def _size_checks(self) -> list[Check]:
         """From the image, since a program from the cache would have to plan its graph again."""
         return [node.op for node in self._image.checks.values() if isinstance(node.op, Check)]
+
+    def _with_defaults(self) -> Graph:
+        return self._source() if self._source else self._interface
 
     def _bind(self, arguments: Sequence[Any]) -> tuple[list[Array], Sizes]:
         """Arrays of types that have been seen before need no second check."""
@@ -167,6 +174,15 @@ def linkage_of(program: Program) -> Linkage:
 
 def linker_of(program: Program) -> Callable[[], Linkage]:
     return program._link
+
+
+def keep_source(program: Program, source: Callable[[], Graph]) -> None:
+    """Let calls override the defaults that were compiled in. `source` gives the graph with them."""
+    program._source = source
+
+
+def source_of(program: Program) -> Graph:
+    return program._with_defaults()
 
 
 def unchecked_call(program: Program, arguments: Sequence[Any]) -> Callable[..., Any] | None:

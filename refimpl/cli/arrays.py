@@ -20,6 +20,8 @@ from refimpl.ir.types import Array, DType, TensorType, is_bfloat16, is_float, is
 #: What an unset size gets, unless it is only ever the first axis, which is taken for a batch of 1.
 _DEFAULT_SIZE = 16
 _MAX_GENERATED_ELEMENTS = 2**32
+#: What `np.savez` calls the first array that it is given without a name.
+_UNNAMED = "arr_0"
 
 
 def inputs_for(graph: Graph, arguments: argparse.Namespace) -> dict[str, Array]:
@@ -31,7 +33,7 @@ def inputs_for(graph: Graph, arguments: argparse.Namespace) -> dict[str, Array]:
 
 
 def read_inputs(graph: Graph, files: Iterable[str]) -> dict[str, Array]:
-    """Each is [NAME=]FILE. An .npy with no name is for the only input, or the one of its stem."""
+    """Each is [NAME=]FILE. A lone unnamed array is for the only input, or that of its stem."""
     dtypes = {value.name: value.type.dtype for value in graph.parameters}
     arrays = {}
     for given in files:
@@ -39,13 +41,35 @@ def read_inputs(graph: Graph, files: Iterable[str]) -> dict[str, Array]:
         found = read_arrays(path)
         if name and len(found) != 1:
             raise InputError(f"-i {given}: NAME= needs a file of one array, not {len(found)}")
+        if list(found) == [_UNNAMED] and _UNNAMED not in dtypes:
+            found = {"": found[_UNNAMED]}
         unnamed = next(iter(dtypes)) if len(dtypes) == 1 else Path(path).stem
         for key, array in found.items():
             key = name or key or unnamed
             if key in arrays:
                 raise InputError(f"input {key!r} is given twice")
-            arrays[key] = typed(array, dtypes.get(key, array.dtype))
+            dtype = dtypes.get(key, array.dtype)
+            arrays[key] = _converted(key, typed(array, dtype), dtype)
     return arrays
+
+
+def _converted(name: str, array: Array, dtype: DType) -> Array:
+    """`array` in the input's dtype, if that holds each of its elements exactly."""
+    if array.dtype == dtype or array.dtype.kind not in "biuf":
+        return array
+    with np.errstate(all="ignore"):
+        converted = array.astype(dtype)
+        back = converted.astype(array.dtype)
+        # Between signed and unsigned integers, what wraps around also wraps back.
+        is_kept = ((back == array) & ((converted < 0) == (array < 0))) | (
+            np.isnan(back) & np.isnan(array)
+        )
+    if not is_kept.all():
+        raise InputError(
+            f"input {name!r} must have dtype {dtype}, not {array.dtype}, and converting would "
+            f"change {array[~is_kept][0]}. If that is fine, save it with .astype('{dtype}')"
+        )
+    return converted
 
 
 def _name_and_path(given: str) -> tuple[str, str]:

@@ -43,7 +43,7 @@ def add_ops_option(parser: argparse.ArgumentParser) -> None:
 
 def import_ops(modules: Iterable[str]) -> None:
     for module in modules:
-        is_file = module.endswith(".py")
+        is_file = module.lower().endswith(".py")
         sys.path.insert(0, os.fspath(Path(module).parent.absolute() if is_file else Path.cwd()))
         with blaming_user(f"--ops {module}", LoadError):
             (runpy.run_path if is_file else importlib.import_module)(module)

@@ -35,7 +35,7 @@ def run(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    if arguments.output and not arguments.output.endswith(".npz"):
+    if arguments.output and not arguments.output.lower().endswith(".npz"):
         raise InputError(f"--output {arguments.output}: the file's name must end in .npz")
     files = Outputs("run", files_read(arguments), arguments.force)
     if arguments.output:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from refimpl.composites.overridable import overridable_names, with_overrides
 from refimpl.debugging.printer import active_watcher
 from refimpl.debugging.stepping import Stepper, Watcher
 from refimpl.errors import InputError, SizeError, UnsupportedError
@@ -51,6 +52,7 @@ class Executor:
         self._interface = require_graph(graph)
         self._state = dict(graph.state)
         self._turn = fork_safe_lock()
+        self._with_overrides: dict[frozenset[str], Executor | None] = {}
 
     @property
     def graph(self) -> Graph:
@@ -61,12 +63,43 @@ class Executor:
         graph = self._interface
         arguments: Sequence[Any] = arrays
         if named or inputs is not None or len(arrays) != len(graph.parameters):
-            arguments = by_position(graph, arrays, merge_named(inputs, named))
+            named = merge_named(inputs, named)
+            if len(arrays) + len(named) > len(graph.parameters) and (
+                other := self._overriding(named)
+            ):
+                return self._call_through(other, arrays, named)
+            arguments = by_position(graph, arrays, named)
         try:
             return self._call(arguments)
         except SizeError as error:
             explain(error, graph, self._size_checks())
             raise
+
+    def _overriding(self, named: Mapping[str, Any]) -> "Executor | None":
+        """One that also takes the named inputs that have a default, if there are such."""
+        key = frozenset(named.keys() - {value.name for value in self._interface.parameters})
+        if key and key not in self._with_overrides:
+            graph = self._with_defaults()
+            if key <= overridable_names(graph):
+                self._with_overrides[key] = another_like(self, with_overrides(graph, key))
+        return self._with_overrides.get(key)
+
+    def _with_defaults(self) -> Graph:
+        """Its graph before anything made constants of the inputs that have a default."""
+        return self.graph
+
+    def _call_through(
+        self, other: "Executor", arrays: Sequence[Any], named: Mapping[str, Any]
+    ) -> Any:
+        """Call `other` in this one's stead, on this one's state."""
+        if not self._state:
+            return other(*arrays, inputs=named)
+        with self._turn:
+            before = {value.name: array.copy() for value, array in self._state.items()}
+            other._state = {value: before[value.name] for value in other._state}
+            result, after = other(*arrays, inputs=named), other.state
+            self._state = {value: after[value.name] for value in self._state}
+        return result
 
     def _size_checks(self) -> list[Check]:
         return [node.op for node in self.graph.walk() if isinstance(node.op, Check)]
@@ -192,6 +225,12 @@ def results_of(executor: Executor, arrays: Sequence[Array]) -> list[Array]:
 def with_plain_regions(executor: Executor) -> Executor | None:
     """Its kernels again, with none that is a whole loop or branch. None if it has no such."""
     return None
+
+
+@singledispatch
+def another_like(executor: Executor, graph: Graph) -> Executor | None:
+    """An executor of the same kind and settings for `graph`. None if this kind cannot make one."""
+    return Interpreter(graph) if isinstance(executor, Interpreter) else None
 
 
 def rehearse(executor: Executor, arrays: Sequence[Array], watcher: Watcher) -> list[Array]:

@@ -113,7 +113,7 @@ def test_bench(truefold):
             "run m.onnx -i ids=far.npy -i rest.npz",
             "index 3 is out of range for an axis of size 3, at lookup",
         ),
-        ("run m.onnx -i ids.npy -i scale=ids.npy", "'scale' must have dtype float32, not int64"),
+        ("run m.onnx -i ids.npy -i scale=ids.npy", "'scale' must be f32[2], not f32[1, 2]"),
         ("run m.onnx -i ids=m.onnx", "m.onnx: this is not a whole .npy"),
         ("run m.onnx --dim size=3", "sizes are batch, length"),
         ("run m.onnx --dim batch=99999999 --dim length=99999999", "past the limit"),
@@ -136,6 +136,52 @@ def test_a_dtype_that_numpy_lacks_goes_from_one_run_to_the_next(truefold, dtype)
     truefold("run widen.npz --backend reference -i x=a.npz -o b.npz")
     assert_same_bits(np.load("b.npz")["output0"], TABLE)
     truefold("check narrow.npz -i x.npy --outputs a.npz")
+
+
+def test_files_of_other_dtypes_and_names_serve_where_nothing_is_lost(truefold):
+    np.savez("ids.npz", np.int32([[0, 2]]))
+    np.save("scale.npy", np.float64([0.5, np.nan]))
+    truefold("run m.onnx --backend reference -i ids.npz -i scale.npy -o OUT.NPZ")
+    np.testing.assert_array_equal(np.load("OUT.NPZ")["y"], TABLE[[[0, 2]]] * [0.5, np.nan])
+    np.savez("two.npz", np.int64([[0, 2]]), np.float32([1, 2]))
+    assert "no input named 'arr_0'" in truefold("run m.onnx -i two.npz", status=1).err
+
+
+@pytest.mark.parametrize(
+    ("element", "dtype"),
+    [
+        (0.1, "f4"),
+        (1e300, "f4"),
+        (2**31, "i4"),
+        (-1, "u8"),
+        (0.5, "i8"),
+        (2**53 + 1, "f8"),
+        (2, "?"),
+    ],
+)
+def test_a_file_that_converting_would_change_is_refused(truefold, element, dtype):
+    refimpl.save(refimpl.trace(lambda x: x.copy(), np.ones(2, dtype)), "copy.npz")
+    np.save("x.npy", [1, element])
+    assert f"would change {element}." in truefold("run copy.npz -i x.npy", status=1).err
+
+
+@pytest.mark.parametrize(
+    "place",
+    ["o/r", "o/r@v1.0", "o/r@refs/pr/3", "o/r@refs/convert/onnx", "o/r@a%2Fb", "models/o/r@main"],
+)
+def test_a_hub_path_is_read_as_the_hubs_client_reads_it(truefold, monkeypatch, place):
+    import huggingface_hub
+
+    parse = getattr(huggingface_hub, "parse_hf_uri", None) or pytest.skip("an old client")
+    asked, path = set(), f"hf://{place}/onnx/m@2.onnx"
+
+    def download(repo, file, revision):
+        asked.add((repo, file, revision))
+        return "m.onnx"
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    truefold(f"info {path}")
+    assert asked == {(parse(path).id, parse(path).path_in_repo, parse(path).revision)}
 
 
 def test_the_name_before_a_file_wins_over_the_name_inside_it(truefold):

@@ -105,6 +105,27 @@ def test_a_graph_runs_with_the_defaults_unless_it_is_frozen_to_others():
     assert_equal(prepared.run([X]), in_onnx_runtime(model, X))
 
 
+@pytest.mark.parametrize("make", [refimpl.Interpreter, fastpath.compile])
+def test_a_call_may_override_a_default(make):
+    model = parsed(WEIGHTED)
+    executor = make(refimpl.from_onnx(model))
+    for overrides in {"w": OTHER}, {}, {"w": -OTHER}, {"ones": OTHER, "w": OTHER}:
+        assert_equal(executor(X, **overrides), in_onnx_runtime(model, X, **overrides))
+    with pytest.raises(refimpl.InputError, match="no input named 'two'"):
+        executor(X, two=OTHER)
+
+
+@pytest.mark.parametrize("make", [refimpl.Interpreter, fastpath.compile])
+def test_a_call_that_overrides_a_default_shares_the_state(make):
+    graph = refimpl.from_onnx(
+        parsed("""(float[2] w) => (float[2] y) <float[2] w = {0, 0}>
+        { r = RandomUniform<shape=[2]>()  y = Add(r, w) }""")
+    )
+    plain, mixed = make(graph), make(graph)
+    for overrides in {}, {"w": OTHER}, {}, {"w": OTHER}:
+        assert_equal(mixed(**overrides), [plain()[0] + overrides.get("w", 0)])
+
+
 def test_defaults_fold_on_request_and_before_ir_version_4():
     for after in rewritten(parsed(WEIGHTED), freeze_defaults=True), rewritten(parsed(WEIGHTED, 3)):
         assert names(after.graph.input) == ["x"]
