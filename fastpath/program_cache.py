@@ -12,7 +12,7 @@ from typing import Any
 from fastpath.cache import key_of, read_entry, write_entry
 from fastpath.compile_scope import compile_scope
 from fastpath.cpu.target import host
-from fastpath.runtime.program import Program, image_of, linkage_of
+from fastpath.runtime.program import Program, image_of, keep_source, linkage_of, source_of
 from fastpath.runtime.storing import decode, encode
 from refimpl.errors import LoadError
 from refimpl.files import blaming
@@ -34,7 +34,9 @@ def compile_file(
         again = partial(_compile_again, absolute(path), compile, name, dims)
         # With a copy of this context, a later precision scope has no say.
         context = contextvars.copy_context()
-        return Program(decode(stored), threads, lambda: linkage_of(context.copy().run(again)))
+        program = Program(decode(stored), threads, lambda: linkage_of(context.copy().run(again)))
+        keep_source(program, lambda: source_of(context.copy().run(again)))
+        return program
     graph = load(path, dims)
     # What a custom op does is in the user's code, of which the file says nothing.
     has_custom_op = any(isinstance(node.op, CustomCall) for node in graph.walk())

@@ -5,21 +5,31 @@ import copyreg
 import os
 from collections.abc import Mapping
 from functools import partial
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from fastpath.compile_scope import compile_scope
 from fastpath.cpu.target import host
 from fastpath.pickling import reduce_program
 from fastpath.progress import shown_if_slow
-from fastpath.runtime.program import Program, linkage_of
-from fastpath.specialising import compile_path
+from fastpath.runtime.program import Program, keep_source, linkage_of
+from fastpath.specialising import compile_model, compile_path
+from refimpl.composites.overridable import overridable_names
 from refimpl.cpus import available_cpus
 from refimpl.errors import InputError, UnsupportedError
 from refimpl.interpreter.backend import Progress
-from refimpl.interpreter.executor import Executor, plan_of, require_graph, with_plain_regions
+from refimpl.interpreter.executor import (
+    Executor,
+    another_like,
+    plan_of,
+    require_graph,
+    with_plain_regions,
+)
 from refimpl.ir.graph import Graph
-from refimpl.loading import checked_dims, graph_of, load
+from refimpl.loading import Source, checked_dims, graph_of, is_in_memory, load, read_file
 from refimpl.ops.precision import stamp
+
+if TYPE_CHECKING:
+    import onnx
 
 MAX_THREADS = 1024
 
@@ -38,9 +48,15 @@ def _(program: Program) -> Executor | None:
     return build(plain, host(), program.threads)
 
 
+@another_like.register
+def _(program: Program, graph: Graph) -> Executor | None:
+    # In a new context, since the graph already has the precision that it was compiled with.
+    return contextvars.Context().run(compile, graph, threads=program.threads)
+
+
 @compile_scope()
 def compile(
-    graph: Graph | str | os.PathLike[str],
+    graph: "Graph | Source",
     /,
     device: str = "cpu",
     threads: int | None = None,
@@ -52,7 +68,8 @@ def compile(
 
     `device` is "cpu" or "cuda". On the CPU, `threads` defaults to the number that this process may
     use. With `check`, the first call goes through `refimpl.check` kernel by kernel, and raises
-    `CheckError` if that fails. `dims` fixes sizes by name, before a model is read.
+    `CheckError` if that fails. `dims` fixes sizes by name, before a model is read. An ONNX model
+    may also be given as bytes or as a `ModelProto`.
     """
     dims = checked_dims(dims)
     if isinstance(graph, Graph):
@@ -71,6 +88,10 @@ def compile(
         compile_graph = partial(_compile_graph, threads=threads, progress=progress)
         if isinstance(graph, str | os.PathLike):
             return compile_path(os.fspath(graph), threads, compile_graph, dims)
+        if is_in_memory(graph) and not isinstance(graph, Graph):
+            return compile_model(
+                cast("onnx.ModelProto", read_file(graph)), threads, compile_graph, dims
+            )
         return compile_graph(require_graph(graph))
 
 
@@ -78,18 +99,23 @@ def _compile_graph(graph: Graph, threads: int, progress: Progress) -> Program:
     from fastpath.compiler import build
     from fastpath.plan.planning import Plan
 
-    return build(Plan(graph), host(), threads, progress)
+    program = build(Plan(graph), host(), threads, progress)
+    if overridable_names(graph):  # other programs let go of the weights as they were given
+        source = stamp(graph)
+        keep_source(program, lambda: source)
+    return program
 
 
 def _compile_for_gpu(
-    graph: Graph | str | os.PathLike[str], dims: Mapping[str, int], progress: Progress
+    graph: "Graph | Source", dims: Mapping[str, int], progress: Progress
 ) -> Program:
     """It is called as a `Program` is."""
     from fastpath.cuda.discovery import find_device
     from fastpath.cuda.program import compile_for
 
     device = find_device()
-    graph = load(graph, dims) if isinstance(graph, str | os.PathLike) else require_graph(graph)
+    is_source = isinstance(graph, str | os.PathLike) or is_in_memory(graph)
+    graph = load(cast(Source, graph), dims) if is_source else require_graph(graph)
     return cast(Program, compile_for(device, graph, progress))
 
 

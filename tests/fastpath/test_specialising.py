@@ -114,6 +114,6 @@ def test_an_export_takes_dims(saved, tmp_path):
 
 def test_a_model_in_memory_is_kept_as_it_was():
     proto, x, w = model(PAIR, "y = Sub(x, w)"), ramp(3, 2), ramp(1, 2)
-    program = specialising.compile_model(proto, 1, fastpath.compile, {})
+    program = fastpath.compile(proto, threads=1)
     proto.graph.node[0].op_type = "Add"
     assert_equal(program(x, w), [x - w])
