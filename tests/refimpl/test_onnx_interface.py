@@ -126,6 +126,12 @@ def test_a_call_that_overrides_a_default_shares_the_state(make):
         assert_equal(mixed(**overrides), [plain()[0] + overrides.get("w", 0)])
 
 
+def test_a_program_from_the_cache_takes_overrides_too(tmp_path):
+    onnx.save(model := parsed(WEIGHTED), path := tmp_path / "m.onnx")
+    for _ in range(2):
+        assert_equal(fastpath.compile(path)(X, w=OTHER), in_onnx_runtime(model, X, w=OTHER))
+
+
 def test_defaults_fold_on_request_and_before_ir_version_4():
     for after in rewritten(parsed(WEIGHTED), freeze_defaults=True), rewritten(parsed(WEIGHTED, 3)):
         assert names(after.graph.input) == ["x"]

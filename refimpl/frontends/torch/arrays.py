@@ -1,5 +1,7 @@
 """PyTorch's tensors as NumPy's arrays and back, on the same memory."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import torch
 
@@ -18,14 +20,35 @@ def dtype_from_torch(dtype: torch.dtype) -> DType:
     return as_dtype(name)
 
 
-def array_from_torch(tensor: torch.Tensor) -> Array:
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.device.type != "cpu" or tensor.layout != torch.strided:
         raise UnsupportedError(
             f"tensors must be dense and on the CPU, not {tensor.layout} on {tensor.device}"
         )
-    dtype, tensor = dtype_from_torch(tensor.dtype), tensor.detach().resolve_neg()
+    return tensor.detach().resolve_neg()
+
+
+def array_from_torch(tensor: torch.Tensor) -> Array:
+    dtype, tensor = dtype_from_torch(tensor.dtype), _plain(tensor)
     # Neither library knows the other's bfloat16, so its bits cross as integers.
     return tensor.view(torch.int16).numpy().view(dtype) if is_bfloat16(dtype) else tensor.numpy()
+
+
+def borrowed_array(tensor: torch.Tensor) -> Array:
+    """An array to use for one call. Unlike `Tensor.numpy`, it leaves the tensor resizable."""
+    dtype, tensor = dtype_from_torch(tensor.dtype), _plain(tensor)
+    if not tensor.numel():
+        return np.empty(tensor.shape, dtype)
+    if not (address := tensor.data_ptr()):  # one of zeros may have no memory
+        return array_from_torch(tensor.clone())
+    interface = {
+        "version": 3,
+        "data": (address, False),
+        "typestr": f"u{dtype.itemsize}",
+        "shape": tuple(tensor.shape),
+        "strides": tuple(step * dtype.itemsize for step in tensor.stride()),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=tensor)).view(dtype)
 
 
 def array_to_torch(array: Array) -> torch.Tensor:

@@ -12,6 +12,7 @@ import torch
 from torch._decomp import get_decompositions
 from torch.utils._pytree import tree_map_only
 
+from refimpl.frontends.torch import encoders
 from refimpl.frontends.torch.checks import CHECKED
 from refimpl.frontends.torch.converters import CONVERTERS, Wrapper, op_name, overloads
 
@@ -36,10 +37,17 @@ def decompositions() -> dict[Any, Rule]:
     """PyTorch's own rules for reaching Core ATen, less those for ops that we convert whole."""
     others = [getattr(torch.ops.aten, name) for name in _ALSO_DECOMPOSED.split()]
     table = get_decompositions(others) | torch.export.default_decompositions().materialize()
-    table = {op: rule for op, rule in table.items() if op_name(op) not in CONVERTERS}
+    table = {
+        op: rule for op, rule in table.items() if op_name(op) not in CONVERTERS
+    } | encoders.RULES
     for names, wrapper in {**CHECKED, _ROUNDED_ONCE: _in_float32}.items():
         table |= {op: _wrapped(op, table.get(op), wrapper) for op in overloads(names)}
     return table
+
+
+def draws_numbers(op: Any) -> bool:
+    """Whether `op` is random. Attention is tagged so too, for a dropout that inference lacks."""
+    return torch.Tag.nondeterministic_seeded in op.tags and "attention" not in op.name()
 
 
 def _in_float32(op: Any, *arguments: Any, **named: Any) -> Any:

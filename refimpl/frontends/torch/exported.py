@@ -16,6 +16,7 @@ from refimpl.frontends.torch.guards import check_guards
 from refimpl.frontends.torch.ranges import check_ranges, check_small_sizes
 from refimpl.frontends.torch.reader import labelled_constant, read_module, require_supported
 from refimpl.frontends.torch.sizes import Symbols
+from refimpl.frontends.torch.storages import stride_from_bases
 from refimpl.frontends.torch.strides import keep_eager_strides
 from refimpl.ir.builder import Builder
 from refimpl.ir.dims import Expr
@@ -42,6 +43,7 @@ def read_program(original: ExportedProgram, trust_small_sizes: bool) -> Graph:
         warnings.simplefilter("ignore", FutureWarning)  # PyTorch's, about its own internals
         program = program.run_decompositions(decompositions())
     require_supported(program.graph_module)
+    stride_from_bases(program.graph_module)
     signature, builder, symbols = program.graph_signature, Builder(), Symbols()
     examples = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
     for example in (x for x in examples if isinstance(x, torch.Tensor)):

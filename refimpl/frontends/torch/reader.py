@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_leaves
 
 from refimpl.errors import TruefoldError, UnsupportedError, locate
-from refimpl.frontends.torch.arrays import array_from_torch
+from refimpl.frontends.torch.arrays import array_from_torch, dtype_from_torch
 from refimpl.frontends.torch.checks import check_indices, require_nonzero
 from refimpl.frontends.torch.converters import CONVERTERS, Call, by_name, op_name
 from refimpl.frontends.torch.custom import called_op, convert_custom, custom_schema
@@ -36,14 +37,37 @@ def require_supported(module: GraphModule) -> None:
     missing: dict[str, str] = {}
     for part in (it for it in module.modules() if isinstance(it, GraphModule)):
         for node in part.graph.nodes:
-            is_op = node.op == "call_function" and node.target is not operator.getitem
-            if is_op and op_name(node.target) not in CONVERTERS and not _is_size(node):
-                called = called_op(node)
-                if not custom_schema(called):
-                    missing.setdefault(op_name(called), _user_line(node))
+            if _lacks_converter(node):
+                missing.setdefault(op_name(called_op(node)), user_line(node))
     if missing:
         listed = ", ".join(f"{name} (at {line})" for name, line in sorted(missing.items()))
         raise UnsupportedError(f"these PyTorch ops are not supported: {listed}")
+
+
+def _lacks_converter(node: Node) -> bool:
+    if node.op != "call_function" or node.target is operator.getitem or _is_size(node):
+        return False
+    return op_name(node.target) not in CONVERTERS and not custom_schema(called_op(node))
+
+
+def why_unsupported(node: Node) -> str:
+    """What rules a call out before any reading, or else the empty string."""
+    if node.target is operator.getitem:
+        return ""
+    if _lacks_converter(node):
+        return "this op is not supported"
+    for example in tree_leaves([part.meta.get("val") for part in (node, *node.all_input_nodes)]):
+        if isinstance(example, torch.Tensor):
+            try:
+                dtype_from_torch(example.dtype)
+            except UnsupportedError as error:
+                return str(error)
+    return ""
+
+
+def failed_node(error: TruefoldError) -> str | None:
+    """The name of the outermost node that `read_module` was reading when it raised `error`."""
+    return vars(error).get("fx_node")
 
 
 def labelled_constant(builder: Builder, tensor: torch.Tensor, label: str) -> Tensor:
@@ -63,11 +87,12 @@ def read_module(builder: Builder, symbols: Symbols, module: GraphModule, *inputs
             else:
                 values[node] = labelled_constant(builder, held, node.target)
         elif node.op == "call_function":
-            builder.source, first = _user_line(node), len(builder.nodes)
+            builder.source, first = user_line(node), len(builder.nodes)
             try:
                 values[node] = _convert(Call(builder, symbols, node), values)
             except TruefoldError as error:
                 locate(error, op_name(node.target), builder.source)
+                vars(error)["fx_node"] = node.name
                 raise
             if node not in used:
                 check_indices(builder, builder.nodes[first:])
@@ -106,7 +131,9 @@ def _convert(call: Call, values: dict[Node, Any]) -> Any:
             arguments = _by_schema(node.target._schema, arguments, named)
         results = CONVERTERS[op_name(node.target)](call, *arguments)
     else:
-        raise UnsupportedError("this function of sizes is not supported")
+        raise UnsupportedError(
+            f"this {'function of sizes' if _is_size(node) else 'op'} is not supported"
+        )
     return _like(call, results, node.meta.get("val"))
 
 
@@ -154,7 +181,7 @@ def user_frames(node: Node) -> list[tuple[str, int, str]]:
     ]
 
 
-def _user_line(node: Node) -> str:
+def user_line(node: Node) -> str:
     """The innermost of those lines, or else the node's name."""
     lines = [f"{os.path.basename(path)}:{line}" for path, line, _ in user_frames(node)]
     return lines[-1] if lines else node.name

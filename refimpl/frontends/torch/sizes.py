@@ -1,5 +1,6 @@
 """PyTorch's symbolic sizes, which are SymPy expressions, as ours."""
 
+import math
 import operator
 from collections.abc import Callable, Mapping
 from functools import reduce
@@ -24,6 +25,18 @@ _FUNCTIONS: Mapping[str, Callable[[Any, Any], Dim]] = {
     "Max": dims.maximum,
 }
 
+#: From a numerator and a positive denominator to their quotient, rounded.
+_ROUNDINGS: Mapping[str, Callable[[Dim, int], Dim]] = {
+    "FloorToInt": dims.floor_divide,
+    "CeilToInt": lambda top, bottom: -dims.floor_divide(-top, bottom),
+    "TruncToInt": lambda top, bottom: (
+        dims.floor_divide(dims.maximum(top, 0), bottom)
+        - dims.floor_divide(dims.maximum(-top, 0), bottom)
+    ),
+}
+#: A float of few bits, such as 1.5, multiplies any size that fits in memory without rounding.
+_EXACT_FACTOR = 2**12
+
 
 class Symbols(dict[Any, Dim]):
     """The size that each of PyTorch's symbols stands for."""
@@ -38,6 +51,13 @@ class Symbols(dict[Any, Dim]):
             if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
                 self.setdefault(size.node.expr, ours)
 
+    def adopt(self, size: Any, ours: Dim) -> Dim:
+        """`size_of`, but a size that cannot be worked out is from now on `ours`."""
+        try:
+            return self.size_of(size)
+        except UnsupportedError:
+            return self.setdefault(size.node.expr, ours)
+
     def size_of(self, size: Any) -> Dim:
         """`size` is an integer, a `SymInt` or a SymPy expression."""
         expr = size.node.expr if isinstance(size, torch.SymInt) else size
@@ -50,9 +70,23 @@ class Symbols(dict[Any, Dim]):
         name, operands = type(expr).__name__, expr.args
         if expr.is_Pow and expr.exp.is_Integer and expr.exp > 0:
             name, operands = "Mul", [expr.base] * int(expr.exp)
+        if name in _ROUNDINGS:
+            return _ROUNDINGS[name](*self._quotient(*operands))
         if name not in _FUNCTIONS:
             raise UnsupportedError(f"the size expression {expr} is not supported")
         return reduce(_FUNCTIONS[name], map(self.size_of, operands))
+
+    def _quotient(self, expr: Any) -> tuple[Dim, int]:
+        """A numerator and a denominator whose quotient rounds to a whole as the float does."""
+        name, operands = type(expr).__name__, expr.args
+        if name == "IntTrueDiv" and operands[1].is_Integer and operands[1] > 0:
+            return self.size_of(operands[0]), int(operands[1])
+        factor, rest = expr.as_coeff_Mul()
+        if type(rest).__name__ == "ToFloat" and math.isfinite(factor):
+            top, bottom = float(factor).as_integer_ratio()
+            if max(abs(top), bottom) <= _EXACT_FACTOR:
+                return top * self.size_of(rest.args[0]), bottom
+        raise UnsupportedError(f"the size expression {expr} depends on how floats round")
 
     def type_of(self, tensor: torch.Tensor) -> TensorType:
         return TensorType(dtype_from_torch(tensor.dtype), map(self.size_of, tensor.shape))

@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from refimpl.errors import UnsupportedError
-from refimpl.frontends.torch.arrays import array_from_torch
+from refimpl.frontends.torch.arrays import borrowed_array
 from refimpl.frontends.torch.converters import by_name
 from refimpl.frontends.torch.sizes import Symbols
 from refimpl.ir.dims import Dim, substitute
@@ -50,14 +50,32 @@ def input_view(symbols: Symbols, node: Any) -> InputView | None:
     example = node.meta.get("val") if isinstance(node, Node) else None
     if not isinstance(example, torch.Tensor):
         return None
-    while node.all_input_nodes and _holds(node.all_input_nodes[0], example.untyped_storage()):
-        node = node.all_input_nodes[0]
-    if node.op != "placeholder":
+    if (node := _base(node)).op != "placeholder":
         return None
     shape, strides = (tuple(map(symbols.size_of, it)) for it in (example.shape, example.stride()))
     shift = symbols.size_of(_first_byte(example) - _first_byte(node.meta["val"]))
     position = node.graph.find_nodes(op="placeholder").index(node)
     return InputView(position, example.dtype, shape, strides, shift)
+
+
+def _base(node: Node) -> Node:
+    """The first tensor in the chain of views that leads to `node`."""
+    base, storage = node, node.meta["val"].untyped_storage()
+    while node.all_input_nodes and _holds(node.all_input_nodes[0], storage):
+        node = node.all_input_nodes[0]
+        base = node if isinstance(node.meta["val"], torch.Tensor) else base
+    return base
+
+
+def stride_from_bases(module: GraphModule) -> None:
+    """`as_strided` of a view sees all of the storage, so give it the tensor that fills that."""
+    for node in module.graph.find_nodes(op="call_function", target=aten.as_strided.default):
+        if (base := _base(node)) is not node and not is_reinterpreted(node):
+            node.update_arg(0, base)
+
+
+def is_reinterpreted(node: Node) -> bool:
+    return bool(_base(node).meta["val"].dtype != node.meta["val"].dtype)
 
 
 def _holds(node: Node, storage: torch.UntypedStorage) -> bool:
@@ -85,9 +103,8 @@ def take_out_windows(module: GraphModule, symbols: Symbols) -> dict[Node, InputV
     return windows
 
 
-def _strided_nodes(module: GraphModule) -> list[Node]:
-    ops = aten.as_strided.default, aten.as_strided_scatter.default
-    return [node for node in module.graph.nodes if node.target in ops]
+def is_strided(node: Node) -> bool:
+    return node.target in (aten.as_strided.default, aten.as_strided_scatter.default)
 
 
 def _names_an_offset(node: Any) -> bool:
@@ -97,7 +114,7 @@ def _names_an_offset(node: Any) -> bool:
 
 def guard_offsets(dynamos: GraphModule, functional: GraphModule) -> None:
     """Have Dynamo trace again for an argument that starts elsewhere, if the program can tell."""
-    if any(map(_names_an_offset, _strided_nodes(functional))):
+    if any(map(_names_an_offset, filter(is_strided, functional.graph.nodes))):
         for node in dynamos.graph.find_nodes(op="placeholder"):
             if isinstance(node.meta["example_value"], torch.Tensor):
                 source = vars(node)["_dynamo_source"]
@@ -107,7 +124,10 @@ def guard_offsets(dynamos: GraphModule, functional: GraphModule) -> None:
 
 def require_whole_when_written(module: GraphModule) -> None:
     """PyTorch gives a written argument a new, dense storage, so `as_strided` would go astray."""
-    strided, facts = _strided_nodes(module), TracingContext.get().fw_metadata
+    strided = [  # less the windows, which read the argument itself
+        node for node in module.graph.nodes if is_strided(node) and _base(node).op != "placeholder"
+    ]
+    facts = TracingContext.get().fw_metadata
     if not strided or not facts:
         return
     for node, fact in zip(
@@ -134,16 +154,20 @@ def layouts_by_storage(symbols: Symbols, traced: Sequence[Any]) -> list[dict[int
 
 
 def lay_out(outputs: list[Any], layouts: Mapping[int, list[int]]) -> None:
-    """Move outputs into one storage as they were traced, so that each sees writes to another."""
+    """Copy outputs into one storage as they were traced, so that each sees writes to another.
+
+    Even a lone one is copied, since PyTorch cannot resize a tensor in memory that is not its own.
+    """
     first, *others = layouts
     if not others and layouts[first] == [0, *outputs[first].stride()]:
+        outputs[first] = outputs[first].clone()
         return
     length = max(_bytes_spanned(outputs[at], *layouts[at]) for at in layouts)
     storage = torch.empty(length, dtype=torch.uint8).untyped_storage()
     for position, (offset, *strides) in layouts.items():
         tensor = outputs[position]
         outputs[position] = tensor.new_empty(0).set_(storage, offset, tensor.shape, strides)
-        array_from_torch(outputs[position])[...] = array_from_torch(tensor)
+        borrowed_array(outputs[position])[...] = borrowed_array(tensor)
 
 
 def _bytes_spanned(tensor: torch.Tensor, offset: int, *strides: int) -> int:

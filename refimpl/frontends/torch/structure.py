@@ -22,8 +22,8 @@ from refimpl.tensor import Tensor, source
 
 
 @converts("alias clone detach _to_copy lift_fresh_copy")
-@converts("convert_element_type", "prims")
-def unchanged(call: Call, x: Tensor) -> Tensor:
+@converts("convert_element_type copy_strided device_put", "prims")
+def unchanged(call: Call, x: Tensor, *layout: Any) -> Tensor:
     return x
 
 
@@ -187,9 +187,11 @@ def strided_addresses(call: Call, sizes: list[Dim], strides: list[Dim], offset: 
 
 
 @converts("as_strided")
-def as_strided(call: Call, x: Tensor, *layout: Any) -> Tensor:
+def as_strided(call: Call, x: Tensor, sizes: list[Dim], strides: list[Dim], offset: Any) -> Tensor:
     memory = _in_memory_order(call, x).reshape([x.type.size])
-    return memory.then(Gather(0), strided_addresses(call, *layout))
+    if offset is None:  # it is that of the view that `x` has replaced, in `stride_from_bases`
+        offset = call.symbols.size_of(call.node.meta["val"].storage_offset())
+    return memory.then(Gather(0), strided_addresses(call, sizes, strides, offset))
 
 
 @converts("as_strided_scatter")
