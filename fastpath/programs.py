@@ -3,22 +3,33 @@
 import contextvars
 import copyreg
 import os
+from collections.abc import Mapping
 from functools import partial
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from fastpath.compile_scope import compile_scope
 from fastpath.cpu.target import host
 from fastpath.pickling import reduce_program
-from fastpath.program_cache import compile_file
 from fastpath.progress import shown_if_slow
-from fastpath.runtime.program import Program, linkage_of
+from fastpath.runtime.program import Program, keep_source, linkage_of
+from fastpath.specialising import compile_model, compile_path
+from refimpl.composites.overridable import overridable_names
 from refimpl.cpus import available_cpus
 from refimpl.errors import InputError, UnsupportedError
 from refimpl.interpreter.backend import Progress
-from refimpl.interpreter.executor import Executor, plan_of, require_graph, with_plain_regions
+from refimpl.interpreter.executor import (
+    Executor,
+    another_like,
+    plan_of,
+    require_graph,
+    with_plain_regions,
+)
 from refimpl.ir.graph import Graph
-from refimpl.loading import load
+from refimpl.loading import Source, checked_dims, graph_of, is_in_memory, load, read_file
 from refimpl.ops.precision import stamp
+
+if TYPE_CHECKING:
+    import onnx
 
 MAX_THREADS = 1024
 
@@ -37,35 +48,50 @@ def _(program: Program) -> Executor | None:
     return build(plain, host(), program.threads)
 
 
+@another_like.register
+def _(program: Program, graph: Graph) -> Executor | None:
+    # In a new context, since the graph already has the precision that it was compiled with.
+    return contextvars.Context().run(compile, graph, threads=program.threads)
+
+
 @compile_scope()
 def compile(
-    graph: Graph | str | os.PathLike[str],
+    graph: "Graph | Source",
     /,
     device: str = "cpu",
     threads: int | None = None,
     *,
     check: bool = False,
+    dims: Mapping[str, int] | None = None,
 ) -> Program:
     """A program that computes `graph`, or the graph in a file, for any values of its sizes.
 
     `device` is "cpu" or "cuda". On the CPU, `threads` defaults to the number that this process may
     use. With `check`, the first call goes through `refimpl.check` kernel by kernel, and raises
-    `CheckError` if that fails.
+    `CheckError` if that fails. `dims` fixes sizes by name, before a model is read. An ONNX model
+    may also be given as bytes or as a `ModelProto`.
     """
+    dims = checked_dims(dims)
+    if isinstance(graph, Graph):
+        graph, dims = graph_of(graph, dims), {}
     if check:
         from refimpl.oracle.first_call import CheckedOnFirstCall
 
-        program = compile(graph, device, threads)
-        source = graph if isinstance(graph, Graph) else load(graph)
+        program = compile(graph, device, threads, dims=dims)
+        source = graph if isinstance(graph, Graph) else load(graph, dims)
         by_kernel = plan_of(program) is not None
         return cast(Program, CheckedOnFirstCall(stamp(source), program, by_kernel))
     threads = checked_threads(device, threads)
     with shown_if_slow() as progress:
         if device == "cuda":
-            return _compile_for_gpu(graph, progress)
+            return _compile_for_gpu(graph, dims, progress)
         compile_graph = partial(_compile_graph, threads=threads, progress=progress)
         if isinstance(graph, str | os.PathLike):
-            return compile_file(os.fspath(graph), threads, compile_graph)
+            return compile_path(os.fspath(graph), threads, compile_graph, dims)
+        if is_in_memory(graph) and not isinstance(graph, Graph):
+            return compile_model(
+                cast("onnx.ModelProto", read_file(graph)), threads, compile_graph, dims
+            )
         return compile_graph(require_graph(graph))
 
 
@@ -73,16 +99,23 @@ def _compile_graph(graph: Graph, threads: int, progress: Progress) -> Program:
     from fastpath.compiler import build
     from fastpath.plan.planning import Plan
 
-    return build(Plan(graph), host(), threads, progress)
+    program = build(Plan(graph), host(), threads, progress)
+    if overridable_names(graph):  # other programs let go of the weights as they were given
+        source = stamp(graph)
+        keep_source(program, lambda: source)
+    return program
 
 
-def _compile_for_gpu(graph: Graph | str | os.PathLike[str], progress: Progress) -> Program:
+def _compile_for_gpu(
+    graph: "Graph | Source", dims: Mapping[str, int], progress: Progress
+) -> Program:
     """It is called as a `Program` is."""
     from fastpath.cuda.discovery import find_device
     from fastpath.cuda.program import compile_for
 
     device = find_device()
-    graph = load(graph) if isinstance(graph, str | os.PathLike) else require_graph(graph)
+    is_source = isinstance(graph, str | os.PathLike) or is_in_memory(graph)
+    graph = load(cast(Source, graph), dims) if is_source else require_graph(graph)
     return cast(Program, compile_for(device, graph, progress))
 
 

@@ -20,7 +20,6 @@ from refimpl.ir.types import Array, float_info, is_float
 from refimpl.loading import beside, data_locations, load, local_file
 from refimpl.outputs import Outputs
 from refimpl.passes.folding import ConstantFolder
-from refimpl.passes.freezing import fix_sizes
 from refimpl.saving import save
 
 Inputs = Mapping[str, Array]
@@ -61,16 +60,15 @@ def fold(parser: argparse.ArgumentParser) -> None:
 
 
 def _fold(arguments: argparse.Namespace) -> None:
-    original = load_model(arguments)
+    graph = load_model(arguments)
     data = [beside(arguments.model, location) for location in data_locations(arguments.model)]
     outputs = Outputs("fold", [*files_read(arguments), *data], arguments.force)
     outputs.require_replaceable(arguments.output)
-    graph = fix_sizes(original, dict(arguments.dim)) if arguments.dim else original
     if arguments.input:
         inputs = read_inputs(graph, arguments.input)
     else:
         inputs = generate_inputs(graph, {}, arguments.seed)
-    expected = _original_results(original, inputs)
+    expected = _original_results(graph, inputs)
 
     limits = {name: getattr(arguments, name) for name in ("max_growth", "max_work")}
     limits = {name: limit for name, limit in limits.items() if limit is not None}
