@@ -17,12 +17,24 @@ from refimpl.ops.transcendental import Tanh
 from refimpl.tensor import Tensor, where
 
 
-def _with_heads(x: Tensor, heads: int) -> Tensor:
+def with_heads(x: Tensor, heads: Dim) -> Tensor:
     """x as [batch, heads, length, width]."""
     if x.rank == 4:
         return x
-    require(x.rank == 3 and heads > 0, f"{x.type} needs rank 4, or rank 3 and a number of heads")
+    has_heads = not isinstance(heads, int) or heads > 0
+    require(x.rank == 3 and has_heads, f"{x.type} needs rank 4, or rank 3 and a number of heads")
     return x.reshape((*x.shape[:2], heads, x.shape[2] // heads)).transpose([0, 2, 1, 3])
+
+
+def without_heads(x: Tensor) -> Tensor:
+    """[batch, heads, length, width] as [batch, length, heads * width]."""
+    batch, heads, length, width = x.shape
+    return x.transpose([0, 2, 1, 3]).reshape((batch, length, heads * width))
+
+
+def scale_factor(q: Tensor, scale: float | None) -> Tensor:
+    one = wide_scalar(q, 1)
+    return one / one.scalar(q.shape[3]).then(Sqrt()) if scale is None else one.scalar(scale)
 
 
 def _lengthened(mask: Tensor, length: Dim) -> Tensor:
@@ -74,7 +86,7 @@ def attention(
     require(0 <= qk_matmul_output_mode <= 3, "qk_matmul_output_mode is 0, 1, 2 or 3")
     require((past_keys is None) == (past_values is None), "it needs both past keys and values")
     require(past_keys is None or lengths is None, "it takes a past or lengths, and not both")
-    q, k, v = map(_with_heads, (queries, keys, values), (q_num_heads, kv_num_heads, kv_num_heads))
+    q, k, v = map(with_heads, (queries, keys, values), (q_num_heads, kv_num_heads, kv_num_heads))
     past = -k.shape[2]
     if past_keys is not None and past_values is not None:
         k, v = concatenate([past_keys, k], 2), concatenate([past_values, v], 2)
@@ -83,8 +95,7 @@ def attention(
     if FLOAT64 in (v.dtype, dtype_from_onnx(softmax_precision)):
         dtype = FLOAT64
     q, k, v = (x.astype(dtype) for x in (q, k, v))
-    one = wide_scalar(q, 1)
-    factor = one / one.scalar(q.shape[3]).then(Sqrt()) if scale is None else one.scalar(scale)
+    factor = scale_factor(q, scale)
 
     op, right = Attention(), 0 if is_causal else right_window_size
     raw = op.scores(q, k, factor)
@@ -98,7 +109,7 @@ def attention(
     stages = [raw, capped, biased, attention_weights(biased)]
     y = op.mixed(stages[3], v) if softcap > 0 else q.then(op, k, v, factor, *filter(None, [mask]))
     if queries.rank == 3:
-        y = y.transpose([0, 2, 1, 3]).reshape((*queries.shape[:2], y.shape[1] * y.shape[3]))
+        y = without_heads(y)
     return [y.astype(queries.dtype), *present, stages[qk_matmul_output_mode].astype(queries.dtype)]
 
 

@@ -56,6 +56,8 @@ class Context:
     repeats: bool = False
     #: Whether the caller reads the model again with the inputs that `NotKnownError` asks for.
     specialises: bool = False
+    #: How many channels the model's NCHWc ops keep together, or 0 if that is not known.
+    channel_block: int = 0
 
     def sizes(self, operand: Tensor | list[int], role: str) -> list[Any]:
         """The elements of an operand that later opsets moved from an attribute to an input."""

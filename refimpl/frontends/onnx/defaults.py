@@ -8,6 +8,7 @@ import onnx
 
 from refimpl.composites.overridable import Overridable
 from refimpl.frontends.onnx.converters import array_from_onnx
+from refimpl.frontends.onnx.sparse import initializers
 from refimpl.frontends.shared.arithmetic import is_nan
 from refimpl.frontends.shared.assertions import assert_all
 from refimpl.frontends.shared.known import KnownValues
@@ -25,7 +26,7 @@ def defaults_of(model: onnx.ModelProto) -> dict[str, onnx.TensorProto]:
     """The initializers that a caller may override, by name and in the order of the inputs."""
     if model.ir_version < OVERRIDABLE_SINCE:
         return {}
-    stored = {initializer.name: initializer for initializer in model.graph.initializer}
+    stored = {initializer.name: initializer for initializer in initializers(model.graph)}
     return {info.name: stored[info.name] for info in model.graph.input if info.name in stored}
 
 

@@ -20,10 +20,19 @@ def parse_model(data: bytes) -> onnx.ModelProto:
 
 
 def _stored_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    yield from model.graph.initializer
-    for owner in (model.graph, *model.functions):
-        for attribute in (it for node in all_nodes(owner.node) for it in node.attribute):
-            yield from (attribute.t, *attribute.g.initializer)
+    nodes = (node for owner in (model.graph, *model.functions) for node in all_nodes(owner.node))
+    attributes = [attribute for node in nodes for attribute in node.attribute]
+    yield from _initializers(model.graph)
+    for attribute in attributes:
+        yield from (attribute.t, attribute.sparse_tensor.values, attribute.sparse_tensor.indices)
+        if attribute.HasField("g"):
+            yield from _initializers(attribute.g)
+
+
+def _initializers(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    yield from graph.initializer
+    for sparse in graph.sparse_initializer:
+        yield from (sparse.values, sparse.indices)
 
 
 def external_tensors(model: onnx.ModelProto) -> dict[str, list[onnx.TensorProto]]:

@@ -29,10 +29,17 @@ _SEVERAL_STEPS = {
     "Sigmoid": 1,
     "Softplus": 1,
     "Sum": 3,
+    "com.microsoft.Attention": 1,
     "com.microsoft.BiasGelu": 1,
     "com.microsoft.FastGelu": 2,
+    "com.microsoft.FusedConv": 1,
+    "com.microsoft.FusedGemm": 1,
     "com.microsoft.FusedMatMul": 1,
+    "com.microsoft.GroupQueryAttention": 1,
     "com.microsoft.MatMulNBits": 1,
+    "com.microsoft.MultiHeadAttention": 1,
+    "com.microsoft.RotaryEmbedding": 1,
+    "com.microsoft.TransposeMatMul": 1,
 }
 
 

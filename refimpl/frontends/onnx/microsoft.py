@@ -1,13 +1,22 @@
 """The fused float ops that ONNX Runtime's optimiser leaves in a model."""
 
+from collections.abc import Mapping, Sequence
 from functools import partial, reduce
+from typing import Any
 
 from refimpl.composites.dense import Gelu
 from refimpl.composites.normalisation import LayerNorm, RmsNorm
+from refimpl.composites.pooling import AveragePool, MaxPool
+from refimpl.frontends.onnx.activations import activated
 from refimpl.frontends.onnx.converters import CONVERTERS, Context, converts
+from refimpl.frontends.onnx.convolution import conv
+from refimpl.frontends.onnx.layers import gemm
 from refimpl.frontends.onnx.norms import wide_scalar
+from refimpl.frontends.onnx.pools import pool_of
+from refimpl.frontends.onnx.signatures import passed_on
 from refimpl.frontends.shared.arithmetic import sigmoid
 from refimpl.frontends.shared.shapes import matmul, positions_along
+from refimpl.frontends.shared.windows import average_pool
 from refimpl.ir.op import require
 from refimpl.ir.types import INT64
 from refimpl.ops.indexed import Gather
@@ -97,7 +106,42 @@ def embed_layer_normalization(
     return [result, attended.reduce("add", [1]).without_axes([1]), total]
 
 
-@converts("com.microsoft.FusedMatMul")
+@converts("com.microsoft.FusedConv")
+def fused_conv(
+    context: Context,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    skip: Tensor | None = None,
+    *,
+    activation: str = "",
+    activation_params: Sequence[float] = (),
+    **geometry: Any,
+) -> Tensor:
+    y = conv(context, x, w, bias, **passed_on(conv, geometry))
+    y = y if skip is None else y + skip.broadcast_to(y.shape)
+    return activated(y, activation, *activation_params) if activation else y
+
+
+@converts("com.microsoft.FusedGemm")
+def fused_gemm(
+    context: Context,
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    activation: str = "",
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    activation_gamma: float | None = None,
+    **options: Any,
+) -> Tensor:
+    y = gemm(context, a, b, c, **passed_on(gemm, options))
+    second = activation_gamma if activation == "Selu" else activation_beta
+    return activated(y, activation, activation_alpha, second) if activation else y
+
+
+@converts("com.microsoft.FusedMatMul", "com.microsoft.TransposeMatMul")
 def fused_matmul(
     _: Context,
     a: Tensor,
@@ -116,3 +160,15 @@ def _transposed(x: Tensor, batch: int, matrix: int) -> Tensor:
     """`batch` moves the first axis to just before the last, and `matrix` then swaps those two."""
     order = [*range(1, x.rank - 1), 0, x.rank - 1] if batch and x.rank > 1 else [*range(x.rank)]
     return x.transpose(order[:-2] + order[-2:][:: -1 if matrix else 1])
+
+
+def window_maximum(window: Sequence[int], attributes: Mapping[str, Any], x: Tensor) -> Tensor:
+    return x.then(pool_of(MaxPool, x, kernel_shape=window, **passed_on(pool_of, attributes)))
+
+
+def whole_window_mean(
+    counts_padding: int, window: Sequence[int], attributes: Mapping[str, Any], x: Tensor
+) -> Tensor:
+    """Unlike ONNX's own pool, one that counts padding also counts what ceil mode adds to it."""
+    pool = pool_of(AveragePool, x, kernel_shape=window, **passed_on(pool_of, attributes))
+    return average_pool(x, pool, False, bool(counts_padding))

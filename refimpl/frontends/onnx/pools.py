@@ -18,7 +18,7 @@ from refimpl.ops.transcendental import Pow
 from refimpl.tensor import Tensor, apply, source
 
 
-def _pool(
+def pool_of(
     kind: type[windows.SomePool],
     x: Tensor,
     *,
@@ -38,7 +38,7 @@ def _pool(
 def max_pool(
     context: Context, x: Tensor, *, storage_order: int = 0, **options: Any
 ) -> list[Tensor]:
-    pool, space = _pool(MaxPool, x, **options), x.shape[2:]
+    pool, space = pool_of(MaxPool, x, **options), x.shape[2:]
     if context.output_count == 1:
         return [x.then(pool)]
     result, within = x.then(pool), windows.max_pool_indices(x, pool)
@@ -61,7 +61,7 @@ def average_pool(
     _: Context, x: Tensor, *, ceil_mode: int = 0, count_include_pad: int = 0, **options: Any
 ) -> Tensor:
     rounds_up = bool(ceil_mode) and options.get("auto_pad", "NOTSET") == "NOTSET"
-    pool = _pool(AveragePool, x, **options)
+    pool = pool_of(AveragePool, x, **options)
     return windows.average_pool(x, pool, rounds_up, bool(count_include_pad))
 
 
@@ -75,7 +75,7 @@ def _norm(x: Tensor, p: int, total: Callable[[Tensor], Tensor]) -> Tensor:
 
 @converts("LpPool")
 def lp_pool(_: Context, x: Tensor, *, p: int = 2, **options: Any) -> Tensor:
-    pool = _pool(AveragePool, x, **options)
+    pool = pool_of(AveragePool, x, **options)
     return _norm(x, p, lambda powers: pool.combined("add", powers))
 
 
@@ -98,7 +98,7 @@ def global_lp_pool(_: Context, x: Tensor, *, p: int = 2) -> Tensor:
 def max_unpool(
     context: Context, x: Tensor, indices: Tensor, output_shape: Tensor | None = None, **options: Any
 ) -> Tensor:
-    pool = _pool(MaxPool, x, **options)
+    pool = pool_of(MaxPool, x, **options)
     axes = zip(x.shape[2:], pool.strides, pool.window, pool.before, pool.after, strict=True)
     space = ((size - 1) * step + width - front - back for size, step, width, front, back in axes)
     shape = (*x.shape[:2], *space)

@@ -16,10 +16,12 @@ from refimpl.errors import UnsupportedError
 from refimpl.frontends.onnx.converters import Context, converts, dtype_from_onnx, scalar
 from refimpl.frontends.onnx.convolution import conv
 from refimpl.frontends.shared.shapes import as_matrices, matmul, normal_axis, take_slice
+from refimpl.ir import dims
 from refimpl.ir.dims import Dim
 from refimpl.ir.op import require
-from refimpl.ir.types import FLOAT32, FLOAT64, UINT8, DType, is_float, is_narrow
-from refimpl.tensor import Tensor, constant
+from refimpl.ir.types import FLOAT32, FLOAT64, INT64, UINT8, DType, is_float, is_narrow
+from refimpl.ops.indexed import Gather
+from refimpl.tensor import Tensor, constant, where
 
 
 def _scalar_if_single(parameter: Tensor) -> Tensor:
@@ -109,7 +111,7 @@ def matmul_integer(
     return left.then(IntegerMatmul(), right, a_zero, b_zero).reshape(shape)
 
 
-def _requantised(sums: Tensor, scales: Tensor, y_scale: Tensor, y_zero: Tensor) -> Tensor:
+def requantised(sums: Tensor, scales: Tensor, y_scale: Tensor, y_zero: Tensor) -> Tensor:
     """Integer sums of products, each worth `scales`, in the quantisation of the result."""
     real = sums.astype(FLOAT64) * scales
     return real.then(Quantize(0, 0), scalar(y_scale).astype(FLOAT64), scalar(y_zero))
@@ -132,7 +134,7 @@ def qlinear_matmul(
     require(has_matrices or a_scale.rank == b_scale.rank == 0, "with a vector, scales are scalars")
     of_rows = a_scale.reshape((*a_scale.shape, 1)) if a_scale.rank == 1 else a_scale
     sums = matmul_integer(context, a, b, a_zero, b_zero)
-    return _requantised(sums, of_rows * b_scale, y_scale, y_zero)
+    return requantised(sums, of_rows * b_scale, y_scale, y_zero)
 
 
 def _per_channel(parameter: Tensor, later_axes: int) -> Tensor:
@@ -171,10 +173,10 @@ def qlinear_conv(
     sums = conv_integer(context, x, w, x_zero, w_zero, **attributes)
     sums = sums if bias is None else sums + _per_channel(bias, x.rank - 2)
     scales = scalar(x_scale).astype(FLOAT64) * _per_channel(w_scale, x.rank - 2).astype(FLOAT64)
-    return _requantised(sums, scales, y_scale, y_zero)
+    return requantised(sums, scales, y_scale, y_zero)
 
 
-def _unpacked(packed: Tensor, bits: int, rows: int, length: Dim) -> Tensor:
+def _unpacked(packed: Tensor, bits: int, rows: Dim, length: Dim) -> Tensor:
     """The first `length` numbers of each row of bytes, in which the lowest bits come first."""
     width, shifts = packed.type.size // rows, np.arange(0, 8, bits, dtype=UINT8)
     numbers = packed.reshape((rows, width, 1)) >> constant(packed.builder, shifts)
@@ -212,3 +214,46 @@ def matmul_n_bits(
         w = w - dequantize.spread(zero_points.reshape(scales.shape) * scales, w)
     product = matmul(a, w.transpose([1, 0]))
     return product if bias is None else product + bias
+
+
+@converts("com.microsoft.GatherBlockQuantized")
+def gather_block_quantized(
+    _: Context,
+    table: Tensor,
+    indices: Tensor,
+    scales: Tensor,
+    zero_points: Tensor | None = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Tensor:
+    """Only what is gathered is dequantised. An index out of range gives zeros."""
+    axis, blocked = normal_axis(gather_axis, table.rank), normal_axis(quantize_axis, table.rank)
+    is_packed = table.dtype == UINT8 and bits != 8
+    if axis == blocked or block_size <= 0 or (is_packed and blocked != table.rank - 1):
+        raise UnsupportedError("it needs blocks along another axis, the last if bytes are packed")
+    require(bits in (2, 4, 8), f"it must have 2, 4 or 8 bits, not {bits}")
+    require(all(x.rank == table.rank for x in (scales, zero_points) if x), "its ranks differ")
+    wanted = indices.astype(INT64).reshape([indices.type.size])
+    exists = (wanted >= -table.shape[axis]) & (wanted < table.shape[axis])
+
+    def rows(x: Tensor) -> Tensor:
+        return x.then(Gather(axis), where(exists, wanted, 0))
+
+    def numbers(x: Tensor, length: Dim) -> Tensor:
+        if not is_packed:
+            return rows(x)
+        others = (packed := rows(x)).shape[:-1]
+        return _unpacked(packed, bits, dims.product(others), length).reshape((*others, length))
+
+    steps, scales = numbers(table, table.shape[-1] * 8 // bits), rows(scales)
+    if zero_points is None:
+        middle = np.array(2 ** (bits - 1) if table.dtype == UINT8 else 0).astype(table.dtype)
+        zeros = constant(table.builder, middle).broadcast_to(scales.shape)
+    else:
+        zeros = numbers(zero_points, scales.shape[-1])
+    real = steps.then(Dequantize(blocked, block_size), scales, zeros)
+    real = where(_per_channel(exists, table.rank - axis - 1), real, 0)
+    return real.reshape((*real.shape[:axis], *indices.shape, *real.shape[axis + 1 :]))

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -28,6 +29,7 @@ from refimpl.frontends.onnx.interface import (
     tensor_names,
 )
 from refimpl.frontends.onnx.metadata import read_metadata
+from refimpl.frontends.onnx.nchwc import channel_block
 from refimpl.frontends.onnx.provenance import Setting
 from refimpl.frontends.onnx.randomness import next_keys
 from refimpl.frontends.onnx.schemas import OLDEST_OPSET as OLDEST_OPSET
@@ -65,6 +67,7 @@ def read_model(model: onnx.ModelProto, given: Mapping[str, Given] | None = None)
     scope = Scope(
         builder, known, local_functions(model), opsets, specialises=specialises, setting=setting
     )
+    scope = replace(scope, channel_block=channel_block(model))
     outputs = list(zip(model.graph.output, scope.read_graph(model.graph, arguments), strict=True))
     known.require_defaults()
     targets = [arguments[name] for name in (*updated.state, *updated.written)]
@@ -139,6 +142,7 @@ def _returned(item: Item) -> Any:
 def passed_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
     """The inputs that a caller must pass, since they have no initializer."""
     stored = {initializer.name for initializer in model.graph.initializer}
+    stored |= {sparse.values.name for sparse in model.graph.sparse_initializer}
     return [info for info in model.graph.input if info.name not in stored]
 
 

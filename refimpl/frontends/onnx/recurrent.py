@@ -1,46 +1,29 @@
 """ONNX's recurrent layers. Each direction is one scan, after one product for all of its inputs."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from refimpl.frontends.onnx.activations import Activation, in_turn
 from refimpl.frontends.onnx.converters import Context, converts
 from refimpl.frontends.onnx.indexing import checked_lengths
-from refimpl.frontends.shared import arithmetic
-from refimpl.frontends.shared.shapes import concatenate, matmul, take_slice
+from refimpl.frontends.onnx.qlinear import dynamic_quantize_matmul
+from refimpl.frontends.onnx.signatures import passed_on
+from refimpl.frontends.shared.shapes import concatenate, matmul, positions_along, take_slice
 from refimpl.ir.op import Check, require
+from refimpl.ir.types import INT64
 from refimpl.ops.sources import Iota
-from refimpl.ops.transcendental import Expm1, Tanh
 from refimpl.passes.regions import scan
 from refimpl.tensor import Tensor, maximum, minimum, source, where
 
-Activation = Callable[[Tensor], Tensor]
-
-#: Each function, with the defaults of the alpha and the beta that it takes.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
-    "relu": (lambda x: maximum(x, 0), ()),
-    "tanh": (lambda x: x.then(Tanh()), ()),
-    "sigmoid": (arithmetic.sigmoid, ()),
-    "softsign": (lambda x: x / (1 + abs(x)), ()),
-    "softplus": (lambda x: arithmetic.log_add_exp(x, x.scalar(0)), ()),
-    "leakyrelu": (lambda alpha, x: where(x < 0, alpha * x, x), (0.01,)),
-    "thresholdedrelu": (lambda alpha, x: where(x > alpha, x, 0), (1,)),
-    "elu": (lambda alpha, x: where(x < 0, alpha * x.then(Expm1()), x), (1,)),
-    "affine": (lambda alpha, beta, x: alpha * x + beta, (1, 0)),
-    "scaledtanh": (lambda alpha, beta, x: alpha * (beta * x).then(Tanh()), (1, 1)),
-    "hardsigmoid": (lambda alpha, beta, x: minimum(maximum(alpha * x + beta, 0), 1), (0.2, 0.5)),
-}
+#: Multiplies rows by one direction's weights, given that direction's number.
+Product = Callable[[Tensor, Tensor, int], Tensor]
+_LSTM_ACTIVATIONS = ["Sigmoid", "Tanh", "Tanh"]
 
 
-def _activations(names: Sequence[Any], *parameters: Sequence[float]) -> Iterator[Activation]:
-    """The alphas and the betas go, in order, to the functions that take one."""
-    unused = [iter(parameter) for parameter in parameters]
-    for given in names:
-        name = given.decode(errors="replace") if isinstance(given, bytes) else given
-        require(name.lower() in _ACTIVATIONS, f"unknown activation {name!r}")
-        function, defaults = _ACTIVATIONS[name.lower()]
-        yield partial(function, *map(next, unused, defaults))
+def _float_product(x: Tensor, weights: Tensor, _: int) -> Tensor:
+    return matmul(x, weights)
 
 
 def _parts(x: Tensor, count: int, axis: int) -> list[Tensor]:
@@ -61,9 +44,10 @@ class _Cell:
     bias: Tensor
     functions: Sequence[Activation]
     clip: float | None
+    product: Product
 
     def recur(self, hidden: Tensor) -> Tensor:
-        return matmul(hidden, self.weights) + self.bias
+        return self.product(hidden, self.weights, self.direction) + self.bias
 
     def activate(self, which: int, x: Tensor) -> Tensor:
         clipped = x if self.clip is None else minimum(maximum(x, -self.clip), self.clip)
@@ -76,6 +60,7 @@ def _layer(
     default_activations: list[str],
     operands: tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None],
     initial: Sequence[Tensor | None],
+    products: tuple[Product, Product] = (_float_product, _float_product),
     *,
     activation_alpha: Sequence[float] = (),
     activation_beta: Sequence[float] = (),
@@ -95,7 +80,7 @@ def _layer(
         for found, wanted in zip(weight.shape, (len(senses), gates * size), strict=False):
             x.builder.emit_many(Check(found, "==", wanted, f"{weight.type} has the wrong shape"))
     names = activations or default_activations * len(senses)
-    functions = list(_activations(names, activation_alpha, activation_beta))
+    functions = list(in_turn(names, activation_alpha, activation_beta))
     require(len(functions) >= count * len(senses), f"each direction needs {count} activation(s)")
     wide = x.widened().transpose(swap)
     zero, shape = wide.scalar(0), (len(senses), wide.shape[1], size)
@@ -112,8 +97,9 @@ def _layer(
     for at, sense in enumerate(senses):
         input_bias, hidden_bias = _parts(_row(biases, at), 2, 0)
         forward, recurrent = (_row(tensor.widened(), at).transpose([1, 0]) for tensor in (w, r))
-        cell = _Cell(at, recurrent, hidden_bias, functions[at * count :], clip)
-        inputs, first = matmul(wide, forward) + input_bias, [_row(state, at) for state in states]
+        cell = _Cell(at, recurrent, hidden_bias, functions[at * count :], clip, products[1])
+        inputs = products[0](wide, forward, at) + input_bias
+        first = [_row(state, at) for state in states]
         runs.append(_run(partial(step, cell), inputs, first, lengths, sense))
     *last, every = (
         concatenate([result.reshape((1, *result.shape)) for result in results], 0).astype(x.dtype)
@@ -209,6 +195,12 @@ def lstm(
     input_forget: int = 0,
     **options: Any,
 ) -> list[Tensor]:
+    operands, initial = (x, w, r, bias, lengths), [initial_hidden, initial_memory]
+    step = _lstm_step(peepholes, input_forget)
+    return _layer(step, 4, _LSTM_ACTIVATIONS, operands, initial, **options)
+
+
+def _lstm_step(peepholes: Tensor | None, input_forget: int) -> Callable[..., list[Tensor]]:
     require(peepholes is None or peepholes.rank == 2, "the peepholes must be a matrix")
 
     def step(cell: _Cell, inputs: Tensor, hidden: Tensor, memory: Tensor) -> list[Tensor]:
@@ -225,5 +217,46 @@ def lstm(
         memory = keep * memory + admit * cell.activate(1, sums[3])
         return [gate(1, memory) * cell.functions[2](memory), memory]
 
-    operands, initial = (x, w, r, bias, lengths), [initial_hidden, initial_memory]
-    return _layer(step, 4, ["Sigmoid", "Tanh", "Tanh"], operands, initial, **options)
+    return step
+
+
+@converts("com.microsoft.DynamicQuantizeLSTM")
+def dynamic_quantize_lstm(
+    context: Context,
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    bias: Tensor | None,
+    lengths: Tensor | None,
+    initial_hidden: Tensor | None,
+    initial_memory: Tensor | None,
+    peepholes: Tensor | None,
+    w_scale: Tensor,
+    w_zero: Tensor,
+    r_scale: Tensor,
+    r_zero: Tensor,
+    *,
+    input_forget: int = 0,
+    **options: Any,
+) -> list[Tensor]:
+    """The weights are transposed. x is quantised as a whole, and the hidden state at each step."""
+    require(x.rank == w.rank == r.rank == 3, "X, W and R need rank 3")
+    require(
+        all(it.rank for it in (w_scale, w_zero, r_scale, r_zero)), "each direction needs a scale"
+    )
+    if lengths is not None:  # steps that no sequence reaches have no say in the range
+        longest = lengths.astype(INT64).reduce("max", range(lengths.rank))
+        x = where(positions_along(x, 0) < longest, x, 0)
+
+    def product(scale: Tensor, zero: Tensor, rows: Tensor, weights: Tensor, at: int) -> Tensor:
+        return dynamic_quantize_matmul(context, rows, weights, _row(scale, at), _row(zero, at))
+
+    return _layer(
+        _lstm_step(peepholes, input_forget),
+        4,
+        _LSTM_ACTIVATIONS,
+        (x, w.transpose([0, 2, 1]), r.transpose([0, 2, 1]), bias, lengths),
+        [initial_hidden, initial_memory],
+        (partial(product, w_scale, w_zero), partial(product, r_scale, r_zero)),
+        **passed_on(_layer, options),
+    )

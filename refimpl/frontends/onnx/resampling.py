@@ -11,7 +11,7 @@ from refimpl.frontends.shared.sampling import Resampling, as_ratio
 from refimpl.frontends.shared.shapes import normal_axes, take_slice
 from refimpl.ir.dims import Dim
 from refimpl.ir.op import require
-from refimpl.ir.types import FLOAT64, INT64, is_float
+from refimpl.ir.types import FLOAT32, FLOAT64, INT64, is_float
 from refimpl.ops.pointwise import Ceil
 from refimpl.ops.sources import Iota
 from refimpl.tensor import Tensor, maximum, minimum, source, where
@@ -51,9 +51,10 @@ def upsample(
     return result.astype(x.dtype)
 
 
-def _as_float(x: Tensor) -> Tensor:
-    require(is_float(x.dtype), f"only floats can be interpolated, not {x.dtype}")
-    return x.widened()
+def _as_float(x: Tensor, is_linear: bool = True) -> Tensor:
+    """ONNX does not say how integers round. ONNX Runtime truncates what float32 gives."""
+    require(is_float(x.dtype) or is_linear, f"{x.dtype} can only be interpolated linearly")
+    return x.widened() if is_float(x.dtype) else x.astype(FLOAT32)
 
 
 @converts("Resize")
@@ -84,7 +85,7 @@ def resize(
         listed = [] if scales is None else context.constant(scales, "scales").ravel().tolist()
         targets = _scaled(old, listed)
     method = Resampling(mode, nearest_mode, cubic_coeff_a, bool(exclude_outside), bool(antialias))
-    result = x if mode == "nearest" else _as_float(x)
+    result = x if mode == "nearest" else _as_float(x, mode == "linear" and not antialias)
     if coordinate_transformation_mode == "tf_crop_and_resize":
         box = dict(zip(chosen, targets, strict=True))
         return _cropped(result, roi, box, method, extrapolation_value).astype(x.dtype)

@@ -7,11 +7,14 @@ import onnx
 from onnx.defs import OpSchema
 
 from refimpl.errors import LoadError, UnsupportedError
-from refimpl.frontends.onnx.converters import Item
+from refimpl.frontends.onnx.converters import CONVERTERS, Item
+from refimpl.frontends.onnx.signatures import check_signature
 from refimpl.tensor import Tensor
 
 #: Before this opset, broadcasting and much else had other rules.
 OLDEST_OPSET = 7
+#: Ops that ONNX Runtime runs in every opset, with the one in which they became standard.
+_STANDARD_SINCE = {"LayerNormalization": 17, "ThresholdedRelu": 10}
 #: The version of each domain. The standard domain is "".
 Opsets = Mapping[str, int]
 
@@ -32,8 +35,12 @@ def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
     return opsets
 
 
+def _version_of(node: onnx.NodeProto, opsets: Opsets) -> int:
+    return max(opsets.get(domain_of(node), 0), _STANDARD_SINCE.get(op_name(node), 0))
+
+
 def schema_of(node: onnx.NodeProto, opsets: Opsets) -> OpSchema | None:
-    return _schema(node.op_type, opsets.get(domain_of(node), 0), domain_of(node))
+    return _schema(node.op_type, _version_of(node, opsets), domain_of(node))
 
 
 @cache
@@ -48,12 +55,13 @@ def check_node(node: onnx.NodeProto, inputs: Sequence[Item], opsets: Opsets) -> 
     """The node has the inputs and attributes that its op has in this opset."""
     domain = domain_of(node)
     if not onnx.defs.has(node.op_type, domain):  # an op of a runtime's own
-        if any(isinstance(operand, tuple) for operand in inputs):
-            raise LoadError("its inputs must be tensors")
+        plain = (it for it in node.attribute if not it.ref_attr_name)
+        attributes = {it.name: onnx.helper.get_attribute_value(it) for it in plain}
+        check_signature(CONVERTERS[op_name(node)], inputs, attributes)
         return
-    rules, version = onnx.checker.C.CheckerContext(), opsets.get(domain, 0)
+    rules, version = onnx.checker.C.CheckerContext(), _version_of(node, opsets)
     rules.ir_version = onnx.IR_VERSION
-    rules.opset_imports = dict.fromkeys([domain, node.domain], min(max(version, 0), 2**31 - 1))
+    rules.opset_imports = dict.fromkeys([domain, node.domain], min(version, 2**31 - 1))
     try:
         onnx.checker.check_node(_without_subgraphs(node), rules)
     except (onnx.checker.ValidationError, UnicodeError) as error:

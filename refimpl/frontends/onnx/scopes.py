@@ -17,6 +17,7 @@ from refimpl.frontends.onnx.converters import CONVERTERS, Context, Converter, It
 from refimpl.frontends.onnx.custom import convert_custom, custom_schema
 from refimpl.frontends.onnx.half_precision import rounding_once
 from refimpl.frontends.onnx.provenance import Setting, notes_for
+from refimpl.frontends.onnx.sparse import initializers
 from refimpl.frontends.shared.known import KnownValues
 from refimpl.ir.builder import Builder
 from refimpl.ir.graph import MAX_REGION_DEPTH, Notes
@@ -58,13 +59,12 @@ class Scope:
     #: The node whose function this is. Errors and kernels are named after it.
     caller: str = ""
     setting: Setting | None = None
+    channel_block: int = 0
 
     def read_graph(self, graph: onnx.GraphProto, arguments: Mapping[str, Item]) -> list[Item]:
         """The outputs of `graph`, which can also read this scope."""
-        if graph.sparse_initializer:
-            raise UnsupportedError("sparse initializers are not supported")
         inner = self._nested(items=self.items.new_child(dict(arguments)))
-        for stored in graph.initializer:
+        for stored in initializers(graph):
             if stored.name in arguments:  # it is only a default
                 continue
             self.builder.source = stored.name
@@ -119,6 +119,7 @@ class Scope:
         context = Context(
             self.builder, self.known, opset, len(node.output), self.repeats, self.specialises
         )
+        context.channel_block = self.channel_block
         attributes = {attribute.name: self._attribute(attribute) for attribute in node.attribute}
         try:
             _bind(converter, len(inputs), tuple(attributes))

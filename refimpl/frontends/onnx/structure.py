@@ -9,6 +9,7 @@ import numpy as np
 from refimpl.errors import UnsupportedError
 from refimpl.frontends.onnx import data_shapes
 from refimpl.frontends.onnx.converters import Context, converts, dtype_from_onnx, scalar
+from refimpl.frontends.onnx.sparse import dense_array
 from refimpl.frontends.shared import shapes
 from refimpl.frontends.shared.shapes import normal_axes, normal_axis
 from refimpl.ir import dims
@@ -35,7 +36,7 @@ def constant_(context: Context, **attributes: Any) -> Tensor:
     require(len(attributes) == 1, "it needs exactly one attribute")
     ((name, value),) = attributes.items()
     if name == "sparse_value":
-        raise UnsupportedError("sparse tensors are not supported")
+        return constant(context.builder, dense_array(value))
     if name not in _CONSTANT_DTYPES:
         raise UnsupportedError("strings are not supported")
     return constant(context.builder, np.asarray(value, _CONSTANT_DTYPES[name]))
