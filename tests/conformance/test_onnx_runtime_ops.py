@@ -197,7 +197,7 @@ QUANTISED = [
     lstm(normal(5, 1, 6), 2, direction="bidirectional"),
     lstm(normal(5, 3, 6), 1, columns=[16], clip=0.9),
     lstm(np.concatenate([normal(3, 1, 6), normal(2, 1, 6) * 9]), 1, i32(3), direction="reverse"),
-    case("QLinearSigmoid", SIGNED, IN[0], None, np.float32(1 / 128)),
+    case("QLinearSigmoid", SIGNED, IN[0], None, np.float32(1 / 128), None),
     case("GatherBlockQuantized", steps(5, 32), WORDS, normal(5, 4), block_size=16),
     case("GatherBlockQuantized", steps(5, 24), WORDS, normal(5, 3), steps(5, 2), block_size=16),
     case("GatherBlockQuantized", steps(5, 40), WORDS, normal(5, 3), steps(5, 3), block_size=16,
