@@ -26,7 +26,7 @@ EXPLANATIONS = {
     "logsoftmax_small_log_probability.*expanded": (
         "the expanded graph rounds 1 + tiny to 1, in onnx.reference too"
     ),
-    "attention_4d_causal_fp16": "float16 is rounded at other steps, which is just past rtol 1e-3",
+    "attention_4d_causal_fp16": "it expects a Softmax that rounds to float16 at every step",
 }
 
 

@@ -171,7 +171,7 @@ QUANTISED = [
     case("QLinearLeakyRelu", SIGNED, *s8(0.0313, 4), *s8(0.0171, -50), alpha=0.2),
     case("QLinearWhere", normal(7, 9) > 0, IMAGE, *IN, steps(9), *OTHER, *OUT),
     case("QLinearConcat", *OUT, IMAGE, *IN, IMAGE[:, :2], *OUT, IMAGE, *OTHER, axis=-3),
-    case("QLinearSoftmax", IMAGE, *IN, *u8(1 / 256, 0), opset=13, axis=1),
+    case("QLinearSoftmax", IMAGE, *IN, *u8(1 / 255, 0), opset=13, axis=1),
     case("QLinearSoftmax", IMAGE, *IN, *u8(1 / 256, 0), opset=11, axis=2),
     case("QLinearSoftmax", SIGNED, *s8(0.0313, 4), *s8(1 / 256, -128), opset=13),
     case("QLinearGlobalAveragePool", IMAGE, *IN, *u8(0.0031, 99)),
@@ -198,6 +198,11 @@ QUANTISED = [
     lstm(normal(5, 3, 6), 1, columns=[16], clip=0.9),
     lstm(np.concatenate([normal(3, 1, 6), normal(2, 1, 6) * 9]), 1, i32(3), direction="reverse"),
     case("QLinearSigmoid", SIGNED, IN[0], None, np.float32(1 / 128), None),
+    *(
+        case("MatMulBnb4", normal(2, 3, 7), steps(32), normal(4), K=7, N=9, block_size=16,
+             quant_type=kind)
+        for kind in (0, 1)
+    ),
     case("GatherBlockQuantized", steps(5, 32), WORDS, normal(5, 4), block_size=16),
     case("GatherBlockQuantized", steps(5, 24), WORDS, normal(5, 3), steps(5, 2), block_size=16),
     case("GatherBlockQuantized", steps(5, 40), WORDS, normal(5, 3), steps(5, 3), block_size=16,
@@ -219,6 +224,8 @@ FUSED = [
     case("FusedGemm", *MATRICES, activation="Selu", activation_alpha=1.2, activation_gamma=0.7),
     case("FusedGemm", *MATRICES, activation="HardSigmoid", activation_alpha=0.1,
          activation_beta=0.3, alpha=0.5, beta=2.0),
+    case("GridSample", PICTURE, normal(1, 4, 3, 2), mode="bilinear", padding_mode="border"),
+    case("Trilu", X, np.int64(1), upper=0),
     case("TransposeMatMul", X, X, transB=1, alpha=0.5),
     case("LayerNormalization", X, normal(8), normal(8), domain="", version=11, epsilon=0.1),
     case("ThresholdedRelu", X, domain="", version=8, alpha=0.3),

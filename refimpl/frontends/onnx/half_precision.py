@@ -36,6 +36,7 @@ _SEVERAL_STEPS = {
     "com.microsoft.FusedGemm": 1,
     "com.microsoft.FusedMatMul": 1,
     "com.microsoft.GroupQueryAttention": 1,
+    "com.microsoft.MatMulBnb4": 1,
     "com.microsoft.MatMulNBits": 1,
     "com.microsoft.MultiHeadAttention": 1,
     "com.microsoft.RotaryEmbedding": 1,

@@ -13,7 +13,9 @@ from refimpl.frontends.onnx.convolution import conv
 from refimpl.frontends.onnx.layers import gemm
 from refimpl.frontends.onnx.norms import wide_scalar
 from refimpl.frontends.onnx.pools import pool_of
+from refimpl.frontends.onnx.resampling import grid_sample
 from refimpl.frontends.onnx.signatures import passed_on
+from refimpl.frontends.onnx.structure import trilu
 from refimpl.frontends.shared.arithmetic import sigmoid
 from refimpl.frontends.shared.shapes import matmul, positions_along
 from refimpl.frontends.shared.windows import average_pool
@@ -29,6 +31,9 @@ def _gelu(approximate: bool, _: Context, x: Tensor, bias: Tensor | None = None) 
 
 CONVERTERS["com.microsoft.Gelu"] = CONVERTERS["com.microsoft.BiasGelu"] = partial(_gelu, False)
 CONVERTERS["com.microsoft.FastGelu"] = partial(_gelu, True)
+# These two became standard as they were.
+CONVERTERS["com.microsoft.GridSample"] = grid_sample
+CONVERTERS["com.microsoft.Trilu"] = trilu
 
 
 @converts("com.microsoft.QuickGelu")

@@ -30,6 +30,7 @@ from refimpl.frontends.shared.shapes import concatenate
 from refimpl.ir.dims import product
 from refimpl.ir.op import require
 from refimpl.ir.types import FLOAT32, FLOAT64, DType
+from refimpl.ops.pointwise import Floor
 from refimpl.tensor import Tensor, where
 
 CONVERTERS["com.microsoft.QuantizeLinear"] = quantize_linear
@@ -120,7 +121,9 @@ def qlinear_softmax(
     axis: int = -1,
 ) -> Tensor:
     y = CONVERTERS["Softmax"](replace(context, opset=opset), _real(x, x_scale, x_zero), axis=axis)
-    return _quantised(y, y_scale, y_zero, x.dtype)
+    # ONNX Runtime divides 1 into a whole number of steps: 254, for a scale of 1/255 in float32.
+    steps = (1 / scalar(y_scale)).then(Floor())
+    return _quantised(y * steps, y.scalar(1), y_zero, x.dtype)
 
 
 def _in_layout(channels_last: int, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

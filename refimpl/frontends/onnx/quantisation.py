@@ -216,6 +216,43 @@ def matmul_n_bits(
     return product if bias is None else product + bias
 
 
+#: What the 16 codes of bitsandbytes stand for: its own 4-bit floats, and normal quantiles (NF4).
+_BNB4_CODES = (
+    [sign * it for sign in (1, -1) for it in (0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4)],
+    [
+        -1, -0.6961928010, -0.5250730515, -0.3949174881, -0.2844413817, -0.1847734302,
+        -0.0910500363, 0, 0.0795802996, 0.1609302014, 0.2461123019, 0.3379152417, 0.4407098293,
+        0.5626170039, 0.7229568362, 1,
+    ],
+)  # fmt: skip
+
+
+@converts("com.microsoft.MatMulBnb4")
+def matmul_bnb4(
+    _: Context,
+    a: Tensor,
+    b: Tensor,
+    scales: Tensor,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    training_mode: int = 0,
+    transB: int = 1,
+) -> Tensor:
+    """a @ w.T, where b holds the codes of w [N, K], high bits first. Blocks run on across rows."""
+    if not transB or quant_type not in (0, 1):
+        raise UnsupportedError("it must have transB, and a quant_type of 0 or 1")
+    require(b.dtype == UINT8 and min(K, N, block_size) > 0, "it needs uint8 and positive sizes")
+    pairs = b.reshape((b.type.size, 1)) >> constant(b.builder, np.array([4, 0], UINT8))
+    codes = take_slice((pairs & 15).reshape([2 * b.type.size]), 0, 0, N * K).astype(INT64)
+    meanings = constant(b.builder, np.array(_BNB4_CODES[quant_type], scales.dtype))
+    w = meanings.then(Gather(0), codes)
+    w = w * Dequantize(0, block_size).spread(scales.reshape([-(-N * K // block_size)]), w)
+    return matmul(a, w.reshape((N, K)).transpose([1, 0]))
+
+
 @converts("com.microsoft.GatherBlockQuantized")
 def gather_block_quantized(
     _: Context,
