@@ -60,6 +60,8 @@ class Context:
     #: Whether the graph for the common case has failed a call. A size from data may then be 1,
     #: and the sizes of inputs that are left symbolic are not.
     cautious: bool = False
+    #: How many channels the model's NCHWc ops keep together, or 0 if that is not known.
+    channel_block: int = 0
 
     def sizes(self, operand: Tensor | list[int], role: str) -> list[Any]:
         """The elements of an operand that later opsets moved from an attribute to an input."""

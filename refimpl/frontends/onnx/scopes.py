@@ -18,6 +18,7 @@ from refimpl.frontends.onnx.converters import CONVERTERS, Context, Converter, It
 from refimpl.frontends.onnx.custom import convert_custom, custom_schema
 from refimpl.frontends.onnx.half_precision import rounding_once
 from refimpl.frontends.onnx.provenance import Setting, notes_for
+from refimpl.frontends.onnx.sparse import initializers
 from refimpl.frontends.shared.known import KnownValues
 from refimpl.ir.builder import Builder
 from refimpl.ir.graph import MAX_REGION_DEPTH, Notes
@@ -60,13 +61,12 @@ class Scope:
     caller: str = ""
     setting: Setting | None = None
     cautious: bool = False
+    channel_block: int = 0
 
     def read_graph(self, graph: onnx.GraphProto, arguments: Mapping[str, Item]) -> list[Item]:
         """The outputs of `graph`, which can also read this scope."""
-        if graph.sparse_initializer:
-            raise UnsupportedError("sparse initializers are not supported")
         inner = self._nested(items=self.items.new_child(dict(arguments)))
-        for stored in graph.initializer:
+        for stored in initializers(graph):
             if stored.name in arguments:  # it is only a default
                 continue
             self.builder.source = stored.name
@@ -127,6 +127,7 @@ class Scope:
             self.specialises,
             self.cautious,
         )
+        context.channel_block = self.channel_block
         attributes = {attribute.name: self._attribute(attribute) for attribute in node.attribute}
         try:
             _bind(converter, len(inputs), tuple(attributes))
