@@ -12,13 +12,12 @@ from typing import IO
 
 import numpy as np
 
+from refimpl.cli.sizes import Sizes, fitting_sizes
 from refimpl.errors import InputError, LoadError
 from refimpl.files import blaming
 from refimpl.ir.graph import Graph
 from refimpl.ir.types import Array, DType, TensorType, is_bfloat16, is_float, is_narrow
 
-#: What an unset size gets, unless it is only ever the first axis, which is taken for a batch of 1.
-_DEFAULT_SIZE = 16
 _MAX_GENERATED_ELEMENTS = 2**32
 
 
@@ -63,15 +62,17 @@ def generate_inputs(graph: Graph, given: Mapping[str, int], seed: int) -> dict[s
     names = [symbol.name for symbol in graph.symbols]
     for name in given.keys() - names:
         raise InputError(f"--dim {name}: the model's sizes are {', '.join(names) or 'all fixed'}")
-    sizes = {}
-    for symbol in graph.symbols:
-        shapes = (value.type.shape for value in graph.parameters)
-        is_batch = all(symbol.expr not in shape[1:] for shape in shapes) and any(
-            value.type.rank > 1 for value in graph.parameters
-        )
-        sizes[symbol] = given.get(symbol.name, 1 if is_batch else _DEFAULT_SIZE)
-        if symbol.name not in given:
-            print(f"using --dim {symbol.name}={sizes[symbol]}", file=sys.stderr)
+    sizes = fitting_sizes(graph, given)
+    announce_sizes({symbol: size for symbol, size in sizes.items() if symbol.name not in given})
+    return random_inputs(graph, sizes, seed)
+
+
+def announce_sizes(sizes: Sizes) -> None:
+    for symbol, size in sizes.items():
+        print(f"using --dim {symbol.name}={size}", file=sys.stderr)
+
+
+def random_inputs(graph: Graph, sizes: Sizes, seed: int) -> dict[str, Array]:
     random = np.random.default_rng(seed)
     return {
         value.name: _random_array(

@@ -2,6 +2,9 @@
 
 import argparse
 import json
+import warnings
+from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 from refimpl.cli.arrays import files_read, inputs_for, read_arrays, typed
@@ -9,9 +12,11 @@ from refimpl.cli.models import load_model
 from refimpl.cli.options import Exit, add_force_option, add_input_options, add_model_options
 from refimpl.cli.terminal import status
 from refimpl.debugging.names import printable
-from refimpl.errors import InputError, TruefoldError
+from refimpl.errors import InputError, TruefoldError, UnsupportedError
 from refimpl.interpreter.contract import Contract
 from refimpl.ir.graph import Graph
+from refimpl.ir.types import Array
+from refimpl.loading import is_onnx_file, local_file, read_file
 from refimpl.oracle import checking
 from refimpl.oracle.report import Report
 from refimpl.oracle.reproducing import shrink
@@ -57,18 +62,54 @@ def _check(arguments: argparse.Namespace) -> int:
             report = checking.check(
                 graph, candidate, contract=contract, by_kernel=arguments.by_kernel, inputs=inputs
             )
+    except UnsupportedError as error:
+        if not (graph.state and _runs_the_file(arguments)):  # it cannot draw our random numbers
+            raise
+        report = Report("undecided", reason=f"no bound could be tested: {error}")
     except (TruefoldError, MemoryError):
         raise
     except Exception as error:  # the backend's own
         cause = printable(f"{type(error).__name__}: {error}".strip())
         report = Report("wrong", "error", f"{arguments.against} raised {cause}")
-    print(report.to_json() if arguments.json else report, flush=True)
-    if report.failed and arguments.shrink:
+    can_shrink = report.failed
+    if _runs_the_file(arguments):
+        report = _print_with_parting(report, arguments, inputs)
+    else:
+        print(report.to_json() if arguments.json else report, flush=True)
+    if can_shrink and arguments.shrink:
         with status("shrinking"):
             reproducer = shrink(graph, candidate, contract=contract, inputs=inputs)
         with outputs.writing(arguments.shrink) as draft:
             reproducer.save(draft)
     return Exit.FOUND if report.failed else Exit.NOTHING_FOUND if report else Exit.UNDECIDED
+
+
+def _runs_the_file(arguments: argparse.Namespace) -> bool:
+    """Whether the candidate can also run the model as it is, and not only its graph."""
+    return arguments.against == "onnxruntime" and is_onnx_file(local_file(arguments.model))
+
+
+def _print_with_parting(
+    report: Report, arguments: argparse.Namespace, inputs: Mapping[str, Array]
+) -> Report:
+    from refimpl.cli.parting import find_parting
+
+    model, parting = read_file(arguments.model), None
+    assert not isinstance(model, Graph)
+    try:
+        with status("comparing node by node"):
+            parting = find_parting(model, inputs)
+    except (InputError, UnsupportedError) as error:
+        warnings.warn(f"the two were not compared node by node: {error}", stacklevel=1)
+    if parting and parting.kind == "computed" and not report.failed:
+        reason = f"on the file itself, the two compute {printable(parting.node)} differently"
+        report = Report("suspect", "value", reason)
+    if arguments.json:
+        fields = json.loads(report.to_json()) | {"parting": parting and asdict(parting)}
+        print(json.dumps(fields, indent=2), flush=True)
+    else:
+        print(report, *([parting] if parting else []), sep="\n", flush=True)
+    return report
 
 
 def _contract(terms: list[str]) -> Contract:

@@ -1,33 +1,43 @@
 """The command that folds a model, checks the result, and only then saves it."""
 
 import argparse
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
+from refimpl.cli.agreement import Disagreement, compare
 from refimpl.cli.arrays import files_read, generate_inputs, read_inputs
 from refimpl.cli.models import load_model
-from refimpl.cli.options import add_force_option, add_input_options, add_model_options, natural
+from refimpl.cli.options import (
+    add_force_option,
+    add_input_options,
+    add_model_options,
+    import_ops,
+    natural,
+)
 from refimpl.cli.terminal import status
-from refimpl.cli.timing import relative_difference
-from refimpl.errors import InputError, TruefoldError, UnsupportedError
+from refimpl.errors import InputError, UnsupportedError
+from refimpl.files import blaming
 from refimpl.interpreter.arguments import as_array, bind_sizes, by_position
 from refimpl.interpreter.evaluation import evaluate_graph
 from refimpl.ir.graph import Graph
-from refimpl.ir.types import Array, float_info, is_float
-from refimpl.loading import beside, data_locations, load, local_file
+from refimpl.ir.types import Array
+from refimpl.loading import beside, data_locations, is_onnx_file, load, local_file, read_file
 from refimpl.outputs import Outputs
+from refimpl.passes.constants import Budget
 from refimpl.passes.folding import ConstantFolder
 from refimpl.passes.freezing import fix_sizes
 from refimpl.saving import save
 
-Inputs = Mapping[str, Array]
+if TYPE_CHECKING:
+    import onnx
 
-#: Absorbed scales round differently, as do the formulas that ONNX is given for ops such as log1p.
-#: Results may then differ by this many units in the last place of the largest element.
-_ULPS = 64
+Inputs = Mapping[str, Array]
+#: Writes what was folded to a draft, checks that file, and says how well it agrees.
+Write = Callable[[Path], str]
 
 
 def fold(parser: argparse.ArgumentParser) -> None:
@@ -61,10 +71,74 @@ def fold(parser: argparse.ArgumentParser) -> None:
 
 
 def _fold(arguments: argparse.Namespace) -> None:
-    original = load_model(arguments)
     data = [beside(arguments.model, location) for location in data_locations(arguments.model)]
     outputs = Outputs("fold", [*files_read(arguments), *data], arguments.force)
     outputs.require_replaceable(arguments.output)
+    source, written = local_file(arguments.model), Path(arguments.output)
+    is_edit = is_onnx_file(source) and _is_onnx(written) and not arguments.absorb_scales
+    try:
+        write = _fold_model(arguments) if is_edit else _fold_graph(arguments)
+        with status("writing"), outputs.writing(arguments.output) as draft:
+            verdict = write(draft)
+            before = _Summary.of(source, source.parent)
+            for weights in set(draft.parent.iterdir()) - {draft}:
+                _move_weights(weights, written.resolve(), outputs)
+    except Disagreement as error:
+        raise Disagreement(f"{error}, so nothing was written") from None
+    after = _Summary.of(written, written.resolve().parent)
+    print(
+        f"checked: {verdict}", f"file before: {before.size}", f"file after:  {after.size}", sep="\n"
+    )
+    for assumption in after.assumptions:
+        print(f"{assumption} (or it fails when run)")
+    print(f"wrote {arguments.output}")
+
+
+def _limits(arguments: argparse.Namespace) -> dict[str, Any]:
+    limits = {name: getattr(arguments, name) for name in ("max_growth", "max_work")}
+    return {name: limit for name, limit in limits.items() if limit is not None}
+
+
+def _fold_model(arguments: argparse.Namespace) -> Write:
+    """From ONNX to ONNX, the model itself is edited."""
+    from refimpl.backends.onnx import model as writing
+    from refimpl.backends.onnx.folding import editing
+    from refimpl.cli.fold_checking import Baseline, fold_faithfully
+    from refimpl.frontends.onnx.reader import require_whole
+
+    import_ops(arguments.ops)
+    with status("reading the model"):
+        model = _read_onnx(arguments.model)
+    with blaming(arguments.model):
+        require_whole(model)
+    if arguments.dim:
+        editing.fix_sizes(model, dict(arguments.dim))
+    with status("running the original"):
+        baseline = Baseline(model, arguments.input, arguments.seed)
+    budget = Budget(**_limits(arguments))
+    fold = partial(editing.ModelFolder, model, budget, arguments.freeze_defaults)
+    with status("folding"), blaming(arguments.model):
+        folder, verdict = fold_faithfully(model, fold, baseline)
+    print(folder.report, *([f"checked: {verdict}"] if verdict else []), sep="\n")
+
+    def write(draft: Path) -> str:
+        if writing.is_too_large(folder.model):
+            writing.write_with_data_beside(folder.model, draft)
+        else:
+            draft.write_bytes(folder.model.SerializeToString())
+        return baseline.check(_read_onnx(draft))
+
+    return write
+
+
+def _read_onnx(path: str | Path) -> "onnx.ModelProto":
+    model = read_file(path)
+    assert not isinstance(model, Graph)
+    return model
+
+
+def _fold_graph(arguments: argparse.Namespace) -> Write:
+    original = load_model(arguments)
     graph = fix_sizes(original, dict(arguments.dim)) if arguments.dim else original
     if arguments.input:
         inputs = read_inputs(graph, arguments.input)
@@ -72,35 +146,26 @@ def _fold(arguments: argparse.Namespace) -> None:
         inputs = generate_inputs(graph, {}, arguments.seed)
     expected = _original_results(original, inputs)
 
-    limits = {name: getattr(arguments, name) for name in ("max_growth", "max_work")}
-    limits = {name: limit for name, limit in limits.items() if limit is not None}
     with status("folding"):
         folder = ConstantFolder(
             graph,
             skip_constructors=True,
             absorb_scales=arguments.absorb_scales,
             freeze_defaults=arguments.freeze_defaults,
-            **limits,
+            **_limits(arguments),
         )
         folded = folder.run()
     print(folder.report)
     with status("checking"):
         found = _results(folded, inputs)
-    print(f"checked: {_compare('the folded graph', found, expected, arguments.absorb_scales)}")
+    verdict = compare("the folded graph", _names(folded), found, expected, arguments.absorb_scales)
+    print(f"checked: {verdict}")
 
-    with status("writing"), outputs.writing(arguments.output) as draft:
+    def write(draft: Path) -> str:
         save(folded, draft)
-        verdict = _check_file(draft, folded, inputs, found)
-        before = _Summary.of(source := local_file(arguments.model), source.parent)
-        for weights in set(draft.parent.iterdir()) - {draft}:
-            _move_weights(weights, Path(arguments.output).resolve(), outputs)
-    after = _Summary.of(written := Path(arguments.output), written.resolve().parent)
-    print(
-        f"checked: {verdict}", f"file before: {before.size}", f"file after:  {after.size}", sep="\n"
-    )
-    for assumption in after.assumptions:
-        print(f"{assumption} (or it fails when run)")
-    print(f"wrote {arguments.output}")
+        return _check_file(draft, folded, inputs, found)
+
+    return write
 
 
 def _move_weights(draft: Path, model: Path, outputs: Outputs) -> None:
@@ -166,15 +231,11 @@ def _check_file(path: Path, folded: Graph, inputs: Inputs, expected: Sequence[Ar
         if not is_onnx:
             raise
         found, how = _onnx_reference_results(path, folded, inputs), "run by onnx.reference"
-    return _compare(f"the file, {how},", found, expected, may_round=is_onnx)
+    return compare(f"the file, {how},", _names(folded), found, expected, may_round=is_onnx)
 
 
-def _compare(what: str, found: Sequence[Array], expected: Sequence[Array], may_round: bool) -> str:
-    if _same_bits(found, expected):
-        return f"{what} gives the same bits"
-    if not may_round or not all(map(_is_close, found, expected)):
-        raise TruefoldError(f"{what} differs from the original, so nothing was written")
-    return f"{what} agrees to {relative_difference(found, expected):.1e}"
+def _names(graph: Graph) -> list[str]:
+    return [*graph.output_names, *(value.name for value in graph.updates)]
 
 
 def _onnx_reference_results(path: Path, graph: Graph, inputs: Inputs) -> list[Array]:
@@ -188,19 +249,3 @@ def _onnx_reference_results(path: Path, graph: Graph, inputs: Inputs) -> list[Ar
     except Exception as error:  # its errors have no base of their own
         cause = str(error).partition("\n")[0]
         raise UnsupportedError(f"onnx.reference cannot run the file to check it: {cause}") from None
-
-
-def _same_bits(found: Sequence[Array], expected: Sequence[Array]) -> bool:
-    """NaN payloads aside."""
-
-    def bits(x: Array) -> tuple[object, ...]:
-        return x.dtype, x.shape, (x != x).tobytes(), x[x == x].tobytes()
-
-    return list(map(bits, found)) == list(map(bits, expected))
-
-
-def _is_close(found: Array, expected: Array) -> bool:
-    if not is_float(expected.dtype):
-        return _same_bits([found], [expected])
-    limit = _ULPS * float(float_info(expected.dtype).eps)
-    return relative_difference(found, expected) <= limit

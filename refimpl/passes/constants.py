@@ -25,14 +25,19 @@ _WORK_PER_BYTE = 4
 @dataclass(frozen=True)
 class Budget:
     #: The bytes that one new constant may add, beyond those that it frees.
-    max_growth: int
+    max_growth: float = 512
     #: The operations that one node may take, beyond a few passes over its weights.
-    max_work: int
+    max_work: float = 1 << 26
 
     def __post_init__(self) -> None:
         for name, limit in vars(self).items():
             if not isinstance(limit, Real):
                 raise InputError(f"{name} must be a number, not {limit!r}")
+
+    def too_slow(self, node: Node, weight: int) -> str:
+        """Why `node` takes too long, if it does. It comes from a weight of this many bytes."""
+        is_past = (work := _work(node)) > self.max_work + _WORK_PER_BYTE * weight
+        return f"it would take {work:,} operations, which is past max_work" if is_past else ""
 
 
 class Constants:
@@ -85,10 +90,8 @@ class Constants:
             weight = max([own, *(weights[value] for value in node.inputs)])
             if sizes := set(node.op.symbols()) - known_sizes:
                 reason = f"it depends on the size {', '.join(sorted(map(str, sizes)))}"
-            elif (work := _work(node)) > self.budget.max_work + _WORK_PER_BYTE * weight:
-                reason = f"it would take {work:,} operations, which is past max_work"
             else:
-                reason = veto(node)
+                reason = self.budget.too_slow(node, weight) or veto(node)
             if not reason:
                 computable.append(node)
                 weights.update(dict.fromkeys(node.outputs, weight))

@@ -1,3 +1,4 @@
+import re
 from functools import partial
 
 import numpy as np
@@ -26,7 +27,7 @@ def folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", ["out.onnx", "out.npz", "out.graph"])
 def test_every_format(name, capsys):
     assert main(["fold", "m.onnx", "-o", name]) == 0
-    assert "the file, read back, gives the same bits" in capsys.readouterr().out
+    assert re.search("the file, read back.*, gives the same bits", capsys.readouterr().out)
     graph = refimpl.load(name)
     assert "sqrt" not in [node.op.name for node in graph.nodes]
     assert_same_bits(refimpl.run(graph, X), (X * np.float32([1, 2]),))
@@ -78,8 +79,8 @@ def test_a_wrong_result_leaves_the_old_file_alone(culprit, monkeypatch, tmp_path
     else:
         monkeypatch.setattr(refimpl.ConstantFolder, "run", lambda _: wrong)
     (tmp_path / "out.onnx").write_text("old")
-    assert main(["fold", "m.onnx", "-o", "out.onnx", "--force"]) == 1
-    assert f"truefold: {culprit}" in capsys.readouterr().err
+    assert main(["fold", "m.onnx", "-o", "out.onnx", "--force", "--absorb-scales"]) == 1
+    assert re.search(f"truefold: {culprit}.* 'y' is off by", capsys.readouterr().err)
     assert {it.name for it in tmp_path.iterdir()} == {"m.onnx", "x.npy", "out.onnx"}
     assert (tmp_path / "out.onnx").read_text() == "old"
 
@@ -88,7 +89,8 @@ def test_a_wrong_result_leaves_the_old_file_alone(culprit, monkeypatch, tmp_path
     ("options", "cause"),
     [
         ("-o out.onnx --dim k=3", "no size named 'k'"),
-        ("-o out.onnx --dim n=2 -i x.npy", "must be f32[2, 2]"),
+        ("-o out.npz --dim n=2 -i x.npy", "must be f32[2, 2]"),
+        ("-o out.onnx --dim n=2 -i x.npy", "Got: 3 Expected: 2"),
         ("-o missing/out.onnx", "missing/out.onnx: No such file"),
     ],
 )

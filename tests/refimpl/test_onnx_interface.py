@@ -130,6 +130,7 @@ def test_a_default_is_a_constant_after_a_size_from_data():
 @pytest.mark.parametrize(
     ("op_type", "default", "other"), [("Reshape", "4, 1", [1, 4]), ("ReduceSum", "0, 1", [1, 1])]
 )
+@pytest.mark.parametrize("rewrite", ["memory", "npz", "twice"], indirect=True)
 def test_a_default_that_shapes_the_graph_is_guarded(op_type, default, other, rewrite):
     model = parsed(f"""(float[2, 2] x, int64[2] s) => (float[?, ?] y)
         <int64[2] s = {{{default}}}> {{ t = Abs(s)  y = {op_type}(x, t) }}""")

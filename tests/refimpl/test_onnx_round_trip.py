@@ -124,7 +124,7 @@ def test_what_an_op_enforces_needs_no_guard(nodes):
 def test_fold_prints_the_assumptions_and_the_files_own_sizes(tmp_path, capsys):
     source, target = tmp_path / "in.onnx", tmp_path / "out.onnx"
     onnx.save(of_two(MEAN), source)
-    assert main(["fold", str(source), "-o", str(target), "--dim", "n=1"]) == 0
+    assert main(["fold", str(source), "-o", str(target), "--dim", "n=1", "--absorb-scales"]) == 0
     printed, count = capsys.readouterr().out, len(onnx.load(target).graph.node)
     assert f"file before: 6 ONNX nodes, {source.stat().st_size:,} bytes" in printed
     assert f"file after:  {count} ONNX nodes, {target.stat().st_size:,} bytes" in printed
@@ -154,3 +154,15 @@ def test_a_recurrent_layer_with_lengths_is_written_as_it_was_and_refuses_a_bad_l
         for bad in 3, -1:
             with pytest.raises(refimpl.InputError, match=r"out of range.*RNN"):
                 program(*operands, np.int32([2, bad, 1]))
+
+
+def test_random_ops_are_written_as_they_were_and_draw_apart():
+    model = on_x(
+        "a = RandomNormalLike<scale=2.0, seed=1.0>(x) b = RandomNormalLike<scale=2.0, seed=2.0>(x)"
+        "c = RandomUniform<shape=[4], seed=3.0>() d = Bernoulli<seed=4.0>(c) z = Sum(a, b, c, d)"
+    )
+    again = rewritten(model)
+    assert (again.graph.input, again.graph.output) == (model.graph.input, again.graph.output[:1])
+    assert_equal(in_onnx_runtime(again, X), in_onnx_runtime(model, X))
+    twins = rewritten(on_x("a = RandomUniformLike(x) b = RandomUniformLike(x) z = Sub(a, b)"))
+    assert op_types(twins).count("RandomUniformLike") == 2

@@ -13,7 +13,6 @@ import pytest
 
 import refimpl
 from refimpl.backends.onnx.model import write_file
-from refimpl.cli import fold
 from refimpl.cli.main import main
 from refimpl.outputs import Outputs
 from tests.contract import assert_same_bits
@@ -163,7 +162,7 @@ def test_saving_keeps_weights_that_are_not_the_replaced_models_alone():
 
 
 def test_fold_keeps_the_weights_of_its_input(monkeypatch, succeeds, is_refused):
-    monkeypatch.setattr(fold, "save", partial(write_file, external_above=0))
+    monkeypatch.setattr("refimpl.backends.onnx.model.MAX_MODEL_BYTES", 0)
     save_with_data("a.onnx")
     os.rename("a.onnx", "original.model")
     is_refused("fold original.model -o a.onnx", "this is the input a.onnx.data")

@@ -5,6 +5,8 @@
    `products`, `quantisation`, `narrow`), and promoted to dtypes that runtimes have (`promotion`).
 3. An emitter turns each node into ONNX nodes (`emitters`, `control`, `custom`).
 4. The checks on sizes become `guards`.
+
+`folding` takes no graph: it edits a model.
 """
 
 from importlib import import_module

@@ -3,12 +3,13 @@
 import errno
 import os
 from collections import Counter
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from contextlib import suppress
 from functools import reduce
 from pathlib import Path
 
 import onnx
+from google.protobuf.message import EncodeError
 
 from refimpl.backends.onnx import (
     control,
@@ -25,7 +26,7 @@ from refimpl.backends.onnx import (
 from refimpl.backends.onnx.containers import restore_containers
 from refimpl.backends.onnx.draft import Draft, OpsetTooOld, Term, element_type
 from refimpl.backends.onnx.guards import after_guards
-from refimpl.backends.onnx.originals import restore_originals
+from refimpl.backends.onnx.originals import restore_draws, restore_originals
 from refimpl.backends.onnx.protos import GraphFiller
 from refimpl.backends.onnx.sizes import SizeWriter
 from refimpl.backends.onnx.writer import EMITTERS, Writer
@@ -33,7 +34,7 @@ from refimpl.composites.overridable import Overridable
 from refimpl.errors import LoadError, UnsupportedError
 from refimpl.files import replacing
 from refimpl.frontends.onnx.defaults import OVERRIDABLE_SINCE
-from refimpl.frontends.onnx.files import external_tensors, parse_model
+from refimpl.frontends.onnx.files import external_tensors, parse_model, stored_tensors
 from refimpl.frontends.onnx.interface import is_container, next_name, note_updates, noted_outputs
 from refimpl.frontends.onnx.metadata import OPSET, domain_version, integer_entry, write_metadata
 from refimpl.frontends.onnx.reader import OLDEST_OPSET
@@ -89,8 +90,24 @@ def write_file(
             raise FileExistsError(errno.EEXIST, f"{cause}. Choose another name", str(beside))
         with replacing(beside) as data:
             _embed([weight for weight in weights if weight[1].nbytes < _MIN_EXTERNAL_BYTES])
-            _store([weight for weight in weights if weight[1].nbytes >= _MIN_EXTERNAL_BYTES], data)
+            large = (weight for weight in weights if weight[1].nbytes >= _MIN_EXTERNAL_BYTES)
+            _store(((tensor, _little_endian(array)) for tensor, array in large), data)
             draft.write_bytes(model.SerializeToString())
+
+
+def is_too_large(model: onnx.ModelProto) -> bool:
+    """Whether it needs external data. Protobuf may refuse even to measure such a message."""
+    try:
+        return bool(model.ByteSize() > MAX_MODEL_BYTES)
+    except EncodeError:
+        return True
+
+
+def write_with_data_beside(model: onnx.ModelProto, path: Path) -> None:
+    """Move the model's weights into `PATH.data`, and write the rest. Both files must be new."""
+    tensors = (it for it in stored_tensors(model) if len(it.raw_data) >= _MIN_EXTERNAL_BYTES)
+    _store(((tensor, tensor.raw_data) for tensor in tensors), Path(f"{path}.data"))
+    path.write_bytes(model.SerializeToString())
 
 
 def data_conflict(data: Path, model: Path) -> str | None:
@@ -113,6 +130,7 @@ def _keeps_weights_in(model: Path, data: Path) -> bool:
 
 
 def _model_without_data(graph: Graph) -> tuple[onnx.ModelProto, Weights]:
+    graph = restore_draws(graph, _wanted_opset(graph))
     output_names, containers = _output_names(graph), noted_outputs(graph)
     draft = _draft_at_lowest_opset(graph)
     names = {term: value.name for term, value in zip(draft.inputs, graph.inputs, strict=True)}
@@ -222,11 +240,12 @@ def _embed(weights: Weights) -> None:
         tensor.raw_data = _little_endian(array)
 
 
-def _store(weights: Weights, path: Path) -> None:
+def _store(weights: Iterable[tuple[onnx.TensorProto, bytes]], path: Path) -> None:
     with path.open("wb") as file:
-        for tensor, array in weights:
+        for tensor, data in weights:
             file.write(bytes(-file.tell() % _PAGE_BYTES))
-            data = _little_endian(array)
+            tensor.ClearField("raw_data")
+            tensor.ClearField("external_data")
             place = {"location": path.name, "offset": file.tell(), "length": len(data)}
             tensor.data_location = onnx.TensorProto.EXTERNAL
             for key, value in place.items():

@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import onnx
 
 from refimpl.backends.onnx.draft import Term
@@ -23,6 +24,7 @@ from refimpl.backends.onnx.views import View
 from refimpl.backends.onnx.writer import Writer, emits
 from refimpl.errors import TruefoldError
 from refimpl.frontends.onnx.provenance import Call, Operand, Provenance, Setting, provenance_of
+from refimpl.frontends.onnx.randomness import RANDOM_OPS
 from refimpl.frontends.onnx.scopes import Scope
 from refimpl.frontends.shared.known import KnownValues
 from refimpl.ir.builder import Builder
@@ -40,6 +42,7 @@ from refimpl.tensor import Tensor, source
 
 #: Ops that seldom cost an ONNX node.
 _FREE = Constant | Reshape | Broadcast | Check
+_READ_ONLY_A_TYPE = ("RandomNormalLike", "RandomUniformLike")
 
 
 class Original(Op, abstract=True):
@@ -48,6 +51,8 @@ class Original(Op, abstract=True):
     call: Call
     #: The checks that only say which operands the node takes, and so are the runtime's business.
     requirements: tuple[Check, ...]
+    #: The key of the random numbers that it stands for. Calls with other keys are not one.
+    key: Value | None = None
     name = "original"
 
 
@@ -63,7 +68,7 @@ def original(w: Writer, node: Any, *operands: View) -> Sequence[Term]:
     inputs = [term_for(it) for it in _checkable_operands(call)]
     attributes = {it.name: it for it in map(onnx.AttributeProto.FromString, call.attributes)}
     results = [value.type for value in node.outputs]
-    return w.draft.add((call, *inputs), call.op_type, results, inputs, attributes)
+    return w.draft.add((call, node.op.key, *inputs), call.op_type, results, inputs, attributes)
 
 
 def _checkable_operands(call: Call) -> Sequence[Operand]:
@@ -79,9 +84,30 @@ def restore_originals(graph: Graph, opset: int, plain: Container[type[Op]]) -> G
     return remove_dead_code(_Restorer(graph, opset, plain).restore(graph))
 
 
+def restore_draws(graph: Graph, opset: int) -> Graph:
+    """`graph` with ONNX's random ops again, and without the state that was their keys."""
+    if not graph.state:
+        return graph
+    restored = _Restorer(graph, opset, (), keys=graph.state).restore(graph)
+    keys = {node.op.key for node in restored.nodes if isinstance(node.op, Original)}
+    stateless = remove_dead_code(
+        replace(
+            restored,
+            inputs=tuple(value for value in graph.inputs if value not in keys),
+            updates={value: new for value, new in graph.updates.items() if value not in keys},
+            state={value: array for value, array in graph.state.items() if value not in keys},
+        )
+    )
+    # Two results of one node must come from one draw, so all are restored or none.
+    return graph if any(key and stateless.reads[key] for key in keys) else stateless
+
+
 class _Restorer:
-    def __init__(self, main: Graph, opset: int, plain: Container[type[Op]]) -> None:
-        self._opset, self._plain = opset, plain
+    def __init__(
+        self, main: Graph, opset: int, plain: Container[type[Op]], keys: Container[Value] = ()
+    ) -> None:
+        """With `keys`, it restores only the calls that draw from those, and otherwise the rest."""
+        self._opset, self._plain, self._keys = opset, plain, keys
         self._shapes = {value.name: value.type.shape for value in main.inputs}
         self._pattern = cache(partial(_read_pattern, opset=opset))  # layers repeat
 
@@ -113,6 +139,7 @@ class _Restorer:
             read: self._with_current_sizes(read.call, read.setting)
             for read, (first, *others) in groups.items()
             if (others or type(first.op) not in self._plain)
+            and (not self._keys or read.call.op_type in RANDOM_OPS)
             and _means_the_same(read.call.op_type, read.setting.opset, self._opset)
         }
 
@@ -138,7 +165,11 @@ class _Restorer:
             for position, output in enumerate(pattern.outputs):
                 root = before_reshapes(output, pattern.producers)
                 found = match([(root, value)], pattern.producers, producers)
-                if found and root in pattern.producers and found.keys() >= {*pattern.inputs}:
+                needed = pattern.state if call.op_type in _READ_ONLY_A_TYPE else pattern.inputs
+                if not found or root not in pattern.producers or not found.keys() >= {*needed}:
+                    continue
+                draws = [found[key] in self._keys for key in pattern.state]
+                if draws == ([True] if self._keys else []):
                     name = producers[value].source
                     yield _call_nodes(call, pattern, found, position, value, name)
 
@@ -151,14 +182,18 @@ def _call_nodes(
     def reshape(old: Value, new: Value) -> Node:
         return Node(Reshape(new.type.shape), (old,), (new,), name)
 
-    before = [reshape(found[operand], Value(operand.type)) for operand in pattern.inputs]
+    before: list[Node] = []
+    operands = tuple(Value(operand.type) for operand in pattern.parameters)
+    for formal, operand in zip(pattern.parameters, operands, strict=True):
+        if formal in found:
+            before.append(reshape(found[formal], operand))
+        else:  # any tensor of that type will do
+            zero = Constant(np.zeros((1,) * operand.type.rank, operand.type.dtype))
+            before.append(Node(zero, (), (Value(zero.infer()),), name))
+            before.append(Node(Broadcast(operand.type.shape), before[-1].outputs, (operand,), name))
     results = tuple(Value(output.type) for output in pattern.outputs)
-    node = Node(
-        Original(call, _requirements(pattern)),
-        tuple(width.outputs[0] for width in before),
-        results,
-        name,
-    )
+    key = next((found[key] for key in pattern.state), None)
+    node = Node(Original(call, _requirements(pattern), key), operands, results, name)
     return [*before, node, reshape(results[position], value)]
 
 
@@ -188,9 +223,9 @@ def _read_pattern(call: Call, folded: bool, opset: int) -> Graph | None:
         graph = constant_fold(_read_call(call, opset)) if folded else _read_call(call, opset)
     except TruefoldError:  # it needs the elements of an operand that was computed from sizes
         return None
-    # The ONNX node would not define sizes, draw our random numbers or round its operands.
+    # The ONNX node would not define sizes or round its operands.
     rounds = any(narrows(getattr(node.op, "precision", "ieee")) for node in graph.walk())
-    if graph.bound_symbols or graph.state or rounds or len(graph.outputs) != call.output_count:
+    if graph.bound_symbols or rounds or len(graph.outputs) != call.output_count:
         return None
     return graph
 

@@ -19,7 +19,7 @@ def parse_model(data: bytes) -> onnx.ModelProto:
         ) from None
 
 
-def _stored_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+def stored_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     yield from model.graph.initializer
     for owner in (model.graph, *model.functions):
         for attribute in (it for node in all_nodes(owner.node) for it in node.attribute):
@@ -29,7 +29,7 @@ def _stored_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
 def external_tensors(model: onnx.ModelProto) -> dict[str, list[onnx.TensorProto]]:
     """The tensors whose data is not in the model, by the file that holds it."""
     found: dict[str, list[onnx.TensorProto]] = {}
-    for tensor in _stored_tensors(model):
+    for tensor in stored_tensors(model):
         if onnx.external_data_helper.uses_external_data(tensor):
             location = {entry.key: entry.value for entry in tensor.external_data}.get(
                 "location", ""
@@ -56,3 +56,4 @@ def fill_tensors(tensors: list[onnx.TensorProto], path: Path) -> None:
             file.seek(int(offset or 0))
             tensor.raw_data = file.read(int(length or 0) if "length" in entries else -1)
             tensor.data_location = onnx.TensorProto.DEFAULT
+            tensor.ClearField("external_data")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import onnx
 
 from refimpl.frontends.onnx.converters import Item
+from refimpl.frontends.onnx.randomness import RANDOM_OPS
 from refimpl.ir.graph import Node, Notes, Value, notes_of
 from refimpl.ir.types import TensorType
 from refimpl.ops.sources import Constant
@@ -51,7 +52,8 @@ def provenance_of(node: Node) -> Provenance | None:
 
 def notes_for(node: onnx.NodeProto, inputs: Sequence[Item], setting: Setting) -> Notes:
     """They hold the call if it is of a standard op on tensors alone."""
-    if node.domain or not inputs or any(isinstance(item, tuple) for item in inputs):
+    is_constant = not inputs and node.op_type not in RANDOM_OPS
+    if node.domain or is_constant or any(isinstance(item, tuple) for item in inputs):
         return Notes()
     if any(attribute.type == attribute.GRAPH for attribute in node.attribute):
         return Notes()

@@ -31,6 +31,11 @@ from refimpl.tensor import Tensor, constant, where
 
 #: Odd, so that a key takes every value before it repeats, and far from any difference of seeds.
 _KEY_STEP = 0x9E3779B97F4A7C15
+#: The ops that may give other results for the same operands.
+RANDOM_OPS = frozenset(
+    ["Bernoulli", "Dropout", "Multinomial"]
+    + [f"Random{kind}{like}" for kind in ("Normal", "Uniform") for like in ("", "Like")]
+)
 
 
 def next_keys(builder: Builder, keys: Iterable[Value]) -> dict[Value, Value]:

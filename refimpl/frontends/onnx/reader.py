@@ -109,13 +109,17 @@ def _take_updates(
     return dict(reversed(updates))
 
 
-def require_supported(model: onnx.ModelProto) -> None:
+def require_whole(model: onnx.ModelProto) -> None:
     if not isinstance(model, onnx.ModelProto):
         raise InputError(
             f"expected an onnx.ModelProto, not {type(model).__name__}. For a file, use refimpl.load"
         )
     if not model.opset_import or not model.graph.output:
         raise LoadError("this is not a whole ONNX model: it lacks an opset or outputs")
+
+
+def require_supported(model: onnx.ModelProto) -> None:
+    require_whole(model)
     if missing := unsupported_ops(model):
         listed = ", ".join(f"{name} ({count})" for name, count in missing.items())
         raise UnsupportedError(f"the model has unsupported ops: {listed}")

@@ -1,0 +1,70 @@
+"""`truefold check --against onnxruntime` names the first node where the two part."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+
+from refimpl.cli.main import main
+from tests.onnx_runtimes import in_onnx_runtime
+
+X = np.linspace(0.1, 3, 256, dtype=np.float32)
+
+
+@pytest.fixture
+def check(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    np.save("x.npy", X)
+
+    def run(model, *options):
+        onnx.save(model, "m.onnx")
+        status = main(["check", "m.onnx", "--against", "onnxruntime", "-i", "x.npy", *options])
+        printed = capsys.readouterr().out
+        return status, json.loads(printed) if options else printed
+
+    return run
+
+
+def parsed(nodes):
+    return onnx.parser.parse_model(f"""<ir_version: 8, opset_import: ["" : 17]>
+        m (float[256] x) => (float[?] y) <float pi = {{3.14159}}, float zero = {{0}},
+        int64[1] last = {{-1}}, int64[1] huge = {{9223372036854775807}}> {{ {nodes} }}""")
+
+
+def fragile(nodes):
+    """`rest` is 0 in ONNX Runtime, and a rounding error wherever another tanh rounds otherwise."""
+    (level,) = in_onnx_runtime(parsed("y = Tanh(x)"), X)
+    level[0] = -1  # so that the error is small beside the largest element
+    model = parsed(f"t = Tanh(x) rest = Sub(t, level) size = Abs(rest) {nodes}")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(level, "level"))
+    return model
+
+
+def test_a_comparison_that_turns_a_phase_is_named_and_nobody_is_blamed(check):
+    model = fragile("""[harmless] idle = Equal(rest, zero) same = Where(idle, x, x)
+        [phase] up = Greater(size, zero) down = Neg(pi) angle = Where(up, pi, down)
+        y = Mul(angle, same)""")
+    status, printed = check(model)
+    assert status in (0, 3)
+    assert "first at phase (Greater)" in printed
+    assert "neither is wrong" in printed and "'size' differs by" in printed
+    assert check(model, "--json")[1]["parting"]["kind"] == "amplified"
+
+
+def test_rounding_that_stays_small_is_no_parting(check):
+    status, report = check(fragile("y = Add(size, x)"), "--json")
+    assert (status, report["parting"]) == (0, None)
+
+
+def test_a_node_that_the_two_compute_differently_fails_the_check(check):
+    model = parsed(
+        "a = Neg(x) [back] b = Slice(a, last, huge, last, last) y = Concat<axis=0>(x, b)"
+    )
+    status, report = check(model, "--json")
+    assert (status, report["parting"]["node"], report["parting"]["kind"]) == (1, "back", "computed")
+
+
+def test_a_random_node_is_named(check):
+    status, report = check(parsed("[noise] r = RandomNormalLike(x) y = Add(x, r)"), "--json")
+    assert (status, report["parting"]["node"], report["parting"]["kind"]) == (3, "noise", "random")
