@@ -19,7 +19,7 @@ from refimpl.frontends.onnx.interface import tensor_names
 from refimpl.frontends.onnx.reader import input_types, read_model
 from refimpl.ir.builder import Builder
 from refimpl.ir.graph import Graph
-from refimpl.ir.types import Array
+from refimpl.ir.types import Array, is_narrow
 
 Inputs = Mapping[str, Array]
 
@@ -37,6 +37,7 @@ class Baseline:
         self._runtime: Runtime | None = None
         #: Why the whole model cannot be run.
         self._obstacles: list[str] = []
+        refusals: list[InputError] = []
         for runtime in RUNTIMES:
             try:
                 run = runtime.open(seeded(model))
@@ -45,9 +46,13 @@ class Baseline:
                 )
             except UnsupportedError as error:
                 self._obstacles.append(str(error))
+            except InputError as error:  # the next may have what this one lacks
+                refusals.append(error)
             else:
                 self._runtime = runtime
-                break
+                return
+        if refusals:
+            raise refusals[0]
 
     def check(self, folded: onnx.ModelProto) -> str:
         """How well `folded` agrees, or why that is not known."""
@@ -84,10 +89,11 @@ def _on_generated(run: Run, model: onnx.ModelProto, seed: int) -> tuple[Inputs, 
         else:
             announce_sizes(sizes)
             return inputs, results
-    announce_sizes(failures[0][0])
+    sizes, cause = failures[0]
+    tried = "".join(f", {symbol.name} = {size}" for symbol, size in sizes.items())
     raise InputError(
         "the original model fails on generated inputs, so give it some that it accepts (-i). "
-        f"It fails in {failures[0][1]}"
+        f"With seed {seed}{tried} it fails in {cause}"
     )
 
 
@@ -152,7 +158,9 @@ def _second_opinion(step: Step, model: onnx.ModelProto) -> _Opinion | None:
     found = [fact.array for fact in step.results if fact.array is not None]
     for runtime in _SECOND_OPINIONS:
         with suppress(InputError, UnsupportedError):
-            pairs = zip(found, _tensors(piece, runtime.open(piece)({}))[1], strict=True)
+            results = zip(found, _tensors(piece, runtime.open(piece)({}))[1], strict=True)
+            # ONNX Runtime gives some 8-bit floats as bytes.
+            pairs = [(a, b.view(a.dtype) if is_narrow(a.dtype) else b) for a, b in results]
             inexact = [pair for pair in pairs if not same_bits(*pair)]
             is_close = not any(difference(*pair, may_round=True) for pair in inexact)
             return _Opinion(runtime.name, not inexact, is_close)

@@ -11,6 +11,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import pytest
 
 import fastpath
@@ -209,6 +210,22 @@ def test_aarch64_under_emulation(tmp_path):
     embed = c_program(folder, "aarch64-linux-gnu-gcc")
     qemu = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
     assert printed_sums(embed("1001x13", "3", under=qemu)) == sums(1001, 3)
+
+
+@needs("musl-gcc")
+def test_against_musl(tmp_path):
+    folder = fastpath.export(NETWORK, tmp_path / "musl", cc="musl-gcc", threads=1)
+    assert printed_sums(c_program(folder, "musl-gcc")("1001x13", "3")) == sums(1001, 3)
+
+
+def test_random_ops_draw_what_the_interpreter_draws(tmp_path):
+    text = """<ir_version: 8, opset_import: ["" : 17]> m (float[n, 13] x) => (float[n, 13] y)
+        { y = RandomUniformLike(x) }"""
+    graph = refimpl.from_onnx(onnx.parser.parse_model(text))
+    model = imported(fastpath.export(graph, tmp_path / "noise", threads=1))
+    interpreter = refimpl.Interpreter(graph)
+    for _ in range(2):
+        assert_same_bits(model.run(X), interpreter(X))
 
 
 def facts(text):

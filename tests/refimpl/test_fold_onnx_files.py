@@ -210,6 +210,11 @@ def test_a_constant_that_would_change_the_results_is_not_stored(
     assert ("gives it another result:\n    Sqrt at root" in capsys.readouterr().out) == stays
 
 
+def test_a_dtype_that_onnx_runtime_cannot_return_is_checked_in_the_interpreter(capsys):
+    folded(parsed("(float[n, 2] x) => (bfloat16[n, 2] y) { y = Cast<to=16>(x) }"))
+    assert "run by the interpreter, gives the same bits" in capsys.readouterr().out
+
+
 def test_an_optional_of_a_constant_is_no_tensor():
     model = parsed("(float[n, 2] x) => (optional(float) y) <float w = {4}> { y = Optional(w) }")
     assert op_types(folded(model)) == ["Optional"]

@@ -14,8 +14,9 @@
 static uint64_t checksum(int file) {
     uint32_t block[8192];
     uint64_t sum = 0, sum_of_sums = 0;
-    for (ssize_t got; (got = TEMP_FAILURE_RETRY(read(file, block, sizeof block))) > 0;)
-        for (size_t at = 0; at < got / sizeof *block; at++) sum_of_sums += sum += block[at];
+    for (ssize_t got; (got = read(file, block, sizeof block)) > 0 || (got < 0 && errno == EINTR);)
+        for (ssize_t at = 0; at < got / (ssize_t)sizeof *block; at++)
+            sum_of_sums += sum += block[at];
     return sum_of_sums;
 }
 

@@ -126,7 +126,7 @@ class Propagator:
         if not step.operands or not step.results:
             return
         node, first, result = step.node, step.operands[0], step.results[0]
-        if is_op(node, "Shape") and first.shape is not None:
+        if is_op(node, "Shape") and result.element_type and first.shape is not None:
             part = slice(attribute_of(node, "start"), attribute_of(node, "end"))
             _hold(result, np.array(first.shape[part], object), onnx.TensorProto.INT64)
         elif is_op(node, "Size") and first.shape is not None and str not in map(type, first.shape):
