@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import onnx
 
@@ -120,7 +121,7 @@ def all_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
             yield from all_graphs(inner)
 
 
-def attribute_of(node: onnx.NodeProto, name: str, default: object = None) -> object:
+def attribute_of(node: onnx.NodeProto, name: str, default: object = None) -> Any:
     values = (onnx.helper.get_attribute_value(it) for it in node.attribute if it.name == name)
     return next(values, default)
 
