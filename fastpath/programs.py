@@ -95,7 +95,7 @@ def _compile_graph(graph: Graph, threads: int, progress: Progress) -> Program:
     return program
 
 
-def _compile_for_gpu(graph: Graph | str | os.PathLike[str], progress: Progress) -> Program:
+def _compile_for_gpu(graph: "Graph | Source", progress: Progress) -> Program:
     """It is called as a `Program` is."""
     from fastpath.cuda.discovery import find_device
     from fastpath.cuda.program import compile_for

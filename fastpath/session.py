@@ -49,7 +49,7 @@ class InferenceSession:
         _warn_of_other_providers(providers or ())
         contents = read_file(model)
         if isinstance(contents, Graph):
-            raise LoadError(f"{model}: this is a saved graph, not ONNX. Use fastpath.compile")
+            raise LoadError("a session needs ONNX, but this is a saved graph. Use fastpath.compile")
         if contents is model:  # the caller may go on to edit it
             contents = type(contents)()
             contents.CopyFrom(model)

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 from urllib.parse import unquote
 
 import refimpl.composites  # noqa: F401 (a file may name any op, so all must be registered)
@@ -85,7 +85,7 @@ def read_file(path: Source) -> Graph | onnx.ModelProto:
         return model
 
 
-def is_in_memory(source: Any) -> bool:
+def is_in_memory(source: Any) -> TypeGuard[bytes | onnx.ModelProto]:
     """Whether it is an ONNX model or the bytes of one. This does not import onnx."""
     return isinstance(source, bytes | getattr(sys.modules.get("onnx"), "ModelProto", bytes))
 

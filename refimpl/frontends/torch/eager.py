@@ -7,6 +7,7 @@ its place in the order. Each run that can be compiled is replaced by one call.
 import logging
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -150,10 +151,10 @@ def _lay_out_as_traced(node: Node) -> None:
         if is_strided_tensor and is_non_overlapping_and_dense_or_false(example):
             with node.graph.inserting_after(result):
                 step = node.graph.call_function(_in_order, (result, example.dim_order()))
-            result.replace_all_uses_with(step, lambda user, step=step: user is not step)
+            result.replace_all_uses_with(step, partial(operator.is_not, step))
 
 
-def _in_order(tensor: torch.Tensor | None, order: Sequence[int]) -> torch.Tensor | None:
+def _in_order(tensor: torch.Tensor | None, order: tuple[int, ...]) -> torch.Tensor | None:
     if tensor is None or tensor.permute(order).is_contiguous():
         return tensor
     return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype).copy_(tensor)

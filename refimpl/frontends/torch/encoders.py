@@ -29,7 +29,7 @@ def _attention(
     mask_type: int | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     query, key, value = (
-        functional.linear(*operands).unflatten(-1, (heads, width // heads)).transpose(1, 2)
+        torch.unflatten(functional.linear(*operands), -1, (heads, width // heads)).transpose(1, 2)
         for operands in zip((query, key, value), weight.chunk(3), bias.chunk(3), strict=True)
     )
     scores = (query * (width // heads) ** -0.5) @ key.mT
