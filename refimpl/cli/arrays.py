@@ -26,7 +26,7 @@ _UNNAMED = "arr_0"
 def inputs_for(graph: Graph, arguments: argparse.Namespace) -> dict[str, Array]:
     if arguments.input:
         return read_inputs(graph, arguments.input)
-    return generate_inputs(graph, {}, arguments.seed)
+    return generate_inputs(graph, arguments.seed)
 
 
 def read_inputs(graph: Graph, files: Iterable[str]) -> dict[str, Array]:
@@ -80,12 +80,8 @@ def files_read(arguments: argparse.Namespace) -> list[str]:
     return [arguments.model, *arguments.ops, *arrays]
 
 
-def generate_inputs(graph: Graph, given: Mapping[str, int], seed: int) -> dict[str, Array]:
-    names = [symbol.name for symbol in graph.symbols]
-    for name in given.keys() - names:
-        raise InputError(f"--dim {name}: the model's sizes are {', '.join(names) or 'all fixed'}")
-    sizes = fitting_sizes(graph, given)
-    announce_sizes({symbol: size for symbol, size in sizes.items() if symbol.name not in given})
+def generate_inputs(graph: Graph, seed: int) -> dict[str, Array]:
+    announce_sizes(sizes := fitting_sizes(graph))
     return random_inputs(graph, sizes, seed)
 
 

@@ -141,7 +141,7 @@ def _fold_graph(arguments: argparse.Namespace) -> Write:
     if arguments.input:
         inputs = read_inputs(graph, arguments.input)
     else:
-        inputs = generate_inputs(graph, {}, arguments.seed)
+        inputs = generate_inputs(graph, arguments.seed)
     expected = _original_results(graph, inputs)
 
     with status("folding"):

@@ -1,6 +1,6 @@
 """Choosing the sizes of generated inputs, so that the model's own checks on them hold."""
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from refimpl.ir.dims import Symbol, substitute
 from refimpl.ir.graph import Graph
@@ -22,15 +22,13 @@ _ROUNDS_PER_SYMBOL = 4
 _COMMON_SIZES = (32, 48, 64, 128, 224, 256, 512, 1024, 1)
 
 
-def fitting_sizes(graph: Graph, given: Mapping[str, int]) -> Sizes:
-    """Those that are `given`, and the others as near the defaults as the checks allow.
+def fitting_sizes(graph: Graph) -> Sizes:
+    """Sizes as near the defaults as the checks allow.
 
     This is a min-conflicts search. If it finds no fit, a run says which check fails.
     """
-    sizes = best = _defaults(graph) | {
-        it: given[it.name] for it in graph.symbols if it.name in given
-    }
-    free = {symbol for symbol in graph.symbols if symbol.name not in given}
+    sizes = best = _defaults(graph)
+    free = set(graph.symbols)
     needed, wanted = _conditions(graph)
 
     def failures(sizes: Sizes) -> tuple[int, ...]:
@@ -51,7 +49,7 @@ def fitting_sizes(graph: Graph, given: Mapping[str, int]) -> Sizes:
 
 def likely_sizes(graph: Graph) -> Iterator[Sizes]:
     """The best fit, and then guesses, for a model whose checks the graph may not all have."""
-    yield fitting_sizes(graph, {})
+    yield fitting_sizes(graph)
     defaults = _defaults(graph)
     lengths = [symbol for symbol, size in defaults.items() if size > 1]
     for symbol in lengths:  # as a mask is, that covers a cache and the new tokens
