@@ -254,3 +254,12 @@ def test_generated_inputs_satisfy_the_models_relations(body, given, chosen, caps
 def test_sizes_are_guessed_for_a_model_that_cannot_be_read(capsys):
     folded(parsed(MASKED % "a = Add(k, mask) y = ai.onnx.ml.Binarizer(a)"))
     assert "run by ONNX Runtime, gives the same bits" in capsys.readouterr().out
+
+
+def test_a_sparse_initializer_is_a_constant():
+    model = parsed("(float[3, 2] x) => (float[3, 2] y) { k = Neg(w) y = MatMul(x, k) }")
+    values = onnx.numpy_helper.from_array(np.float32([2, 3]), "w")
+    places = onnx.numpy_helper.from_array(np.int64([1, 2]))
+    model.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(values, places, [2, 2]))
+    assert op_types(after := folded(model)) == ["MatMul"]
+    assert_alike(after, model, X)

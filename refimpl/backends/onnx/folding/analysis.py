@@ -22,6 +22,7 @@ from refimpl.errors import LoadError
 from refimpl.frontends.onnx.randomness import RANDOM_OPS
 from refimpl.frontends.onnx.schemas import domain_of, opsets_of, schema_of
 from refimpl.frontends.onnx.scopes import function_key, local_functions
+from refimpl.frontends.onnx.sparse import initializers
 
 #: The second operand that leaves the first as it is. `x + 0.0` is not x, if x is -0.0.
 _NEUTRAL = {"Add": -0.0, "Sub": 0.0, "Mul": 1, "Div": 1}
@@ -57,7 +58,7 @@ class Analysis:
         self._definitions = Counter(
             name for graph in all_graphs(model.graph) for name in _defined_names(graph)
         )
-        constants = {stored.name for stored in model.graph.initializer} - {
+        constants = {stored.name for stored in initializers(model.graph)} - {
             info.name for info in model.graph.input if info.name in overridable
         }
         inputs = [self._input(info) for info in model.graph.input if info.name not in constants]
@@ -80,12 +81,10 @@ class Analysis:
         return body
 
     def _read(self, graph: onnx.GraphProto, scope: _Scope) -> list[Fact]:
-        for stored in graph.initializer:
+        for stored in initializers(graph):
             if stored.name not in scope.facts.maps[0]:  # or it is only a default
                 scope.facts[stored.name] = fact = Fact.of(self._name(stored.name, scope), stored)
                 scope.body.initializers.append(fact)
-        for sparse in graph.sparse_initializer:
-            scope.facts[sparse.values.name] = Fact(sparse.values.name)
         for node in graph.node:
             self._add(node, [scope.fact(name) if name else None for name in node.input], scope)
         return [scope.fact(info.name) for info in graph.output]
@@ -194,7 +193,7 @@ def _decided_arm(step: Step) -> onnx.GraphProto | None:
     if (truth := step.operands[0].array) is None or truth.size != 1:
         return None
     arm = attribute_of(step.node, "then_branch" if truth.item() else "else_branch")
-    return arm if isinstance(arm, onnx.GraphProto) and not arm.sparse_initializer else None
+    return arm if isinstance(arm, onnx.GraphProto) else None
 
 
 def _identity(fact: Fact | None) -> Hashable:

@@ -14,6 +14,7 @@ from refimpl.frontends.onnx.defaults import OVERRIDABLE_SINCE, defaults_of
 from refimpl.frontends.onnx.interface import noted_updates
 from refimpl.frontends.onnx.reader import declared_type, passed_inputs
 from refimpl.frontends.onnx.schemas import op_name
+from refimpl.frontends.onnx.sparse import initializers
 from refimpl.ir.graph import Graph, Node, Value
 from refimpl.ir.op import Op
 from refimpl.ir.types import type_of
@@ -75,10 +76,10 @@ class ModelFolder:
 
     def _write(self, body: Body, graph: onnx.GraphProto) -> None:
         source = body.proto
-        graph.CopyFrom(copied(source, "node", "initializer", "value_info"))
+        graph.CopyFrom(copied(source, "node", "initializer", "sparse_initializer", "value_info"))
         constants = {fact.name for fact in body.initializers}
         inputs = {info.name for info in source.input} - constants
-        graph.initializer.extend(it for it in source.initializer if it.name in inputs)
+        graph.initializer.extend(it for it in initializers(source) if it.name in inputs)
         for fact in body.initializers:
             if fact in self._needed:
                 _store(fact, graph.initializer.add())
