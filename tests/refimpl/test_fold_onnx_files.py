@@ -261,5 +261,6 @@ def test_a_sparse_initializer_is_a_constant():
     values = onnx.numpy_helper.from_array(np.float32([2, 3]), "w")
     places = onnx.numpy_helper.from_array(np.int64([1, 2]))
     model.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(values, places, [2, 2]))
-    assert op_types(after := folded(model)) == ["MatMul"]
+    after = folded(model)
+    assert op_types(after) == ["MatMul"]
     assert_alike(after, model, X)
