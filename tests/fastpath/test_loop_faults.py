@@ -120,3 +120,25 @@ def test_an_array_that_shrinks_with_the_counter_is_reshaped_as_a_view(compiled):
 
     assert_as_in_python(total, np.ones((12, 3)))
     assert has_loop(compiled)
+
+
+@pytest.mark.parametrize("is_in_generator", [False, True])
+def test_an_unbound_variable_raises_pythons_own_class_of_error(compiled, is_in_generator):
+    def function(x):
+        if x[0] > 100:
+            late = 1
+        return any(value > late for value in x) if is_in_generator else x + late
+
+    with pytest.raises(NameError) as caught:
+        fastpath.jit(function)(X)
+    assert caught.type is (NameError if is_in_generator else UnboundLocalError)
+
+
+def test_an_infinity_in_an_unsigned_element_is_numpys(compiled):
+    def function(x):
+        out = np.ones(3, np.uint8)
+        out[1] = x[0] * np.inf
+        return out.tolist()
+
+    with np.errstate(invalid="ignore"):
+        assert fastpath.jit(function)(np.ones(3)) == function(np.ones(3))

@@ -11,6 +11,7 @@ import ast
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from traceback import walk_tb
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
@@ -73,7 +74,7 @@ class SplitFunction:
     ) -> None:
         self.session, self.outliner, self.module, self.callee = session, outliner, module, callee
         self._binder = outliner.binder()
-        self.as_locals = _AsLocals(outliner.variables - set(outliner.code.co_freevars))
+        self.as_locals = _AsLocals(outliner)
         self._body = _Block(self, outliner.function.body, outliner.quoted, is_in_loop)
 
     def __call__(self, function: FunctionType, args: Any, kwargs: Any) -> Any:
@@ -94,14 +95,18 @@ class SplitFunction:
 class _AsLocals:
     """Here every variable is a cell. For an unbound one, this raises what a local would."""
 
-    def __init__(self, names: set[str]) -> None:
-        self._names = names
+    def __init__(self, outliner: Outliner) -> None:
+        self._names = outliner.variables - set(outliner.code.co_freevars)
+        self._function = outliner.code.co_name
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
-        if kind is NameError and error.name in self._names and "free variable" in str(error):
+        if kind is not NameError or error.name not in self._names:
+            return
+        *_, (frame, _) = walk_tb(traceback)  # to a closure, it really is a free variable
+        if "free variable" in str(error) and frame.f_code.co_name == self._function:
             text = f"cannot access local variable {error.name!r} where it is not associated"
             raise UnboundLocalError(f"{text} with a value").with_traceback(traceback) from None
 
