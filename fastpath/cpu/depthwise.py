@@ -84,7 +84,7 @@ class _Loops(Lowering):
                 with out.loop("place", new, stop) as place:
                     out.set(self.places.expr, place)
                     with in_lanes(out, self.channels, lanes, live):
-                        self.epilogue(load(sums, (place - first) * lanes, lanes))
+                        self.epilogue(self.dot, load(sums, (place - first) * lanes, lanes))
         return Schedule(self.finish(), estimate_work(self.kernel) // 16)
 
     def tile(self, sums: Buffer, first: Dim, offset: Dim, size: int, live: Dim | None) -> None:
@@ -108,10 +108,3 @@ class _Loops(Lowering):
                     out.update(total, apply("multiply_add", element, weight, total))
         for place, total in enumerate(totals):
             out.store(sums, (offset + place) * lanes, total, lanes)
-
-    def epilogue(self, sums: Value) -> None:
-        for instruction in self.kernel.instructions:
-            if instruction is self.dot:
-                self.give(instruction.result, sums)
-            elif instruction.result.variables.isdisjoint(self.dot.loops):
-                self.write(instruction)

@@ -167,6 +167,16 @@ class Lowering:
     def sorted_position(self, instruction: ins.Sort) -> Value:
         raise NotImplementedError
 
+    def epilogue(
+        self, dot: Instruction, sums: Value, write: Callable[[Instruction], None] | None = None
+    ) -> None:
+        """Writes a product's finished `sums`, and all of the kernel that lies outside its loops."""
+        for instruction in self.kernel.instructions:
+            if instruction is dot:
+                self.give(dot.result, sums.cast(dot.result.dtype))
+            elif instruction.result.variables.isdisjoint(dot.loops):
+                (write or self.write)(instruction)
+
     def write_stores(self) -> None:
         for store in self.stores:
             self.write(store)

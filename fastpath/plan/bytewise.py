@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastpath.plan.provenance import is_view, known, limits, made_by, one_per_line, only_element
+from refimpl.composites.quantisation import INT32
 from refimpl.ir.dims import Dim
 from refimpl.ir.graph import Graph, Node, Value
 from refimpl.ir.types import Array, DType
@@ -27,7 +28,7 @@ from refimpl.tensor import Tensor, constant
 
 #: So many products are added by one instruction.
 GROUP = 4
-INT32, SIGNED, UNSIGNED = np.dtype("int32"), np.dtype("int8"), np.dtype("uint8")
+SIGNED, UNSIGNED = np.dtype("int8"), np.dtype("uint8")
 _OTHER = {SIGNED: UNSIGNED, UNSIGNED: SIGNED}
 
 

@@ -17,10 +17,10 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from fastpath.plan import fusion_facts
-from fastpath.plan.bytewise import INT32
 from fastpath.plan.costs import is_at_most, size_hint
 from fastpath.plan.indices import divisions, simplify, splits_to_affine
 from fastpath.plan.regions.overwrites import Overwrites
+from refimpl.composites.quantisation import INT32
 from refimpl.ir.dims import Dim, atoms, never_negative, product
 from refimpl.ir.graph import Graph, Node, Value
 from refimpl.ir.op import BindSize, Control, Pattern, Primitive

@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from fastpath.plan.bytewise import GROUP, INT32
+from fastpath.plan.bytewise import GROUP
 from fastpath.plan.costs import size_hint
 from refimpl.composites.convolution import Conv
+from refimpl.composites.quantisation import INT32
 from refimpl.ir.dims import Dim, product
 from refimpl.ir.graph import Graph, Node, Value
 from refimpl.ir.op import Op

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastpath.plan.bytewise import GROUP
+from fastpath.plan.bytewise import GROUP, SIGNED, UNSIGNED
 from fastpath.plan.provenance import is_view, known, limits, made_by, one_per_line, only_element
 from refimpl.composites.convolution import Conv
 from refimpl.composites.pooling import MaxPool
@@ -34,7 +34,7 @@ from refimpl.tensor import Tensor, constant
 _DEPTHS = range(16, 2**31 // 255**2)
 #: Between these, neither a product of two scales nor a result overflows or loses bits.
 _SMALLEST, _LARGEST = 2.0**-60, 2.0**40
-_BYTES = np.dtype("int8"), np.dtype("uint8")
+_BYTES = SIGNED, UNSIGNED
 
 
 class _Factored(NamedTuple):

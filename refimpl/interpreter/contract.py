@@ -37,6 +37,8 @@ class Contract:
     fma: bool = True
     #: A division may be a multiplication by the reciprocal.
     reciprocal: bool = True
+    #: A sum of computed values may be rearranged, as by multiplying out a bracket.
+    reassociation: bool = True
     #: A value may stay in a wider float than its dtype until it is stored.
     excess_precision: bool = True
     #: What C or IEEE 754 leave open may give anything: a cast out of range, an integer division by
@@ -80,6 +82,7 @@ class Contract:
             flush_to_zero=False,
             fma=False,
             reciprocal=False,
+            reassociation=False,
             excess_precision=False,
             open_corners=False,
             stepwise_rounding=False,

@@ -107,6 +107,7 @@ _LIBERTIES: tuple[dict[str, Any], ...] = (
     {"fma": True},
     {"reciprocal": True},
     {"excess_precision": True},
+    {"reassociation": True},
     {"open_corners": True},
     {"flush_to_zero": True},
     {"stepwise_rounding": True},

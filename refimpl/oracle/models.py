@@ -107,8 +107,6 @@ class ErrorModel:
     #: Whether a product takes the steps that may go either way in its operands for noise. That is
     #: too bold for one element, since a rare step is larger than its noise.
     steps_are_noise: bool = False
-    #: Whether steps may be rounded to 16 bits even where that would scatter the errors.
-    rounds_scattered_steps: bool = True
     #: Whether a rounding to 16 bits follows, beside which one to float32 is not worth simulating.
     is_rounded_next: bool = False
     #: In how many parts a sum may be taken, and the dtype in which those are then added.

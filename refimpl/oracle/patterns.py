@@ -13,8 +13,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from refimpl.ir.types import FLOAT32, FLOAT64, Array, float_info, is_half
-from refimpl.oracle.boxes import Box, Shape, slices_of, whole
+from refimpl.ir.types import FLOAT32, FLOAT64, Array
+from refimpl.oracle.boxes import Box, Shape, slices_of
 from refimpl.oracle.estimates import SIGMAS, Estimate, widen
 
 #: The bound on a sum of many errors, in its standard deviations. Its tails are lighter than one's.
@@ -25,9 +25,6 @@ _BIAS_BEYOND_SAMPLES, _BIAS = 0.15, 5
 #: The root mean square of many errors, over that of their noise, which another algorithm may have.
 _SPREAD = 2
 _TILE, FEWEST_ELEMENTS = 16, 8
-#: To round a row's variance scatters the rows' scales by 0.07 epsilons at least. To round each
-#: element once more makes the errors 1.4 times as large. Well below these, neither was done.
-_SCATTER_OF_ROWS, _ONE_ROUNDING, _FEWEST_ROWS = 0.035, 1.1, 16
 
 
 @dataclass(frozen=True)
@@ -79,11 +76,6 @@ class Residuals:
                     box = tuple(range(size)[at * step :][:step] for size, at, step in axes)
                     return Pattern(box, self._described(kind, box), float(ratio.max()))
         return None
-
-    def common_scale(self) -> Pattern | None:
-        """The pattern of a result that is too large or too small as a whole."""
-        ratio, box = _Regression(self, self._signal).ratios(self.shape).item(), whole(self.shape)
-        return Pattern(box, self._described("scale", box), ratio) if ratio > 1 else None
 
     def power(self) -> float:
         """The least e for which these results, times 1 + e or 1 - e, would have a pattern."""
@@ -144,23 +136,6 @@ class _Regression:
         inflation = np.mean(variance / np.where(independent > 0, independent, 1))
         variance = np.maximum(variance, independent * max(inflation, 1))
         return np.asarray(_SIGMAS_OF_A_SUM * np.sqrt(variance) + _sums(self._bias, block))
-
-
-def is_rounded_once_but_scaled(got: Array, expected: Array) -> bool:
-    """Whether 16-bit results are one rounding of `expected` times a factor that is not 1.
-
-    Rounding on the way would have left errors that differ from row to row, or between elements.
-    """
-    if not is_half(got.dtype) or math.prod(got.shape[:-1]) < _FEWEST_ROWS:
-        return False
-    errors = widen(got) - expected
-    slopes = np.sum(errors * expected, -1) / np.sum(expected * expected, -1)
-    slope, scatter = slopes.mean(), slopes.std()
-    is_common = abs(slope) > _SIGMAS_OF_A_SUM * scatter / math.sqrt(slopes.size)
-    if not (is_common and scatter < _SCATTER_OF_ROWS * float(float_info(got.dtype).eps)):
-        return False
-    least = np.linalg.norm(widen(expected.astype(got.dtype)) - expected)
-    return bool(np.linalg.norm(errors - slope * expected) < _ONE_ROUNDING * least)
 
 
 def _blocks(shape: Shape) -> Iterator[Shape]:

@@ -47,7 +47,7 @@ def pointwise(model: ErrorModel, op: Primitive, dtype: DType, *operands: Estimat
     if model.flips_zeros:
         operands = with_other_zeros(model, op, operands)
     if isinstance(op, ops.Select):
-        result = _selected(*operands)
+        result = _selected(model, *operands)
     else:
         if isinstance(op, ops.Comparison) and not all(operand.is_exact for operand in operands):
             result = _compared(op, operands[0], operands[1], is_one_value)
@@ -194,7 +194,7 @@ def _compared(op: Primitive, a: Estimate, b: Estimate, is_one_value: bool) -> Es
     return Estimate.between(BOOL, center, center & ~is_close, center | is_close)
 
 
-def _selected(condition: Estimate, a: Estimate, b: Estimate) -> Estimate:
+def _selected(model: ErrorModel, condition: Estimate, a: Estimate, b: Estimate) -> Estimate:
     def choose(x: Array, y: Array) -> Array:
         return np.where(condition.center, x, y)
 
@@ -220,7 +220,13 @@ def _selected(condition: Estimate, a: Estimate, b: Estimate) -> Estimate:
     result = Estimate(a.dtype, center, tuple(choose(*errors) for errors in errors_by_run([a, b])))
     radius = choose(*radii([a, b]))
     if is_loose.any():
-        radius = np.where(is_loose, distance(a.center, b.center) + a.bound + b.bound, radius)
+        gap, noise = distance(a.center, b.center), a.noise + b.noise
+        # Branches that meet, as a sigmoid's two do, differ by noise. A radius would never cancel.
+        meets = is_loose & (gap <= noise) & np.isfinite(noise) & bool(result.samples)
+        if meets.any():
+            result = model.shifted(result, np.where(meets, gap + noise * 3 / SIGMAS, 0))
+        either = sum(radii([a, b])) + np.where(meets, 0, gap + noise)
+        radius = np.where(is_loose, either, radius)
     return result.loosened(radius).narrowed_if_exact().unknown_where(condition.is_unknown)
 
 

@@ -29,12 +29,12 @@ from refimpl.oracle.algorithm_tolerance import (
     with_algorithm_tolerance,
     with_room_for_algorithms,
 )
-from refimpl.oracle.biases import with_rounded_bias
 from refimpl.oracle.estimates import AmbiguousError, Estimate, radii
 from refimpl.oracle.models import ErrorModel
 from refimpl.oracle.opaque import opaque
 from refimpl.oracle.orders import replayed_deviation
 from refimpl.oracle.pointwise import pointwise
+from refimpl.oracle.reassociation import with_rearranged_terms, with_rounded_bias
 
 #: The ops whose results need not depend on every operand.
 _SELECTIVE = Movement | Select | Scatter | Control
@@ -66,9 +66,10 @@ def _estimate_graph(
     )
 
     def evaluate(node: Node, operands: Sequence[Estimate], sizes: Sizes) -> list[Estimate]:
+        operands = with_rearranged_terms(model, node, operands)
         operands = with_rounded_bias(model, graph, node, operands, sizes)
         if (step := steps.get(node)) is None:
-            results = _estimate_node(model, node, operands, sizes)
+            results = estimate_node(model, node, operands, sizes)
         else:
             results = [_estimate_step(model, graph, node, step, operands, sizes)]
         return [as_function(model, *results)] if node in functions else results
@@ -87,7 +88,7 @@ def _estimate_step(
     """A node of a 16-bit computation, with what the contract lets a kernel round."""
     model = stepwise.with_partial_sums(model, graph, node, step, operands)
     if not model.contract.stepwise_rounding:
-        return _estimate_node(model, node, operands, sizes)[0]
+        return estimate_node(model, node, operands, sizes)[0]
     operands = stepwise.with_rounded_scalars(model, node, step, operands)
     is_rounded_next = step.is_intermediate and isinstance(node.op, Pointwise)
     inner = dataclasses.replace(model, is_rounded_next=is_rounded_next)
@@ -96,13 +97,13 @@ def _estimate_step(
         model_of_parts = with_room_for_algorithms(model)
         (result,) = _estimate_graph(model_of_parts, parts, operands, {}, within=step.dtype)
     else:
-        (result,) = _estimate_node(inner, node, operands, sizes)
+        (result,) = estimate_node(inner, node, operands, sizes)
     if step.is_intermediate:
         return stepwise.rounded_step(model, node, step, result, operands)
     return result
 
 
-def _estimate_node(
+def estimate_node(
     model: ErrorModel, node: Node, operands: Sequence[Estimate], sizes: Sizes
 ) -> list[Estimate]:
     op = node.op.with_sizes(sizes)

@@ -15,7 +15,6 @@ import numpy as np
 from refimpl.composites.convolution import Conv
 from refimpl.composites.narrow import Convert
 from refimpl.composites.pooling import MaxPool
-from refimpl.composites.statistics import Mean
 from refimpl.ir.graph import Graph, Node, Value
 from refimpl.ir.types import BOOL, FLOAT32, Array, DType, float_info, is_float, is_half
 from refimpl.ops import pointwise as ops
@@ -27,7 +26,8 @@ from refimpl.oracle.pointwise import NEVER_ROUND, ROUND_TO_WHOLE, smaller_term
 
 #: A transposed convolution adds up one rounded image for each tap, but a long sum may not.
 MAX_PARTS = 128
-_MANY_VALUES = 16
+#: The ops in which a constant may have been rounded.
+ARITHMETIC = ops.Add | ops.Sub | ops.Mul | ops.Div
 
 
 class Step(NamedTuple):
@@ -109,14 +109,14 @@ def with_rounded_scalars(
 
     Every element then has the same error, so it is sized by the constant itself: 1/8 has none.
     """
-    if not isinstance(node.op, ops.Add | ops.Sub | ops.Mul | ops.Div):
+    if not isinstance(node.op, ARITHMETIC):
         return operands
 
     def rounded(x: Estimate, is_divisor: bool) -> Estimate:
         one = x.without_repeats()
         if one.center.size != 1 or x.center.size == 1 or x.choices:
             return x
-        error = _error_of_constant(one.wide, step.dtype)
+        error = error_of_constant(one.wide, step.dtype)
         if is_divisor and model.contract.reciprocal:
             error = error + _error_of_rounding(1 / one.wide, step.dtype) * one.wide**2
         if not 0 < error.item() < math.inf:
@@ -131,7 +131,7 @@ def _error_of_rounding(x: Array, dtype: DType) -> Array:
     return np.asarray(np.abs(widen(np.asarray(x).astype(dtype)) - x))
 
 
-def _error_of_constant(x: Array, dtype: DType) -> Array:
+def error_of_constant(x: Array, dtype: DType) -> Array:
     """One that fits the dtype, and yet is no round number, has been rounded before."""
     error, number = _error_of_rounding(x, dtype), x.item()
     is_round = float(f"{number:.4g}") == number or (16 * math.frexp(number)[0]).is_integer()
@@ -143,16 +143,6 @@ def _is_power_of_two(x: Estimate) -> bool:
     return one.size == 1 and abs(math.frexp(one.item())[0]) == 0.5
 
 
-def _is_scattered(x: Array, dtype: DType) -> bool:
-    """Whether there are many values, too far apart for most of them to round alike."""
-    if x.size < _MANY_VALUES:
-        return False
-    low, high = np.quantile(np.abs(x), [0.25, 0.75])
-    return bool(
-        high - low > 2 * max(high, float(float_info(dtype).tiny)) * float(float_info(dtype).eps)
-    )
-
-
 def rounded_step(
     model: ErrorModel, node: Node, step: Step, x: Estimate, operands: Sequence[Estimate]
 ) -> Estimate:
@@ -162,13 +152,6 @@ def rounded_step(
     if isinstance(node.op, ops.Mul | ops.Div) and _is_power_of_two(operands[1]):
         return x
     one = x.without_repeats()
-    if not model.rounds_scattered_steps and _is_scattered(one.wide, step.dtype):
-        if not isinstance(node.op, Mean):
-            return x
-        # Its count is a constant, which may still be rounded, and so may the reciprocal of that.
-        count = np.array(operands[0].center.size / x.center.size)
-        errors = (_error_of_rounding(it, step.dtype) / it for it in (count, 1 / count))
-        return model.shifted(x, np.abs(x.wide) * sum(errors))
     # The worst case leaves room for a formula with more steps than the graph's.
     unit = model.unit(step.dtype) * (2 if model.is_worst_case else 1)
     stored = model.rounded(

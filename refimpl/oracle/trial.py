@@ -19,9 +19,10 @@ from refimpl.ir.types import Array, is_half
 from refimpl.oracle.algorithm_tolerance import with_room_for_algorithms
 from refimpl.oracle.boxes import Box, slices_of, whole
 from refimpl.oracle.comparing import Comparison, Results, compare, is_too_loose
+from refimpl.oracle.constants import wrong_constant
 from refimpl.oracle.estimates import SIGMAS, Estimate, widen
 from refimpl.oracle.models import ErrorModel
-from refimpl.oracle.patterns import FEWEST_ELEMENTS, Pattern, Residuals, is_rounded_once_but_scaled
+from refimpl.oracle.patterns import FEWEST_ELEMENTS, Pattern, Residuals
 from refimpl.oracle.propagation import estimate
 from refimpl.oracle.report import Element, Report
 from refimpl.oracle.tiles import Evidence, names_of
@@ -82,8 +83,10 @@ class Trial:
                 alarms, is_loose = self._replayed_in_part(last, alarms)
         if _count(alarms):
             return self._failure("suspect", last, alarms)
-        if found := self._pattern(estimates is not self.quick, thorough) or self._common_scale():
+        if found := self._pattern(estimates is not self.quick, thorough):
             return self._failure_of_many(first, *found)
+        if (report := self._wrong_constant(first)) is not None:
+            return report
         for at in self.got:
             if is_loose or is_too_loose(estimates[at], self.evidence.arrays):
                 reason = f"rounding alone could swamp {self.names[at]!r} on these inputs"
@@ -155,14 +158,16 @@ class Trial:
                 break
         return max(found, key=lambda pair: pair[1].ratio, default=None)
 
-    def _common_scale(self) -> tuple[int, Pattern] | None:
-        """A kernel that plainly rounds only its results cannot blame their scale on its steps."""
-        model = dataclasses.replace(ErrorModel.lenient(self.contract), rounds_scattered_steps=False)
+    def _wrong_constant(self, compared: Mapping[int, Comparison]) -> Report | None:
         for at, got in self.got.items() if self.contract.stepwise_rounding else ():
-            if is_rounded_once_but_scaled(got, self.quick[at].wide):
-                residuals = self._residuals(self._for_patterns(model), {at: got})
-                if residuals and (pattern := residuals[at].common_scale()):
-                    return at, pattern
+            expected = self.quick[at].wide
+            if change := wrong_constant(self.evidence, at, expected, self.contract):
+                place, differs = (
+                    self._place(at, whole(got.shape)),
+                    got != expected.astype(got.dtype),
+                )
+                reason = f"{place} has the bits that it would have if the constant {change}"
+                return Report("suspect", "value", reason, self._worst(compared, {at: differs}))
         return None
 
     def _for_patterns(self, model: ErrorModel) -> list[Estimate]:

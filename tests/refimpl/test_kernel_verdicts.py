@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import tracemalloc
 
 import ml_dtypes
@@ -183,10 +184,81 @@ def plain_norm(x):
     return x.then(LayerNorm(1), x.widened().scalar(kernels.EPSILON))
 
 
-def test_a_kernel_that_rounds_once_cannot_blame_a_common_scale_on_its_steps():
-    x = normal(32, 500, scale=0.05)
-    report = check(graph_of(plain_norm, x)[0], norm_that_rounds("", x, 1e-6), x, blame=False)
-    assert report.verdict == "suspect" and "too large by 0.0018" in report.reason
+@pytest.mark.parametrize("dtype", [np.float16, BF16])
+@pytest.mark.parametrize("scale", [0.1, 1])
+def test_a_kernel_that_rounds_once_gives_a_wrong_constant_away(dtype, scale):
+    x = normal(64, 500, dtype=dtype, scale=scale)
+    graph, _ = graph_of(plain_norm, x)
+    assert check(graph, norm_that_rounds("", x), x)
+    report = check(graph, norm_that_rounds("", x, 3e-5), x, blame=False)
+    assert report.verdict == "suspect"
+    if dtype == BF16 or scale == 1:  # or else a bound shows it
+        assert float(re.search(r"1e-05 were ([^,]+)", report.reason)[1]) == pytest.approx(
+            3e-5, 0.05
+        )
+
+
+@pytest.mark.parametrize("dtype", [np.float16, BF16])
+@pytest.mark.parametrize("width", [1000, 20_000])
+def test_the_bias_of_rounded_squares_is_no_wrong_constant(dtype, width):
+    """The graph has no such step, since it squares only what it has centred."""
+    x = (normal(16, width, dtype=np.float32) * np.geomspace(1, 9, 16)[:, None]).astype(dtype)
+    (y,), (squares,) = wide(x), wide(x * x)
+    mean = y.mean(1, keepdims=True)
+    variance = squares.mean(1, keepdims=True) - mean * mean
+    result = ((y - mean) / np.sqrt(variance + kernels.EPSILON)).astype(dtype)
+    assert check(graph_of(plain_norm, x)[0], result, x, blame=False)
+
+
+def test_a_term_that_a_rounded_step_absorbs_is_no_wrong_constant():
+    def function(x, w):
+        return (w.astype(np.float32) / (np.abs(x.astype(np.float32)) + 1e-4)).astype(BF16)
+
+    x, w = normal(2, 64, 200)
+    x = np.abs(x) + BF16(0.5)
+    graph = refimpl.trace(function, x, w)
+    assert check(graph, w / (np.abs(x) + BF16(1e-4)), x, w, blame=False)
+
+
+def test_branches_that_meet_do_not_leave_what_follows_undecided():
+    def function(x, w):
+        x = x @ w
+        x = x - x.mean(1, keepdims=True)
+        x = np.where(x > 0, x, np.expm1(x))
+        for _ in range(8):
+            x = x @ w
+        return x
+
+    x, w = normal(64, 64), normal(64, 64, scale=0.125)
+    x, w = x.astype(np.float16), w.astype(np.float16)
+    assert check(refimpl.trace(function, x, w), function, x, w).verdict == "pass"
+
+
+def test_an_equal_formula_passes_unless_the_contract_forbids_reassociation():
+    m, g = normal(2, 500, dtype=np.float32)
+    graph, other = refimpl.trace(lambda m, g: m + 0.1 * (g - m), m, g), 0.9 * m + 0.1 * g
+    assert check(graph, other, m, g)
+    assert (
+        "reassociation" in check(graph, other, m, g, contract=Contract(reassociation=False)).cause
+    )
+    assert check(graph, 0.900002 * m + 0.1 * g, m, g, blame=False).failed
+
+
+def test_a_recurrence_may_be_scanned_by_doubling():
+    def in_turn(a, b):
+        states = [b[0]]
+        for x, y in zip(list(a)[1:], list(b)[1:], strict=True):
+            states.append(x * states[-1] + y)
+        return np.stack(states)
+
+    def by_doubling(a, b):
+        for step in 1, 2, 4:
+            b = np.concatenate([b[:step], a[step:] * b[:-step] + b[step:]])
+            a = np.concatenate([a[:step], a[step:] * a[:-step]])
+        return b
+
+    a, b = np.tanh(normal(8, 500, dtype=np.float32)), normal(8, 500, dtype=np.float32, scale=2)
+    assert check(in_turn, by_doubling, a, b)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, BF16])

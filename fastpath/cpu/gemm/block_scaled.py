@@ -32,7 +32,8 @@ from fastpath.loopir.values import (
     load,
 )
 from fastpath.loopir.vectorising import in_lanes
-from fastpath.plan.bytewise import GROUP, INT32, SIGNED, UNSIGNED
+from fastpath.plan.bytewise import GROUP, SIGNED, UNSIGNED
+from refimpl.composites.quantisation import INT32
 from refimpl.ir.dims import Dim, minimum, product
 from refimpl.ir.types import FLOAT32
 from refimpl.loops.indices import Variable, unflatten_index
@@ -151,12 +152,12 @@ class _Loops(Lowering):
                 with out.when(Compare(height, "==", 1)):
                     self.multiply([(0, minimum(member, panels - 1)) for member in range(_PANELS)])
                 with out.loop("row", 0, height) as row, out.loop("member", 0, panels) as member:
-                    self.epilogue(row, member)
+                    self.finish_member(row, member)
                 out.set(self.top, self.top + height)
         function = self.finish()
         return Schedule(function, estimate_work(self.kernel) // 256, self.packings)
 
-    def epilogue(self, row: Dim, member: Dim) -> None:
+    def finish_member(self, row: Dim, member: Dim) -> None:
         with self.at(row, member):
             self.give(self.outer.result, load(self.totals, self.place(row, member), self.width))
             self.write_all(self.kernel.instructions, without=self.blocks.loops)

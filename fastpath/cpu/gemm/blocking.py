@@ -24,9 +24,10 @@ from fastpath.cpu.target import Target
 from fastpath.cpu.weights import Weights
 from fastpath.loopir.statements import RUN
 from fastpath.loopir.values import ceil_divide
-from fastpath.plan.bytewise import GROUP, INT32
+from fastpath.plan.bytewise import GROUP
 from fastpath.plan.costs import is_at_most, size_hint
 from fastpath.plan.indices import stride
+from refimpl.composites.quantisation import INT32
 from refimpl.ir.dims import Dim, bounds, maximum, minimum, substitute
 from refimpl.ir.types import FLOAT32, is_float
 from refimpl.loops.indices import Variable

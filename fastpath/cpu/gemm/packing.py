@@ -47,6 +47,7 @@ class Packer(Lowering):
         self.gemm, self.blocking = gemm, gemm.blocking(threads)
         self.rows, self.columns, self.depth = gemm.rows, gemm.columns, gemm.depth
         self.height, self.width = gemm.height, gemm.width
+        self.is_one_pass = self.depth.extent == self.blocking.kc
 
     @contextmanager
     def panels(self) -> Iterator[None]:
@@ -190,8 +191,7 @@ class Packer(Lowering):
         read, front, count = next(iter(gemm.right.loads), None), self.steps.first, self.block.length
         if read is None or (pitch := self.depth.stride(read.index)) is None:
             return None
-        is_one_pass = self.depth.extent == self.blocking.kc
-        if gemm.packs_by_rows or (is_one_pass and gemm.panels == gemm.batch.extent == 1):
+        if gemm.packs_by_rows or (self.is_one_pass and gemm.panels == gemm.batch.extent == 1):
             return None
         buffer = buffer_of(read.buffer)
         if pitch == width:  # it follows this one in memory, and each tile fetches a stretch of it
@@ -202,7 +202,7 @@ class Packer(Lowering):
             return Matrix(buffer, start, pace, pace * gemm.group // 2)
         if gemm.right_is_transposed:  # each column is a stream, which the hardware follows
             return None
-        if is_one_pass or self.blocking.nc != 1:
+        if self.is_one_pass or self.blocking.nc != 1:
             following = self.corner(read, panel + 1, front)
         else:
             following = self.corner(read, panel, front + self.blocking.kc)

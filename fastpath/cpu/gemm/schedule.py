@@ -46,7 +46,6 @@ def schedule_gemm(
 class _Loops(Packer):
     def __init__(self, gemm: Gemm, threads: Dim) -> None:
         super().__init__(gemm, threads)
-        self.is_one_pass = self.depth.extent == self.blocking.kc
         # Between blocks of the depth, every tile's sums are kept. Otherwise one tile's will do, or
         # one for each panel if those may be multiplied at once.
         tile = (self.height if self.is_one_pass else self.blocking.mc) * self.width
@@ -151,9 +150,10 @@ class _Loops(Packer):
             self.rows.onward(out, "row", self.block.first + first, rows) as row,
             self.along_columns(),
         ):
-            self.epilogue(load(sums, tile + row * width, width))
+            finished = load(sums, tile + row * width, width)
+            self.epilogue(self.gemm.dot, finished, self.write_and_prefetch)
             if gemm.is_symmetric:
-                self.mirrored_epilogue(load(sums, tile + row * width, width))
+                self.epilogue(self.gemm.dot, finished, self.write_mirrored)
 
     def add_finished_run(self, sums: Buffer, tile: Dim, rows: Dim, is_last: Value) -> Buffer:
         """At the end of a run, adds the tile's sums to a buffer of totals. Gives that buffer."""
@@ -167,26 +167,18 @@ class _Loops(Packer):
             out.store(totals, tile + row * width, total, width)
         return totals
 
-    def epilogue(self, sums: Value) -> None:
-        for instruction in self.kernel.instructions:
-            if instruction is self.gemm.dot:
-                self.give(instruction.result, sums.cast(instruction.result.dtype))
-            elif instruction.result.variables.isdisjoint(self.depth.loops):
-                self.write(instruction)
-                if isinstance(instruction, ins.Access) and self.rows.loops:
-                    self.prefetch_below(instruction)
+    def write_and_prefetch(self, instruction: ins.Instruction) -> None:
+        self.write(instruction)
+        if isinstance(instruction, ins.Access) and self.rows.loops:
+            self.prefetch_below(instruction)
 
-    def mirrored_epilogue(self, sums: Value) -> None:
-        """The epilogue for the tile across the diagonal, whose sums are the same."""
+    def write_mirrored(self, instruction: ins.Instruction) -> None:
+        """For the tile across the diagonal, whose sums are the same."""
         (rows,), columns = self.rows.loops, self.columns
-        for instruction in self.kernel.instructions:
-            if isinstance(instruction, ins.Access | ins.IndexExpr):
-                index = substitute(instruction.index, {rows: columns.expr, columns: rows.expr})
-                instruction = replace(instruction, index=index)
-            if instruction is self.gemm.dot:
-                self.give(instruction.result, sums.cast(instruction.result.dtype))
-            elif instruction.result.variables.isdisjoint(self.depth.loops):
-                self.write(instruction)
+        if isinstance(instruction, ins.Access | ins.IndexExpr):
+            index = substitute(instruction.index, {rows: columns.expr, columns: rows.expr})
+            instruction = replace(instruction, index=index)
+        self.write(instruction)
 
     def prefetch_below(self, access: ins.Access) -> None:
         """Asks for the next tile's row. Rows are too short for the hardware to see them coming."""

@@ -4,7 +4,7 @@ import math
 from functools import partial
 from typing import Any
 
-from refimpl.composites.conventions import FirstExtreme
+from refimpl.composites.conventions import FirstExtreme, StraightThrough
 from refimpl.composites.statistics import Mean, Softmax
 from refimpl.frontends.shared.arithmetic import combiner, zero_safe_root
 from refimpl.frontends.shared.shapes import sorting_order, take_along_axis, take_slice
@@ -107,7 +107,7 @@ def softmax(call: Call, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
 @converts("_log_softmax")
 def log_softmax(call: Call, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     x, axis = along(call.promoted(x), dim)
-    shifted = x - x.reduce("max", [axis])
+    shifted = x - x.reduce("max", [axis]).then(StraightThrough())  # the shift cancels
     return shifted - shifted.then(Exp()).reduce("add", [axis]).then(Log())
 
 
