@@ -17,6 +17,7 @@ from refimpl.oracle.trial import MismatchError, Trial
 
 #: For how many inputs the reference is run again, to see whether they matter.
 _MAX_PROBES = 8
+_SHORT_REACH = 1 / 4
 
 
 def judge(
@@ -43,8 +44,8 @@ def _by_tiles(
     powers: dict[int, float] = {}
     is_weak: dict[str, bool] = {}
     for tile in evidence.tiles():
-        trial = Trial(tile, contract)
-        reports.append(report := trial.report(thorough))
+        trial, report = _tried(tile, contract, thorough)
+        reports.append(report)
         if report.failed:
             return report
         if report:
@@ -63,6 +64,20 @@ def _by_tiles(
         power=max((power for power in powers.values() if power < math.inf), default=math.inf),
         weak_inputs=tuple(name for name in inputs if is_weak.get(name)),
     )
+
+
+def _tried(tile: Evidence, contract: Contract, thorough: bool) -> tuple[Trial, Report]:
+    """In 16 bits, eight standard deviations often reach a pole, and then nothing is known.
+
+    A bound that looks less far is too tight to fail a run, but a run within it is right.
+    """
+    trial = Trial(tile, contract)
+    report = trial.report(thorough)
+    if report.verdict == "undecided" and report.kind != "nothing" and trial.has_halves:
+        tighter = Trial(tile, contract, _SHORT_REACH)
+        if passed := tighter.report(thorough=False):
+            return tighter, passed
+    return trial, report
 
 
 def _probed(trial: Trial, names: Collection[str]) -> Iterator[tuple[str, bool]]:

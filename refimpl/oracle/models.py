@@ -102,6 +102,9 @@ class ErrorModel:
     flips_zeros: bool = False
     #: A factor on the size of each rounding, which leaves room for another algorithm.
     safety_factor: float = 1.0
+    #: A factor on the noise, which is taken out again at the end. With less, poles and curves
+    #: are felt only nearer to each value, and so the bound is tighter.
+    reach: float = 1.0
     #: Whether the samples hold the errors that many elements share, which tests of many need.
     has_bias: bool = False
     #: Whether a product takes the steps that may go either way in its operands for noise. That is
@@ -173,7 +176,7 @@ class ErrorModel:
             limit = np.where(np.isfinite(x.center), limit, 0)
         if self.is_worst_case:
             return x.loosened(limit)
-        deviation = np.multiply(limit, spread, dtype=sample_dtype(x.dtype))
+        deviation = np.multiply(limit, spread * self.reach, dtype=sample_dtype(x.dtype))
         return _with_errors(x, self._errors(x, deviation, ulps))
 
     def _errors(self, x: Estimate, deviation: Array, ulps: Array | None) -> Iterator[Array]:
@@ -196,7 +199,7 @@ class ErrorModel:
         """x, which may be off by just this much, so a few standard deviations are enough."""
         if self.is_worst_case:
             return x.loosened(error)
-        deviation = (error / 3).astype(sample_dtype(x.dtype))
+        deviation = (error * (self.reach / 3)).astype(sample_dtype(x.dtype))
         return _with_errors(x, (deviation * self.noise.sign() for _ in range(self.runs)))
 
     def rounded(

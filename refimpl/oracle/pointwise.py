@@ -217,16 +217,19 @@ def _selected(model: ErrorModel, condition: Estimate, a: Estimate, b: Estimate) 
         either = a.is_unknown | b.is_unknown
         is_unknown = np.where(is_loose, either, choose(a.is_unknown, b.is_unknown))
         return result.unknown_where(is_unknown | condition.is_unknown)
-    result = Estimate(a.dtype, center, tuple(choose(*errors) for errors in errors_by_run([a, b])))
-    radius = choose(*radii([a, b]))
+    takes_a, radius, jump = condition.center, choose(*radii([a, b])), None
     if is_loose.any():
         gap, noise = distance(a.center, b.center), a.noise + b.noise
-        # Branches that meet, as a sigmoid's two do, differ by noise. A radius would never cancel.
-        meets = is_loose & (gap <= noise) & np.isfinite(noise) & bool(result.samples)
-        if meets.any():
-            result = model.shifted(result, np.where(meets, gap + noise * 3 / SIGMAS, 0))
-        either = sum(radii([a, b])) + np.where(meets, 0, gap + noise)
-        radius = np.where(is_loose, either, radius)
+        # Branches that meet, as a sigmoid's two do, are taken as a maximum's operands are: the
+        # noisier one counts. A radius would never cancel.
+        meets = is_loose & (gap <= noise) & (noise > 0) & np.isfinite(noise)
+        takes_a, jump = np.where(meets, a.noise >= b.noise, takes_a), np.where(meets, gap, 0)
+        radius = np.where(is_loose, sum(radii([a, b])) + np.where(meets, 0, gap + noise), radius)
+    result = Estimate(
+        a.dtype, center, tuple(np.where(takes_a, *it) for it in errors_by_run([a, b]))
+    )
+    if model.is_correlated and jump is not None and jump.any():
+        result = model.shifted(result, jump)
     return result.loosened(radius).narrowed_if_exact().unknown_where(condition.is_unknown)
 
 

@@ -45,9 +45,15 @@ def estimate(
 ) -> list[Estimate]:
     """An estimate of each result. It raises `AmbiguousError` if even their shapes are in doubt."""
     with np.errstate(all="ignore"):
-        return _estimate_graph(
+        results = _estimate_graph(
             model, graph, [model.flushed(Estimate.exact(array)) for array in arrays], sizes
         )
+        if model.reach == 1:
+            return results
+        return [
+            x.with_samples(it / model.reach for it in x.samples) if x.samples else x
+            for x in results
+        ]
 
 
 def _estimate_graph(

@@ -39,12 +39,13 @@ class MismatchError(Exception):
 
 
 class Trial:
-    def __init__(self, evidence: Evidence, contract: Contract) -> None:
+    def __init__(self, evidence: Evidence, contract: Contract, reach: float = 1) -> None:
         self.evidence, self.got, self.contract = evidence, evidence.got, contract
+        self._reach = reach
         self.names = names_of(evidence.graph)
         values = (*evidence.graph.inputs, *evidence.graph.producers)
-        # In float32 each element's own bound is sharp enough, so no time is spent on bias.
-        self._has_bias = any(is_half(value.type.dtype) for value in values)
+        #: If not, each element's own bound is sharp enough, so no time is spent on bias.
+        self.has_halves = any(is_half(value.type.dtype) for value in values)
         #: After a pass, the least relative fault in each result that would have been caught.
         self.powers: dict[int, float] = {}
         self._remarks: list[str] = []
@@ -183,13 +184,14 @@ class Trial:
 
     def _residuals(self, estimates: Sequence[Estimate], results: Results) -> dict[int, Residuals]:
         return {
-            at: Residuals(array, estimates[at], self._has_bias or self._has_many_steps)
+            at: Residuals(array, estimates[at], self.has_halves or self._has_many_steps)
             for at, array in results.items()
             if estimates[at].samples and array.size >= FEWEST_ELEMENTS
         }
 
     def _estimates(self, model: ErrorModel) -> list[Estimate]:
-        model = dataclasses.replace(model, has_bias=self._has_bias or model.steps_are_noise)
+        has_bias = self.has_halves or model.steps_are_noise
+        model = dataclasses.replace(model, has_bias=has_bias, reach=self._reach)
         if model in self._known:
             return self._known[model]
         run = self.evidence.graph, self.evidence.arrays, self.evidence.sizes

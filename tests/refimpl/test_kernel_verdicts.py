@@ -220,18 +220,29 @@ def test_a_term_that_a_rounded_step_absorbs_is_no_wrong_constant():
     assert check(graph, w / (np.abs(x) + BF16(1e-4)), x, w, blame=False)
 
 
-def test_branches_that_meet_do_not_leave_what_follows_undecided():
+def test_branches_that_meet_do_not_blunt_what_follows():
     def function(x, w):
-        x = x @ w
-        x = x - x.mean(1, keepdims=True)
+        x = x @ w @ w
         x = np.where(x > 0, x, np.expm1(x))
-        for _ in range(8):
+        for _ in range(6):
             x = x @ w
         return x
 
-    x, w = normal(64, 64), normal(64, 64, scale=0.125)
-    x, w = x.astype(np.float16), w.astype(np.float16)
-    assert check(refimpl.trace(function, x, w), function, x, w).verdict == "pass"
+    x, w = normal(80, 64, dtype=np.float16), normal(64, 64, dtype=np.float16, scale=0.125)
+    graph, right = refimpl.trace(function, x, w), function(x, w)
+    assert check(graph, right, x, w)
+    assert check(graph, right * np.float16(1.01), x, w, blame=False).failed
+
+
+def test_a_pole_that_only_a_wide_bound_reaches_leaves_a_right_run_decided():
+    def function(x):
+        return 1 / (1 + np.exp(x * x - x))
+
+    x = np.linspace(-4, 4, 500).astype(BF16)
+    graph, right = refimpl.trace(function, x), function(*wide(x))
+    assert check(graph, right.astype(BF16), x)
+    right[0] *= 9
+    assert not check(graph, right.astype(BF16), x, blame=False)
 
 
 def test_an_equal_formula_passes_unless_the_contract_forbids_reassociation():
