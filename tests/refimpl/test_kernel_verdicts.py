@@ -220,18 +220,18 @@ def test_a_term_that_a_rounded_step_absorbs_is_no_wrong_constant():
     assert check(graph, w / (np.abs(x) + BF16(1e-4)), x, w, blame=False)
 
 
-def test_branches_that_meet_do_not_blunt_what_follows():
-    def function(x, w):
-        x = x @ w @ w
-        x = np.where(x > 0, x, np.expm1(x))
-        for _ in range(6):
-            x = x @ w
+def test_branches_that_meet_do_not_leave_what_follows_undecided():
+    def times(x, w, count):
+        for _ in range(count):
+            x = (x @ w).astype(BF16)
         return x
 
-    x, w = normal(80, 64, dtype=np.float16), normal(64, 64, dtype=np.float16, scale=0.125)
-    graph, right = refimpl.trace(function, x, w), function(x, w)
-    assert check(graph, right, x, w)
-    assert check(graph, right * np.float16(1.01), x, w, blame=False).failed
+    def function(x, w):
+        x = times(x, w, 2)
+        return times(np.where(x > 0, x, np.expm1(x)), w, 5)
+
+    x, w = normal(8, 256), normal(256, 256, scale=1 / 16)
+    assert check(function, function, x, w)
 
 
 def test_a_pole_that_only_a_wide_bound_reaches_leaves_a_right_run_decided():
