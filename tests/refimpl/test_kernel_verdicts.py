@@ -220,7 +220,7 @@ def test_a_term_that_a_rounded_step_absorbs_is_no_wrong_constant():
     assert check(graph, w / (np.abs(x) + BF16(1e-4)), x, w, blame=False)
 
 
-def test_branches_that_meet_do_not_leave_what_follows_undecided():
+def test_branches_that_meet_do_not_blunt_what_follows():
     def times(x, w, count):
         for _ in range(count):
             x = (x @ w).astype(BF16)
@@ -231,7 +231,10 @@ def test_branches_that_meet_do_not_leave_what_follows_undecided():
         return times(np.where(x > 0, x, np.expm1(x)), w, 5)
 
     x, w = normal(8, 256), normal(256, 256, scale=1 / 16)
-    assert check(function, function, x, w)
+    right = function(x, w)
+    assert check(function, right, x, w)
+    right[3, 0] += BF16(0.5)
+    assert check(function, right, x, w, blame=False).failed
 
 
 def test_a_pole_that_only_a_wide_bound_reaches_leaves_a_right_run_decided():
