@@ -4,9 +4,9 @@ from refimpl.interpreter.executor import require_graph
 from refimpl.ir.graph import Graph
 from refimpl.loops.counting import OpCounterCSE
 from refimpl.loops.cse import SimpleCSEHandler
+from refimpl.loops.custom import loops_over
 from refimpl.loops.dtypes import DtypePropagationOpsHandler
 from refimpl.loops.handlers import NullHandler, OpsValue, V, Virtualized, ops
-from refimpl.loops.indices import loops_over
 from refimpl.loops.instructions import Buffer
 from refimpl.loops.kernel import Kernel
 from refimpl.loops.lowering import Launch, unfused_groups

@@ -86,6 +86,12 @@ class Apply(Atom):
         return min(low, 0), max(largest, 0)
 
 
+class KnowsSizes:
+    """An operand whose own operators take a polynomial, which therefore leaves them to it."""
+
+    __slots__ = ()
+
+
 class Expr:
     """A polynomial that is not a constant. `==` compares canonical forms."""
 
@@ -96,7 +102,9 @@ class Expr:
         self._hash = hash(terms)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Expr) and self.terms == other.terms
+        if isinstance(other, Expr):
+            return self.terms == other.terms
+        return NotImplemented if isinstance(other, KnowsSizes) else False
 
     def __hash__(self) -> int:
         return self._hash
@@ -108,12 +116,16 @@ class Expr:
         return format_dim(self)
 
     def __add__(self, other: Dim) -> Dim:
+        if isinstance(other, KnowsSizes):
+            return NotImplemented
         return polynomial([*self.terms, *terms(other)]) if other else self
 
     def __mul__(self, other: Dim) -> Dim:
         if isinstance(other, int):  # the terms keep their order
             scaled = tuple((monomial, scale * other) for monomial, scale in self.terms)
             return self if other == 1 else Expr(scaled) if other else 0
+        if isinstance(other, KnowsSizes):
+            return NotImplemented
         if isinstance(other, Expr) and len(self.terms) * len(other.terms) > _MAX_PRODUCT_TERMS:
             raise GraphError("a size expression is too large")
         return polynomial(
@@ -132,13 +144,13 @@ class Expr:
         return -self + other
 
     def __floordiv__(self, other: Dim) -> Dim:
-        return floor_divide(self, other)
+        return NotImplemented if isinstance(other, KnowsSizes) else floor_divide(self, other)
 
     def __rfloordiv__(self, other: Dim) -> Dim:
         return floor_divide(other, self)
 
     def __mod__(self, other: Dim) -> Dim:
-        return modulo(self, other)
+        return NotImplemented if isinstance(other, KnowsSizes) else modulo(self, other)
 
     def __rmod__(self, other: Dim) -> Dim:
         return modulo(other, self)

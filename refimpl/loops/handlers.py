@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from refimpl.ir.dims import KnowsSizes
 from refimpl.ir.types import is_float
 from refimpl.loops.text import MockHandler
 
@@ -63,7 +64,7 @@ def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
     return method
 
 
-class OpsValue:
+class OpsValue(KnowsSizes):
     """A handler's `value`, on which Python's operators call `ops`.
 
     There is no `//` or `%`, because `ops.quot` and `ops.rem` round as C does, not as Python does.

@@ -22,6 +22,8 @@ class Operand:
     def __getitem__(self, index: Index) -> Scalar:
         return self.read(index)
 
+    __iter__ = None  # or Python would read elements 0, 1, 2 and so on, for ever
+
 
 @dataclass(frozen=True)
 class Result:

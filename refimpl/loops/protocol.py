@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from refimpl.ir.dims import Dim
-from refimpl.ir.op import OPS, Primitive
+from refimpl.ir.op import OPS, Primitive, python_name
 from refimpl.ir.types import DType
 from refimpl.loops.indices import Variable
 
@@ -68,7 +68,8 @@ class DefaultHandler:
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if pointwise_record(name) is None:
-            raise AttributeError(f"there is no kernel op named {name!r}")
+            known = ", ".join(sorted(map(python_name, filter(pointwise_record, OPS))))
+            raise AttributeError(f"there is no kernel op named {name!r}. Pointwise ops: {known}")
         return partial(self._call_pointwise, name)
 
     def _call_pointwise(self, name: str, *arguments: Any, **attributes: Any) -> Any:

@@ -11,13 +11,10 @@ from refimpl.ir.graph import Graph, Node, Value
 from refimpl.ir.op import Accuracy, Control, Pattern, Primitive
 from refimpl.ir.types import Array, DType, Sizes, TensorType
 from refimpl.locks import cached_property
+from refimpl.loops.custom import CustomLowering
 from refimpl.loops.external import ExternalLaunch
-from refimpl.loops.handlers import ops
-from refimpl.loops.indices import Index, flatten_index, loops_over
-from refimpl.loops.instructions import Buffer
+from refimpl.loops.indices import Index
 from refimpl.loops.operands import Operand, Result, Scalar, Stage
-from refimpl.loops.protocol import Variables, WrapperHandler
-from refimpl.loops.recorder import Recorder
 from refimpl.loops.steps import Assembler
 from refimpl.ops.custom import CustomCall, blaming_user, call_by_schema, require_for_each_call
 from refimpl.passes.dead_code import remove_dead_code
@@ -104,20 +101,26 @@ class LoweredCall(_Chosen, Primitive, abstract=True):
         return self.call.evaluate(*operands)[self.result]
 
     @cached_property
+    def _recorded(self) -> CustomLowering:
+        call, types = self.call, self.call.infer(*self.operands)
+        which = {"result": self.result} if len(types) > 1 else {}
+
+        def element(index: Index, operands: Sequence[Operand]) -> Scalar:
+            values = call.values(operands)
+            return call_by_schema(self.lowering.function, call.signature, values, index, **which)
+
+        with blaming_user(f"the lowering of {call.title}", KernelError):
+            recorded = CustomLowering(element, types[self.result], self.operands)
+        found = getattr(recorded.element, "dtype", type(recorded.element).__name__)
+        if str(found) != str(wanted := types[self.result].dtype):
+            raise KernelError(f"the lowering of {call.title} gave {found}, not {wanted}")
+        return recorded
+
+    @cached_property
     def pattern(self) -> Pattern:
-        """The lowering is tried once, to see what it calls."""
-
-        def load(number: int, index: Index) -> Scalar:
-            operand = self.operands[number]
-            return ops.load(Buffer(number, operand.dtype), flatten_index(index, operand.shape))
-
-        recorder, (index, _) = Recorder(), loops_over(self.infer(*self.operands).shape)
-        loaded = [Operand(x.dtype, x.shape, partial(load, n)) for n, x in enumerate(self.operands)]
-        with ops.set_handler(recorder):
-            self._element(index, loaded)
         called = {
             instruction.op
-            for instruction in recorder.instructions
+            for instruction in self._recorded.instructions
             if instruction.loops or instruction.op == "indirect_indexing"
         }
         alone = {"reduction": Pattern.REDUCTION, "indirect_indexing": Pattern.GATHER}
@@ -132,28 +135,8 @@ class LoweredCall(_Chosen, Primitive, abstract=True):
         return [Stage(result.shape, lambda at: result.store(at, self._element(at, operands), None))]
 
     def _element(self, index: Index, operands: Sequence[Operand]) -> Scalar:
-        call, types = self.call, self.call.infer(*self.operands)
-        which = {"result": self.result} if len(types) > 1 else {}
-        function, wanted = self.lowering.function, types[self.result].dtype
-        handler = _WithoutEmptyLoops(ops.get_handler())
-        with blaming_user(f"the lowering of {call.title}", KernelError), ops.set_handler(handler):
-            element = call_by_schema(
-                function, call.signature, call.values(operands), index, **which
-            )
-        found = getattr(getattr(element, "value", None), "dtype", type(element).__name__)
-        if str(found) != str(wanted):
-            raise KernelError(f"the lowering of {call.title} gave {found}, not {wanted}")
-        return element
-
-
-class _WithoutEmptyLoops(WrapperHandler):
-    """An axis of size one gets no loop variable, which a user should not have to know."""
-
-    def reduction(self, kind: str, variables: Variables, value: Any) -> Any:
-        return self.inner.reduction(kind, variables, value) if variables else value
-
-    def dot(self, variables: Variables, left: Any, right: Any) -> Any:
-        return self.inner.dot(variables, left, right) if variables else self.inner.mul(left, right)
+        with blaming_user(f"the lowering of {self.title}", KernelError):
+            return self._recorded.inline(index, operands)
 
 
 class ExternalCall(_Chosen, Control, abstract=True):
