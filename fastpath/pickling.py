@@ -3,14 +3,13 @@
 The code is used where the CPU and the compiler are the same. Elsewhere the graph is compiled again.
 """
 
-import contextvars
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
 
 from fastpath.cache import key_of
-from fastpath.compile_scope import compile_scope
+from fastpath.compile_scope import compile_again, compile_scope
 from fastpath.cpu.source import Packing, pack
 from fastpath.cpu.target import host
 from fastpath.runtime.image import Image
@@ -43,9 +42,7 @@ class _Recipe:
         from fastpath.compiler import link
         from fastpath.plan.planning import Plan
 
-        # In an empty context, a precision scope has no say.
-        plan = contextvars.Context().run(Plan, self.graph, bytewise=False)
-        return link(plan, host(), self.threads)
+        return link(compile_again(Plan, self.graph, bytewise=False), host(), self.threads)
 
 
 def reduce_program(program: Program) -> Any:

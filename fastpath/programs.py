@@ -1,13 +1,12 @@
 """`compile`: a program from the cache, or else from the compiler, which is only then imported."""
 
-import contextvars
 import copyreg
 import os
 from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, cast
 
-from fastpath.compile_scope import compile_scope
+from fastpath.compile_scope import compile_again, compile_scope
 from fastpath.cpu.target import host
 from fastpath.pickling import reduce_program
 from fastpath.progress import shown_if_slow
@@ -44,14 +43,13 @@ def _(program: Program) -> Executor | None:
 
     if not (plan := linkage_of(program).plan).has_regions:
         return None
-    plain = contextvars.Context().run(Plan, plan.folded, bytewise=False, without=REGION_PASSES)
+    plain = compile_again(Plan, plan.folded, bytewise=False, without=REGION_PASSES)
     return build(plain, host(), program.threads)
 
 
 @another_like.register
 def _(program: Program, graph: Graph) -> Executor | None:
-    # In a new context, since the graph already has the precision that it was compiled with.
-    return contextvars.Context().run(compile, graph, threads=program.threads)
+    return compile_again(compile, graph, threads=program.threads)
 
 
 @compile_scope()

@@ -1,13 +1,12 @@
 """A graph that is compiled for a GPU, and what it does at each call."""
 
-import contextvars
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, cast
 
 import numpy as np
 
-from fastpath.compile_scope import compile_scope
+from fastpath.compile_scope import compile_again, compile_scope
 from fastpath.cuda.arrays import DeviceArray, borrow, is_on_device, like
 from fastpath.cuda.device import DEFAULT_STREAM, Device
 from fastpath.cuda.discovery import find_device
@@ -33,9 +32,8 @@ def compile_for(device: Device, graph: Graph, progress: Progress = iter) -> "Cud
 
 
 def _restore(graph: Graph) -> "CudaProgram":
-    """In an empty context, a precision scope has no say."""
     with compile_scope():
-        return contextvars.Context().run(compile_for, find_device(), graph)
+        return compile_again(compile_for, find_device(), graph)
 
 
 class CudaProgram(Executor):
@@ -160,5 +158,6 @@ class CudaProgram(Executor):
 def _(program: CudaProgram) -> Executor | None:
     if not (plan := program._plan).has_regions:
         return None
-    plain = partial(plan_for_gpu, without=REGION_PASSES, target=program.device.target)
-    return CudaProgram(contextvars.Context().run(plain, plan.folded), program.device)
+    target = program.device.target
+    plain = compile_again(plan_for_gpu, plan.folded, without=REGION_PASSES, target=target)
+    return CudaProgram(plain, program.device)

@@ -79,10 +79,14 @@ class _Printer:
         yield from self.block(function.body)
 
     def block(self, block: Block) -> Iterator[str]:
+        if not block:
+            yield "    pass"
         for statement in block:
             yield f"    {self.statement(statement)}{':' * bool(statement.blocks)}"
             for number, inner in enumerate(statement.blocks):
-                if number and inner:
+                if number and not inner:
+                    continue
+                if number:
                     yield "    else:"
                 yield from (f"    {line}" for line in self.block(inner))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import os
 import re
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from pathlib import Path
@@ -39,6 +40,7 @@ _WORDS = dict(zip(("off", "save", "print", "names"), _Level, strict=True))
 _LEVELS = _WORDS | {str(level.value): level for level in _Level}
 #: Listed among the levels, this is `stop_at_nan`, which the environment can then ask for too.
 _NAN = "nan"
+_MAX_NAMES = 8
 
 
 class DebugPrinterManager(Watcher):
@@ -66,15 +68,30 @@ class DebugPrinterManager(Watcher):
         self._folder = Path(folder).absolute()
         self._patterns = list(map(_pattern, _split(kernels)))
         self._enters_loops = _Level.SAVE_ONLY not in self._levels  # to match an export's launches
+        #: The names of the launches so far, until `kernels` matches one.
+        self._passed_over: dict[str, None] | None = {}
 
     @property
     def is_active(self) -> bool:
         return bool(self._levels or self._stop_at_nan)
 
     def _selects(self, launch: LaunchView) -> bool:
-        return not self._patterns or any(
-            pattern.fullmatch(launch.name) for pattern in self._patterns
-        )
+        if not self._patterns or any(pattern.fullmatch(launch.name) for pattern in self._patterns):
+            self._passed_over = None
+            return True
+        if (passed_over := self._passed_over) is not None:
+            passed_over[launch.name] = None
+        return False
+
+    @contextmanager
+    def _scope(self) -> Iterator[None]:
+        """A filter that matches nothing would otherwise look like a run with no NaN."""
+        with V.set_debug_handler(self):
+            yield
+        if names := list(self._passed_over or ()):
+            shown = ", ".join(map(printable, names[:_MAX_NAMES]))
+            shown += ", ..." if len(names) > _MAX_NAMES else ""
+            print(f"truefold: the filter matched no launch's whole name: {shown}", file=sys.stderr)
 
     @contextmanager
     def watching(self, arrays: Sequence[Array], sizes: Sizes) -> Iterator[Watcher]:
@@ -129,8 +146,7 @@ def debug(
     stop_at_nan: bool = False,
 ) -> AbstractContextManager[Any]:
     """A scope in which a `DebugPrinterManager` watches the calls of this thread or task."""
-    manager = DebugPrinterManager(level, kernels, folder=folder, stop_at_nan=stop_at_nan)
-    return V.set_debug_handler(manager)
+    return DebugPrinterManager(level, kernels, folder=folder, stop_at_nan=stop_at_nan)._scope()
 
 
 def active_watcher() -> Watcher | None:

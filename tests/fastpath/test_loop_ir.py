@@ -17,7 +17,7 @@ from fastpath.loopir.builder import Builder
 from fastpath.loopir.evaluator import evaluate
 from fastpath.loopir.lowering import Lowering
 from fastpath.loopir.rewrites import parallelise, reorder, split
-from fastpath.loopir.statements import Kind
+from fastpath.loopir.statements import If, Kind
 from fastpath.loopir.values import Buffer, Local, Ramp, load
 from fastpath.loopir.vectorising import vectorise
 from fastpath.plan.planning import Plan
@@ -114,6 +114,23 @@ def test_the_text_of_a_function():
         "            tmp2: f32x8 = mul(tmp0, tmp1)\n"
         "            buf1[i0:live/8] = tmp2\n"
     )
+
+
+def test_an_empty_arm_prints_as_pass():
+    out, buffer = Builder(), Buffer("x", INT64)
+    condition = load(buffer, 0) < 1
+    out.add(If(body=(), condition=condition))
+    with out.otherwise():
+        out.store(buffer, 0, load(buffer, 1))
+    out.add(If(body=(), condition=condition))
+    assert str(out.finish("kernel", [buffer], [])).splitlines()[1:] == [
+        "    if lt(x[0], i64(1)):",
+        "        pass",
+        "    else:",
+        "        x[0] = x[1]",
+        "    if lt(x[0], i64(1)):",
+        "        pass",
+    ]
 
 
 def test_the_evaluator_finds_a_step_outside_a_buffer_and_a_bad_index():

@@ -164,6 +164,16 @@ def test_the_filter_works_at_every_level(prepare, printed, folder, kernels, expe
     assert [it.kernel for it in saved_launches(folder / "a/call-0000")] == expected
 
 
+def test_a_filter_that_matches_nothing_in_its_scope_says_what_there_was(prepare, capsys):
+    program, negate = prepare(refimpl.from_onnx(model())), prepare(NEGATE)
+    with refimpl.debug("off", kernels="softmax", stop_at_nan=True):
+        program(ROWS)
+    assert "no launch's whole name: matmul@Project, softmax@Attend\n" in capsys.readouterr().err
+    with refimpl.debug("off", kernels="softmax*", stop_at_nan=True):
+        negate(X), program(ROWS), negate(X)
+    assert not capsys.readouterr().err
+
+
 def test_the_environment_is_read_at_each_call_and_a_scope_overrides_it(
     prepare, printed, monkeypatch, capsys, folder
 ):
