@@ -8,7 +8,9 @@ import numpy as np
 
 from refimpl.custom.calling import OneCall
 from refimpl.errors import TruefoldError
+from refimpl.frontends.numpy.tracing import trace
 from refimpl.interpreter.backend import find_backend
+from refimpl.ir.graph import Graph
 from refimpl.ir.types import Array
 from refimpl.oracle.checking import call_of, examine
 from refimpl.passes.custom_kernels import dtypes_of
@@ -97,10 +99,28 @@ def _kernel_problems(one: OneCall, kernel: Registration, backend: str) -> Iterat
     results = program(*arrays)
     yield from _undeclared_writes(one, arrays, allowed=())
     report = examine(one.graph, results, call_of(one.graph, one.arrays), blame=False)
+    if report.failed and (steps := _traced_reference(one)):
+        # Seen whole, the op has the bound of one function. Its steps may allow more, as a sum does.
+        report = examine(steps, results, call_of(steps, one.arrays), blame=False)
     if report.verdict == "undecided":
         raise _UndecidedError(report.reason)
     if report.failed:
         yield f"it differs from the reference: {report.worst or report.reason}"
+
+
+def _traced_reference(one: OneCall) -> Graph | None:
+    """A graph with the node's inputs and results, if the reference can be traced."""
+    call = one.call
+
+    def results(*given: Any) -> tuple[Any, ...]:
+        arrays = [array.copy() for array in given]
+        fresh = call.fresh_in(call.run_reference(arrays))
+        return *fresh, *(arrays[at] for at in call.written)
+
+    try:
+        return trace(results, *one.arrays)
+    except TruefoldError:
+        return None
 
 
 def _undeclared_writes(

@@ -171,7 +171,9 @@ class _Parser:
         if self.tokens.text == "%":
             return self.value()
         name = self.tokens.take("word", "an operand or an attribute")
-        require(name in _fields(record), f"{record.name} has no attribute {name!r}")
+        if name not in _fields(record):
+            known = ", ".join(_fields(record)) or "none"
+            raise GraphError(f"{record.name} has no attribute {name!r} (it has {known})")
         self.tokens.expect("=")
         return name, self.attribute(_fields(record)[name])
 

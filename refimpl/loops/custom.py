@@ -106,7 +106,7 @@ class CustomLowering(Recorder):
         self, function: Callable[..., Any], result: TensorType, operands: Sequence[TensorType]
     ) -> None:
         super().__init__()
-        self._index, self._variables = indices.loops_over(result.shape)
+        self._index, variables = indices.loops_over(result.shape)
         #: By its number, each load's index along each axis.
         self.read_at: dict[int, Index] = {}
         given = [
@@ -117,7 +117,7 @@ class CustomLowering(Recorder):
             element = function(tuple(map(Position, self._index)), given)
         #: A `Temp`, unless the function is at fault.
         self.element = self._as_value(getattr(element, "value", element), result.dtype)
-        if isinstance(self.element, Temp) and self.element.variables.difference(self._variables):
+        if isinstance(self.element, Temp) and self.element.variables.difference(variables):
             raise ValueError("an index from loops_over is used outside a reduction over its loops")
 
     # Recording.
@@ -217,9 +217,7 @@ class CustomLowering(Recorder):
             if isinstance(atom, Indirect):
                 sizes[atom] = cast(IndirectIndexing, self.instructions[atom.number]).size
         ranges = Ranges(tuple((cast(Symbol, atom), size - 1) for atom, size in sizes.items()))
-        not_empty = (loop.extent - 1 for loop in self._variables)
-        facts = (0, *not_empty, *self._implied_by(self.mask))
-        return any(ranges.proves(dim - fact) for fact in facts)
+        return any(ranges.proves(dim - fact) for fact in (0, *self._implied_by(self.mask)))
 
     def _implied_by(self, mask: Temp | None) -> Iterator[Dim]:
         """What is not negative where `mask` is true, if it compares indices."""

@@ -22,7 +22,7 @@ from refimpl.ir.op import Accuracy, Check, Pattern, Primitive, require
 from refimpl.ir.types import Array, DType, Shape, TensorType, is_narrow, read_only_view, type_of
 from refimpl.locks import cached_property
 from refimpl.schemas.parser import parse_arguments, parse_schema
-from refimpl.schemas.registry import Function, definition_of
+from refimpl.schemas.registry import DEFINITIONS, Definition, Function, definition_of
 from refimpl.schemas.schema import TENSOR, Schema, Type
 from refimpl.schemas.values import Slot, format_value, items_of, map_items
 
@@ -136,11 +136,14 @@ class CustomCall(Primitive):
         with blaming_user(f"the reference of {self.title}", KernelError):
             return call_by_schema(reference, self.signature, self.values(arrays))
 
+    def fresh_in(self, returned: Any) -> list[Any]:
+        pairs = _by_result(self.signature, returned) if self.signature.fresh_returns else []
+        return [array for result, array in pairs if not result.is_written]
+
     def fresh_arrays(self, returned: Any) -> list[Array]:
         """The new tensors in what the reference returned, which must have the node's types."""
         with blaming_user(f"the reference of {self.title}", KernelError):
-            pairs = _by_result(self.signature, returned) if self.signature.fresh_returns else []
-            arrays = [np.asarray(array) for result, array in pairs if not result.is_written]
+            arrays = list(map(np.asarray, self.fresh_in(returned)))
             found = list(map(type_of, arrays))
         if found != list(self.fresh_types):
             raise KernelError(
@@ -234,6 +237,12 @@ def reference_of(schema: Schema) -> Function:
     if reference is None:
         raise MissingKernelError(f"{schema.name} has no NumPy reference")
     return reference
+
+
+def definitions_in(graph: Graph) -> dict[str, Definition | None]:
+    """What each custom op of `graph` stands for now. `replace=True` can change that."""
+    names = (node.op.title for node in graph.walk() if isinstance(node.op, CustomCall))
+    return {name: DEFINITIONS.get(name) for name in names}
 
 
 def require_for_each_call(graph: Graph, find: Callable[[Node, CustomCall], object]) -> None:

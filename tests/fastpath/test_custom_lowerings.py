@@ -116,7 +116,7 @@ def test_a_lowering_gives_what_numpy_does(name, example, x):
         assert_array_equal(result, expected)
 
 
-@pytest.mark.parametrize("name", ["last", "mirror", "masked", "masked sum", "nested"])
+@pytest.mark.parametrize("name", ["mirror", "masked", "masked sum", "nested"])
 @pytest.mark.parametrize("example", [X, ANY], ids=["square", "any size"])
 def test_an_index_that_is_proved_is_not_checked(name, example):
     op = op_of(CASES[name][0])
@@ -129,6 +129,12 @@ def test_an_index_outside_its_axis_raises(offset):
     op = op_of(lambda i, x: x[i[0], i[1] + offset])
     with pytest.raises(BadIndexError, match=r"demo::op: index .* axis of size 5"):
         compiled(lambda x: op(x), X)(X)
+
+
+def test_an_empty_axis_has_no_last_element():
+    op = op_of(CASES["last"][0])
+    assert "indirect_indexing" not in str(kernels_of(refimpl.trace(lambda x: op(x), X)))
+    assert "indirect_indexing" in str(kernels_of(refimpl.trace(lambda x: op(x), ANY)))
 
 
 def test_sizes_that_the_type_rule_does_not_compare_are_checked():
@@ -159,3 +165,34 @@ def test_a_faulty_lowering_is_refused_with_its_cause(lowering, problem):
     op = op_of(lowering)
     with pytest.raises(KernelError, match=f"demo::op.*{problem}"):
         compiled(lambda x: op(x), X)
+
+
+def test_jit_follows_an_op_that_is_defined_again():
+    def define(factor):
+        op = refimpl.custom_op("demo::op(Tensor x) -> Tensor", type_rule=lambda x: x, replace=True)
+        op.lowering(lambda index, x: x[index] * factor)
+        return op
+
+    first = op = define(2)
+    rebound, kept = fastpath.jit(lambda x: op(x)), fastpath.jit(lambda x: first(x))
+    for factor in 2, 3:
+        assert_array_equal(rebound(X), X * factor)
+        assert_array_equal(kept(X), X * factor)
+        op = define(3)
+
+
+@pytest.mark.parametrize(("skipped", "verdict"), [(0, "pass"), (1, "wrong")])
+def test_check_allows_a_sum_that_cancels_the_rounding_of_its_terms(skipped, verdict):
+    op = refimpl.custom_op(
+        "demo::total(Tensor x) -> Tensor",
+        type_rule=lambda x: TensorType(x.dtype, x.shape[:1]),
+        reference=lambda x: x.sum(1),
+    )
+
+    @op.lowering
+    def _(index, x):
+        (k,), loops = loops_over([x.shape[1] - skipped])
+        return ops.reduction("add", loops, x[index[0], k])
+
+    x = np.random.default_rng(0).standard_normal((8, 300), np.float32)
+    assert op.check(x - x.mean(1, keepdims=True)).verdict == verdict

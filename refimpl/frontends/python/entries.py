@@ -17,7 +17,9 @@ from refimpl.frontends.python.target import Run, Target
 from refimpl.ir.dims import Symbol, as_atom
 from refimpl.ir.graph import Graph
 from refimpl.ir.op import Check
+from refimpl.ops.custom import definitions_in
 from refimpl.ops.precision import settings
+from refimpl.schemas.registry import DEFINITIONS
 
 #: Takes the values of a site. Gives the result, `MISS` if a guard fails, or another `Refusal`.
 Entry = Callable[[tuple[Any, ...]], Any]
@@ -63,6 +65,11 @@ def write_entry(
     reader: Guarded, results: Results, graph: Graph, program: Run | None, count: int
 ) -> Entry:
     """`count` is the number of the site's values, whose variables are a0, a1 and so on."""
+    constant = reader.guards.constant
+    for name, definition in definitions_in(graph).items():
+        reader.guards.require(
+            f"{constant(DEFINITIONS)}[{constant(name)}] is {constant(definition)}"
+        )
     admission = _Admission(reader.inputs, graph, program or _nothing, reader.target)
     text = _TEMPLATE.format(
         values="".join(f"a{number}, " for number in range(count)),

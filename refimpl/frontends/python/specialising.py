@@ -27,6 +27,7 @@ from refimpl.ir.graph import Graph, Node
 from refimpl.ir.types import Array
 from refimpl.ir.verify import verify
 from refimpl.locks import fork_safe_lock
+from refimpl.ops.custom import definitions_in
 from refimpl.ops.precision import settings
 from refimpl.ops.sources import Constant
 
@@ -48,7 +49,7 @@ class Session:
 
     def program_for(self, graph: Graph, where: str) -> tuple[Run, bool]:
         """A program, and whether it is new. Traces under other guards often give the same graph."""
-        key = _structure(graph), *settings.get().items()
+        key = _structure(graph), *settings.get().items(), *definitions_in(graph).values()
         if is_new := key not in self._programs:
             if len(self._programs) >= _REMEMBERED:
                 self._programs.clear()
