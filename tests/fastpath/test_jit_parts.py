@@ -15,6 +15,7 @@ import pytest
 
 import fastpath
 import refimpl
+from refimpl.frontends.python.splitting import _Stretch
 from tests.contract import assert_same_bits
 
 pytestmark = pytest.mark.usefixtures("compiled")
@@ -253,3 +254,129 @@ def test_a_function_that_indexes_by_data_is_compiled_whole():
     x, rows = np.arange(6.0), np.array([4, -1, 0])
     jitted = fastpath.jit(lambda x, rows: x[rows][:2], strict=True)
     assert_same_bits(jitted(x, rows), x[rows][:2])
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """The size of the largest input of each run of a program."""
+    sizes = []
+
+    def compile(graph, **_):
+        def run(*inputs):
+            sizes.append(max(map(np.size, inputs)))
+            return refimpl.run(graph, *inputs)
+
+        return run
+
+    monkeypatch.setattr("fastpath.tracing.compile", compile)
+    return sizes
+
+
+def test_a_body_that_was_compiled_for_large_arrays_leaves_small_ones_to_numpy(runs):
+    def relax(x, progress):
+        for step in range(3):
+            x = x + 0.01 * x * (1 - x)
+            progress["step"] = step
+        return x
+
+    jitted = fastpath.jit(relax)
+    for size in 30_000, 20_000, 4, 25_000:
+        x = np.linspace(0, 1, size)
+        assert_same_bits(jitted(x, {}), relax(x, {}))
+    assert set(runs) == {30_000, 20_000, 25_000}
+
+
+class Field:
+    def __init__(self, u):
+        self.u = u
+
+
+@pytest.mark.parametrize(
+    ("hold", "read"),
+    [(Field, lambda it: it.u), (lambda u: {"u": u}, lambda it: it["u"])]
+    + [(hold, lambda it: it[0]) for hold in (lambda u: [u], lambda u: (u,))],
+)
+def test_a_trial_with_small_arrays_in_an_object_does_not_keep_large_ones_in_python(
+    runs, hold, read
+):
+    def relax(state, log):
+        for step in range(3):
+            log.append(step)
+            read(state)[...] = np.sqrt(read(state) * 2 + 1)
+
+    jitted = fastpath.jit(relax)
+    for size in 4, 30_000:
+        ours, theirs = (hold(np.linspace(0, 1, size)) for _ in range(2))
+        jitted(ours, []), relax(theirs, [])
+        assert_same_bits(read(ours), read(theirs))
+    assert runs == [30_000] * 3
+
+
+def test_a_loop_that_gains_nothing_goes_on_as_plain_python(monkeypatch):
+    def sample(x, generator, log):
+        for i in range(300):
+            try:
+                if (draw := generator.random()) < 0.3:
+                    continue
+                log.append(late if i % 7 == 0 else 1 / (i % 5))  # noqa: F821
+            except Exception as error:
+                log.append(type(error))
+            for _ in range(3):
+                if generator.random() < 0.3:
+                    break
+            else:
+                x[i % 3] += draw
+            if i > 280:
+                break
+        while generator.random() < 2:
+            if (i := i + 1) == 500:
+                return i, draw
+        return (late := 0), late
+
+    attempts, attempt = [], _Stretch.attempt
+    monkeypatch.setattr(_Stretch, "attempt", lambda *args: attempts.append(1) or attempt(*args))
+    ours, theirs = ((X.copy(), random.Random(0), []) for _ in range(2))
+    assert fastpath.jit(sample)(*ours) == sample(*theirs)
+    assert_same_bits(ours[0], theirs[0])
+    assert ours[2] == theirs[2] and UnboundLocalError in ours[2]
+    assert len(attempts) < 500  # fewer than there are steps
+
+
+def test_a_loop_whose_work_starts_late_is_compiled_from_then_on(runs):
+    def warm_up(x, flags):
+        for _ in range(40):
+            if flags.pop():
+                x = np.sqrt(x * 2 + 1)
+        return x
+
+    x, flags = np.ones(30_000), [True] * 20 + [False] * 20
+    assert_same_bits(fastpath.jit(warm_up)(x, flags.copy()), warm_up(x, flags))
+    assert len(runs) == 8  # from step 32
+
+
+def test_a_large_nest_of_loops_that_cannot_be_compiled_is_not_unrolled(compiled):
+    def matches(x, first, second):
+        for i in range(len(first)):
+            for j in range(len(second)):
+                if first[i] == second[j]:
+                    x[i] += j
+        return x
+
+    arguments = "ACGT" * 5, "GATT" * 5
+    assert_same_bits(
+        fastpath.jit(matches)(np.zeros(20), *arguments), matches(np.zeros(20), *arguments)
+    )
+    assert not compiled
+
+
+def test_a_cause_is_given_once_however_deep_it_lies():
+    def nested(x):
+        for value in x:
+            if value > 0:  # noqa: SIM102
+                if value > 1:
+                    print(value)
+
+    once = r"^this \w+ cannot be compiled \(the call of print"
+    with pytest.raises(refimpl.TraceError, match=once) as caught:
+        fastpath.jit(nested, strict=True)(X)
+    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)  # as a pool does

@@ -1,5 +1,6 @@
 """Idioms of everyday numerical code. Each must give under `jit` what it gives in plain Python."""
 
+import numba
 import numpy as np
 import pytest
 
@@ -286,3 +287,99 @@ def test_a_short_loop_appends_in_a_branch(size):
         return found
 
     assert_same(fastpath.jit(large, strict=True)(X[:size]), large(X[:size]))
+
+
+def test_numbas_ranges_are_pythons():
+    def sums(x):
+        table = np.zeros((len(x), 3))
+        for i in numba.prange(1, len(x)):
+            table[i] = table[i - 1] + x[i]
+        for i, j in numba.pndindex(table.shape):
+            table[i, j] *= j
+        return table, list(numba.prange(2))
+
+    agrees(sums)
+    assert_same_bits(refimpl.run(refimpl.trace(sums, X), X)[0], sums(X)[0])
+
+
+def test_a_loop_stays_whole_when_its_function_is_split(compiled):
+    def noted(x, log):
+        log.append(0)
+        for i in numba.prange(len(x)):
+            x[i] += i
+        for (i,) in np.ndindex(x.shape):
+            x[i] *= i
+        for i, value in enumerate(x.flat):
+            x[i - 1] = value
+        return x
+
+    assert_same_bits(fastpath.jit(noted)(X.copy(), []), noted(X.copy(), []))
+    assert [node.op.name for graph in compiled for node in graph.nodes].count("while") == 3
+
+
+def test_a_helper_that_numba_compiles_keeps_numbas_meaning():
+    wraps = numba.njit(lambda n: n * 2**62)
+
+    def function(x):
+        return x + wraps(4)
+
+    assert_same_bits(fastpath.jit(function)(X), X)
+    for helper in wraps, numba.vectorize(lambda x: x):
+        with pytest.raises(refimpl.TraceError, match="while it has Numba's decorator"):
+            fastpath.jit(lambda x, helper: helper(x), strict=True)(X, helper)
+
+
+def test_a_loop_over_flat_goes_by_rows_and_sees_writes_ahead():
+    def running(x):
+        table, total = np.outer(x, x[:3]).T, 0.0
+        for position, value in enumerate(table.flat):
+            total = total / 2 + value
+            table[2, position % len(x)] += 1
+        return total
+
+    agrees(running)
+
+
+def _written_in_a_loop(x):
+    while x.max() > 1.1:
+        x = np.sqrt(x)
+    for i in range(len(x)):
+        x[i] += i
+    return x
+
+
+def _written_once(x):
+    if x.max() > 1.1:
+        x = np.sqrt(x)
+    x[0] = 0
+    return x
+
+
+@pytest.mark.parametrize("function", [_written_in_a_loop, _written_once])
+def test_a_write_that_may_reach_an_argument_names_the_cure(function):
+    with pytest.raises(refimpl.TraceError, match=r"`x = x\.copy\(\)`"):
+        fastpath.jit(function, strict=True)(X + 1)
+    agrees(function, strict=False)
+    agrees(lambda x: function((x + 1).copy()))
+
+
+def test_a_refusal_names_the_variable_or_the_use():
+    def shrinks(x):
+        prices = x
+        while prices[0] > 0:
+            prices = prices[1:] - 1
+        return prices
+
+    def gives_none(x):
+        for value in x:
+            if value > 0.9:
+                return value
+        return None
+
+    for function, cause in [
+        (shrinks, r"prices is f64\[39\] on one path, and f64\[\d+\]"),
+        (gives_none, "what is returned is None"),
+        (lambda x: {x[0]: 1}, "a key of a dict"),
+    ]:
+        with pytest.raises(refimpl.TraceError, match=cause):
+            fastpath.jit(function, strict=True)(X)

@@ -104,9 +104,6 @@ class Complex(Tracer):
             return TraceError(message)
         return Number(self.recording, self.parts[0].tensor, unknowns_of(self))._error(message)
 
-    def __hash__(self) -> NoReturn:
-        self.needs_value("a key")
-
 
 def _python_float(recording: Recording, value: float) -> Number:
     return Number(recording, recording.constant(np.float64(value)), frozenset())

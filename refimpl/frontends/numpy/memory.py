@@ -45,6 +45,7 @@ class Storage:
         self.row_major = row_major
         #: NumPy would use the memory of an argument, or of a real array that no graph can write.
         self.is_argument, self.is_captured = is_argument, is_captured
+        self._name = contents.value.name
         #: Storages that NumPy may or may not have put in the same memory.
         self.may_alias: list[Storage] = []
         #: Those that are the same memory on some paths through a branch or a loop.
@@ -88,6 +89,14 @@ class Storage:
         joined = {other for own in (self, *self.may_alias) for other in (own, *own.overlaps)}
         return {other for own in joined for other in (own, *own.may_alias)}
 
+    @property
+    def uncertain_write(self) -> str:
+        """The cause, if this is an argument that a write reaches on only some paths."""
+        return (
+            f"only a run can tell whether a write reaches the caller's {self._name}. If it should "
+            f"not, work on a copy from the start, as with `{self._name} = {self._name}.copy()`"
+        )
+
     def overlap(self, others: Iterable[Storage]) -> None:
         for other in set(others) - {self}:
             self.overlaps.add(other)
@@ -109,7 +118,9 @@ class Storage:
             if alias in self.may_alias and (alias.is_argument or alias.is_captured):
                 raise TraceError(_AMBIGUOUS)
             # A loop that only swaps its arrays can tell at its end what became of an argument.
-            if alias.is_captured or (alias.is_argument and not any(s.is_loop for s in scopes)):
+            if alias.is_argument and not any(scope.is_loop for scope in scopes):
+                raise NeedsPeelingError(alias.uncertain_write, self.joined_at)
+            if alias.is_captured:
                 raise NeedsPeelingError(PATH_DEPENDENT, self.joined_at)
             if not alias.stale and (recording := Recording.active()):
                 recording.spoilt.append(alias)

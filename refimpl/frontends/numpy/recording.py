@@ -31,7 +31,14 @@ Unknowns = frozenset[str | Symbol | Location]
 FROM_DATA: Unknowns = frozenset([()])
 
 
-class NeedsValueError(TraceError):
+class _RetriedError(TraceError):
+    """It tells the next trace what to try. A pickle of it holds only its text."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TraceError, self.args
+
+
+class NeedsValueError(_RetriedError):
     """The function needs the values of these numbers. `jit` then fixes them, and traces again."""
 
     def __init__(self, message: str, unknowns: Unknowns) -> None:
@@ -43,7 +50,7 @@ class PrefersValueError(NeedsValueError):
     """The code would be better with their values. `jit` fixes them until it sees them change."""
 
 
-class NeedsPeelingError(TraceError):
+class NeedsPeelingError(_RetriedError):
     """The loop at `location` might compile, if its first step were traced apart."""
 
     def __init__(self, message: str, location: Location) -> None:

@@ -324,6 +324,11 @@ class Tracer(NDArrayOperatorsMixin):
             "Use np.where to choose, or refimpl.cond or refimpl.while_loop",
         )
 
+    def __hash__(self) -> NoReturn:
+        if not self.is_scalar:
+            raise TypeError("unhashable type: 'numpy.ndarray'")
+        self.needs_value("a key of a dict or a set", "Use an array as the table")
+
     def __format__(self, spec: str, /) -> str:
         if spec:
             self.needs_value("a formatted string")

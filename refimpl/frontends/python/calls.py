@@ -35,6 +35,7 @@ from refimpl.frontends.python.flow.branches import RaisedInRegion
 from refimpl.frontends.python.flow.expressions import FLOW
 from refimpl.frontends.python.flow.hooks import Flow
 from refimpl.frontends.python.flow.stacks import Stack
+from refimpl.frontends.python.from_numba import is_compiled_by_numba, plain_callable
 from refimpl.frontends.python.guards import Source
 from refimpl.frontends.python.membrane import Membrane
 from refimpl.frontends.python.proxies import Handle, Proxy, find, handle_of, unwrapped
@@ -87,6 +88,8 @@ class Reader(Membrane):
         value, kind, source = callee.value, callee.kind, callee.source
         if source is None:
             return callee.bound("__call__")(*args, **kwargs)
+        if (plain := plain_callable(value)) is not value:
+            return plain(*args, **kwargs)
         if replacement := _BUILT_INS.get(id(value)):
             return replacement(self, *args, **kwargs)
         if purity.is_numpys(value):
@@ -117,6 +120,8 @@ class Reader(Membrane):
         self, callee: Handle, source: Source, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         value, cause = callee.value, f"the call of {callee.name} cannot be compiled"
+        if is_compiled_by_numba(value):
+            self.recording.refuse(f"{cause} while it has Numba's decorator")
         if callee.kind is FunctionType:
             # One of NumPy's that gets here has an effect, but its helpers would pass for pure.
             if purity.module_of(value).partition(".")[0] == "numpy":

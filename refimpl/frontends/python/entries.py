@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from refimpl.frontends.python.inputs import Guarded, Input
 from refimpl.frontends.python.layouts import layout_of
 from refimpl.frontends.python.results import Results
 from refimpl.frontends.python.target import Run, Target
+from refimpl.frontends.python.work import work_saved
 from refimpl.ir.dims import Symbol, as_atom
 from refimpl.ir.graph import Graph
 from refimpl.ir.op import Check
@@ -60,10 +62,15 @@ def entry(values):
 
 
 def write_entry(
-    reader: Guarded, results: Results, graph: Graph, program: Run | None, count: int
+    reader: Guarded,
+    results: Results,
+    graph: Graph,
+    program: Run | None,
+    count: int,
+    least_work: int | None,
 ) -> Entry:
     """`count` is the number of the site's values, whose variables are a0, a1 and so on."""
-    admission = _Admission(reader.inputs, graph, program or _nothing, reader.target)
+    admission = _Admission(reader.inputs, graph, program or _nothing, reader.target, least_work)
     text = _TEMPLATE.format(
         values="".join(f"a{number}, " for number in range(count)),
         guards="\n        ".join(reader.guards.lines),
@@ -93,9 +100,20 @@ def _failure(error: InputError) -> Refusal:
 class _Admission:
     """The guards on the inputs. The dispatch cache remembers the verdict for their types."""
 
-    def __init__(self, inputs: list[Input], graph: Graph, program: Run, target: Target) -> None:
+    def __init__(
+        self,
+        inputs: list[Input],
+        graph: Graph,
+        program: Run,
+        target: Target,
+        least_work: int | None,
+    ) -> None:
         self._inputs, self._program, self._target = inputs, program, target
         self._checks = [node.op for node in graph.walk() if isinstance(node.op, Check)]
+        #: A graph that paid at the sizes of its trace may not at smaller ones.
+        self._pays = lru_cache(
+            lambda sizes: not least_work or work_saved(graph, dict(sizes)) > least_work
+        )
         read = {value.name for value in graph.inputs}  # passes keep the names, not the values
         #: The positions of the inputs that the program takes.
         self.taken = [
@@ -111,6 +129,8 @@ class _Admission:
         if len(set(arrays)) < len(arrays):
             return None
         if sizes and any(check.with_sizes(sizes).verdict() is False for check in self._checks):
+            return None
+        if not self._pays(tuple(sizes.items())):
             return None
         self.cache.remember(given, self._program, [given[position] for position in self.taken])
         return self._program

@@ -14,6 +14,9 @@ from typing import Any
 from refimpl.frontends.python.source import at
 
 TEMPORARY = "__truefold_{}__"
+#: The names of the calls that a compiled loop can count through.
+_COUNTED = {"range", "prange", "enumerate", "reversed", "zip"}
+_COUNTED |= {"product", "ndindex", "pndindex", "ndenumerate"}
 
 
 class Flattener:
@@ -49,8 +52,10 @@ class Flattener:
     def _header(self, iterable: ast.expr) -> ast.expr:
         """A call of `range` or its kin stays with its loop, which may then be compiled."""
         match iterable:
-            case ast.Call(ast.Name("range" | "enumerate" | "reversed" | "zip"), args) if (
-                not _unpacks(args)
+            case ast.Attribute(attr="flat"):
+                return self._operation(iterable)
+            case ast.Call(ast.Name(name) | ast.Attribute(ast.Name(), name), args) if (
+                name in _COUNTED and not _unpacks(args)
             ):
                 node = copy.copy(iterable)
                 node.args = list(map(self._header, args))

@@ -30,6 +30,8 @@ from refimpl.frontends.python.source import (
 
 #: Parameters of outlined code: `BLOCK(n)` runs an inner block, and `CALLEE(f)` is called for `f`.
 BLOCK, CALLEE = "__truefold_block__", "__truefold_callee__"
+#: Called before each step of a loop in Python. It says whether the step is to go through `BLOCK`.
+_OPENS = "__truefold_opens__"
 _EXIT, _AS_LOCALS = "__truefold_exit__", "__truefold_as_locals__"
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -114,12 +116,7 @@ class Outliner:
     def plain(self, statements: Sequence[Statement]) -> CodeType:
         """Its parameter is a context manager, which each of its handlers' errors goes through."""
         body = [clone(statement.with_exits) for statement in statements]
-        for node in list(scopes.own_nodes(*body)):
-            if isinstance(node, ast.Try | ast.With):
-                (guarded,) = parsed(node, f"with {_AS_LOCALS}: pass")
-                assert isinstance(guarded, ast.With)
-                guarded.body, node.body = node.body, [guarded]
-        return self._outline(body, statements, _AS_LOCALS)
+        return self._outline(_as_locals(body), statements, _AS_LOCALS)
 
     def traced(self, statements: Sequence[Statement]) -> CodeType:
         body: list[ast.stmt] = []
@@ -146,7 +143,8 @@ class Outliner:
     def opened(self, whole: Statement) -> tuple[CodeType, list[list[ast.stmt]]]:
         """Code that does only the statement's own work, and the blocks that it leaves to `BLOCK`.
 
-        The first block of a loop is its body. What the statement calls goes through `CALLEE`.
+        The first block of a loop is its body, which the code also holds as it was written. What the
+        statement calls goes through `CALLEE`.
         """
         statement = clone(whole.node)
         if isinstance(statement, ast.While) and not statement.orelse:  # so that the test compiles
@@ -157,13 +155,19 @@ class Outliner:
         for owner, field in places:
             blocks.append(getattr(owner, field))
             setattr(owner, field, [])
-        statement = ExitsAsReturns().visit(_ThroughCallee().visit(statement))
+        statement = _ThroughCallee().visit(statement)
+        if is_loop := isinstance(statement, ast.For | ast.While):
+            plain: Any = parsed(blocks[0][0], f"if not {_OPENS}(): continue")[0]
+            plain.body[:0] = _as_locals(list(map(clone, blocks[0])))
+            setattr(*places[0], [plain])
+        statement = ExitsAsReturns().visit(statement)
         for number, (owner, field) in enumerate(places):
             text = f"if ({_EXIT} := {BLOCK}({number})) is not None:\n"
-            if number == 0 and isinstance(statement, ast.For | ast.While):
+            if number == 0 and is_loop:
                 text += f" if {_EXIT} == {BREAK}: break\n if {_EXIT} == {CONTINUE}: continue\n"
-            setattr(owner, field, parsed(blocks[number][0], f"{text} return {_EXIT}"))
-        return self._outline([statement], [whole], f"{BLOCK}, {CALLEE}"), blocks
+            getattr(owner, field).extend(parsed(blocks[number][0], f"{text} return {_EXIT}"))
+        parameters = f"{BLOCK}, {CALLEE}, {_OPENS}, {_AS_LOCALS}"
+        return self._outline([statement], [whole], parameters), blocks
 
     def _outline(
         self, body: list[ast.stmt], statements: Sequence[Statement], parameters: str = ""
@@ -177,6 +181,16 @@ class Outliner:
             at(body[0], declaration) for declaration in declarations if declaration.names
         ] + body
         return compile_like(self.code, function, free)
+
+
+def _as_locals(body: list[ast.stmt]) -> list[ast.stmt]:
+    """Makes each error that a handler in `body` may see go through `_AS_LOCALS` first."""
+    for node in list(scopes.own_nodes(*body)):
+        if isinstance(node, ast.Try | ast.With):
+            (guarded,) = parsed(node, f"with {_AS_LOCALS}: pass")
+            assert isinstance(guarded, ast.With)
+            guarded.body, node.body = node.body, [guarded]
+    return body
 
 
 def _blocks_of(statement: ast.stmt) -> list[tuple[ast.AST, str]]:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import starmap
+from functools import lru_cache
+from itertools import islice, starmap
+from types import GetSetDescriptorType
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,8 @@ from refimpl.frontends.python.explaining import Journal
 from refimpl.frontends.python.flow.attempts import Attempt
 from refimpl.frontends.python.guards import Source
 from refimpl.frontends.python.inputs import Guarded, History
+from refimpl.frontends.python.proxies import find
+from refimpl.frontends.python.purity import is_mutable_class
 from refimpl.frontends.python.results import NotDataError, Results
 from refimpl.frontends.python.target import Run, Target
 from refimpl.frontends.python.work import work_saved
@@ -34,6 +38,8 @@ from refimpl.ops.sources import Constant
 _REMEMBERED = 1024
 #: In elements, for a list whose length only a run can tell.
 _FIRST_ROOM, _MOST_ROOM = 1 << 14, 1 << 29
+#: So many of an object's members are looked at to tell roughly how large its arrays are.
+_SAMPLE = 32
 
 
 class Session:
@@ -169,7 +175,8 @@ class Site:
         ):
             cause = f"there is too little work to gain by compiling, at {self.where}"
             return Refusal(cause if saved else "")
-        entry = write_entry(reader, results, graph, self._program(reader, graph), len(values))
+        program = self._program(reader, graph)
+        entry = write_entry(reader, results, graph, program, len(values), least_work)
         self.entries = (entry, *self.entries[:_REMEMBERED])
         return entry
 
@@ -263,7 +270,26 @@ def _kind(value: Any) -> object:
     """A rough description. Python is always right, so a refusal needs no exact guards."""
     if type(value) is np.ndarray:
         return value.dtype, value.ndim, value.size.bit_length() // 2, value.flags.c_contiguous
-    return value if value is None or type(value) is bool else type(value)
+    if value is None or type(value) is bool:
+        return value
+    kind: Any = type(value)
+    if (members := _members_of(kind)) is None:
+        return kind
+    sample = list(islice(members(value), _SAMPLE))
+    largest = max([0] + [member.size for member in sample if type(member) is np.ndarray])
+    return kind, largest.bit_length() // 2
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def _members_of(kind: type) -> Callable[[Any], Iterable[Any]] | None:
+    """What reads the items or the attributes of such an object, and runs none of its code."""
+    for container, read in (dict, dict.values), (list, list.__iter__), (tuple, tuple.__iter__):
+        if issubclass(kind, container):
+            return read
+    attributes = find(kind, "__dict__")[0]
+    if is_mutable_class(kind) and type(attributes) is GetSetDescriptorType:
+        return lambda instance: attributes.__get__(instance).values()
+    return None
 
 
 def _cause(error: Exception, where: str) -> str:

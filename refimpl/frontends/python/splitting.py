@@ -33,6 +33,8 @@ Frame = defaultdict[str, CellType]
 Callee = Callable[[bool, Any], Any]
 
 _RETRIES = {0, *(16**power for power in range(1, 8))}
+#: A loop in Python looks for something to compile in at least so many of its steps.
+_TRIAL_STEPS = 16
 
 
 def policy_for_part(session: Session, is_in_loop: bool) -> Policy:
@@ -132,10 +134,14 @@ class _Block:
         }
         return sorted((mentioned - self.live[stop]) & self.owner.outliner.temporaries.keys())
 
-    def run(self, frame: Frame, stop: int | None = None, start: int = 0) -> Any:
+    def run(
+        self, frame: Frame, stop: int | None = None, start: int = 0, is_probe: bool = False
+    ) -> Any:
         stretch = self._stretch(start, len(self.statements) if stop is None else stop)
         if type(outcome := stretch.attempt(frame)) is not Refusal:
             return outcome
+        if is_probe and outcome.vain_runs:
+            outcome.vain_runs = 0
         plain = functools.partial(stretch.run_plain, frame)
         return run_refused(
             stretch.site, outcome, plain, lambda: self._split(frame, stretch, outcome)
@@ -249,11 +255,30 @@ class _InPython:
 
     def run(self, frame: Frame) -> Any:
         def run_block(number: int) -> Any:
-            return self._blocks[number].run(frame)
+            return self._blocks[number].run(frame, is_probe=probing.is_probe)
 
-        exit = self._owner.execute(self._code, frame, run_block, self._callee)
+        owner, probing = self._owner, _Probing(self._owner.session)
+        opens = probing.opens_next_step
+        exit = owner.execute(self._code, frame, run_block, self._callee, opens, owner.as_locals)
         _drop(frame, self._ended)
         return exit
+
+
+class _Probing:
+    """Until a loop reaches compiled code, ever fewer of its steps pay for looking for some."""
+
+    def __init__(self, session: Session) -> None:
+        self._session, self._before, self._step = session, session.compiled_runs, -1
+        #: Whether this step stands for many that have not looked.
+        self.is_probe = False
+
+    def opens_next_step(self) -> bool:
+        self._step += 1
+        if self._step < _TRIAL_STEPS or self._session.compiled_runs > self._before:
+            self.is_probe = False
+            return True
+        self.is_probe = self._step.bit_count() == 1
+        return self.is_probe
 
 
 def _liveness(statements: Sequence[Statement]) -> list[set[str]]:

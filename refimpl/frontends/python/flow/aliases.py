@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from refimpl.frontends.numpy.memory import PATH_DEPENDENT, Storage
+from refimpl.frontends.numpy.memory import Storage
 from refimpl.frontends.numpy.recording import Location, NeedsPeelingError, Recording
 from refimpl.frontends.numpy.tracer import Tracer
 from refimpl.frontends.python.flow.forms import Form
@@ -82,10 +82,11 @@ class Aliases:
 
     def contents_of(self, argument: Storage, values: Sequence[Any]) -> Tensor:
         """What an argument holds after a loop that has swapped it about."""
-        if argument not in self._recording.arguments:  # no variable ever holds the whole of it
-            raise NeedsPeelingError(PATH_DEPENDENT, self._at)
-        storages, number = self._storages(values), self._recording.arguments.index(argument)
+        storages, arguments = self._storages(values), self._recording.arguments
         holders = [storages[slot] for slot in self.tagged if (slot, argument) in self._links]
+        if not holders or argument not in arguments:  # none of its variables holds the whole of it
+            raise NeedsPeelingError(argument.uncertain_write, self._at)
+        number = arguments.index(argument)
         result, is_held = argument.contents, self._recording.constant(np.False_)
         for holder in holders:
             assert holder.identity is not None
@@ -94,7 +95,7 @@ class Aliases:
                 is_held | holder.identity.equals(number),
             )
             result = where(is_this, holder.contents, result)
-        assert_all(is_held, "a loop swaps a part of an argument")
+        assert_all(is_held, argument.uncertain_write)
         return result
 
 

@@ -2,8 +2,17 @@
 
 from dataclasses import dataclass, field
 
-from refimpl.frontends.numpy.recording import Location, NeedsPeelingError, NeedsValueError
+from refimpl.frontends.numpy.recording import Location, NeedsPeelingError, NeedsValueError, Unknowns
 from refimpl.frontends.python.flow.forms import RealArrayError, ResizedError
+
+
+class GivenUpError(NeedsValueError):
+    """A loop or a branch that an earlier trace gave up cannot be unrolled or decided either."""
+
+    def __init__(self, what: str, root_cause: str, unknowns: Unknowns) -> None:
+        super().__init__(f"this {what} cannot be compiled ({root_cause})", unknowns)
+        #: All that the loops and branches around it need to repeat.
+        self.root_cause = root_cause
 
 
 @dataclass
@@ -60,14 +69,14 @@ class Attempt:
         for outer, cause in self.in_python.items():  # in the order in which they were given up
             if outer == at:
                 break
-            if _encloses(outer, at):
+            if _encloses(outer, at) and cause != self.in_python[at]:
                 return f"{self.in_python[at]}; the code around it is in Python because {cause}"
         return self.in_python[at]
 
     def _give_up(self, at: Location, error: Exception) -> bool:
         if not at or at in self.in_python:
             return False
-        self.in_python[at] = str(error)
+        self.in_python[at] = getattr(error, "root_cause", str(error))
         return True
 
 

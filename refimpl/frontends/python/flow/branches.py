@@ -14,13 +14,12 @@ from refimpl.frontends.numpy.numbers import Number
 from refimpl.frontends.numpy.recording import (
     FROM_DATA,
     Location,
-    NeedsValueError,
     Recording,
     user_line,
 )
 from refimpl.frontends.numpy.sizes import Size, prefer_value
 from refimpl.frontends.python.flow import exits, regions, scalars
-from refimpl.frontends.python.flow.attempts import Attempt
+from refimpl.frontends.python.flow.attempts import Attempt, GivenUpError
 from refimpl.frontends.python.flow.exits import ONWARD, Flag
 from refimpl.frontends.python.flow.stacks import Stack
 from refimpl.frontends.python.flow.state import Machinery, State, cells_of
@@ -87,8 +86,8 @@ class Branches(Machinery):
             return then() if truth else otherwise()
         prefer_value(truth)
         if at in self._attempt.in_python:
-            cause = f"this branch cannot be compiled ({self._attempt.cause_at(at)})"
-            self._recording.refuse(NeedsValueError(cause, truth.unknowns))
+            cause = self._attempt.cause_at(at)
+            self._recording.refuse(GivenUpError("branch", cause, truth.unknowns))
         cells = cells_of(then, otherwise)
         return self._if(at, truth.tensor, then, otherwise, [cells[name] for name in dead])
 
@@ -139,7 +138,10 @@ class Branches(Machinery):
             state = self._state(roots or [then, otherwise], dead)
             first = traced(then, ~truth)
             if first and (second := traced(otherwise, truth)):
-                code, result, *values = regions.join_arms(self._recording, at, truth, first, second)
+                names = [*exits.NAMES, *state.names]
+                code, result, *values = regions.join_arms(
+                    self._recording, at, truth, names, first, second
+                )
                 self._require_watched()
                 state.assign(values)
                 codes = frozenset().union(*map(exits.possible, ends))

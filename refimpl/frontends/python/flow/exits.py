@@ -35,6 +35,10 @@ def possible(exit: Any) -> frozenset[int]:
     return exit.possible if type(exit) is Flag else frozenset([as_values(exit)[0]])
 
 
+#: What an error calls each of the values that stand for an exit.
+NAMES = "the way out", "what is returned"
+
+
 def as_values(exit: Any) -> list[Any]:
     """Its code and what it returns, as variables that a region can carry."""
     if type(exit) is Flag:

@@ -70,6 +70,8 @@ class Expressions(ast.NodeTransformer):
         return self.converted(node)
 
     def iterable(self, node: ast.expr) -> ast.expr:
+        if isinstance(node, ast.Attribute) and node.attr == "flat":
+            return call(node, "flat", self.converted(node.value))
         if not isinstance(node, ast.Call) or getattr(node.func, "id", "") in _SEE_THEIR_CALLER:
             return self.converted(node)
         is_adapter = getattr(node.func, "id", getattr(node.func, "attr", "")) in (

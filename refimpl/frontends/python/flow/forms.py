@@ -185,30 +185,34 @@ def zeros(recording: Recording, tensor_type: TensorType) -> Tensor:
     return recording.constant(np.zeros((), tensor_type.dtype)).broadcast_to(tensor_type.shape)
 
 
-def join(first: Form, second: Form) -> Form:
-    """The least form that holds both."""
+def join(first: Form, second: Form, name: str) -> Form:
+    """The least form that holds both, which are those of the variable `name`."""
     if first == second:
         return first
-    match generalised(first), generalised(second):
+    match generalised(first, name), generalised(second, name):
         case (Fixed(value), other) | (other, Fixed(value)) if value is UNBOUND:
             return other if isinstance(other, Optional) else Optional(other)
         case (other, Fixed(value)) if value is UNBOUND:  # a guard is not tried on both patterns
             return Optional(other)
         case (Optional(inner), other) | (other, Optional(inner)):
-            return Optional(join(inner, other.inner if isinstance(other, Optional) else other))
+            return Optional(
+                join(inner, other.inner if isinstance(other, Optional) else other, name)
+            )
         case Scalar(a), Scalar(b):
             return Scalar(a.join(b))
         case Array() as a, Array() as b if _may_match(a.type, b.type):
             in_order, is_whole = a.row_major and b.row_major, a.is_contiguous and b.is_contiguous
             return Array(a.type, in_order, is_whole, a.is_read_only or b.is_read_only)
         case Parts(kind, ours), Parts(other, theirs) if (kind, len(ours)) == (other, len(theirs)):
-            parts = tuple(map(join, ours, theirs))
+            parts = tuple(
+                join(a, b, f"a part of {name}") for a, b in zip(ours, theirs, strict=True)
+            )
             if kind is not Complex or all(len(part.types) == 1 for part in parts):  # not unions
                 return Parts(kind, parts)
         case Fixed() as a, Fixed() as b if a == b:
             return a
     raise TraceError(
-        f"a variable is {_described(first)} on one path, and {_described(second)} on another"
+        f"{name} is {_described(first)} on one path, and {_described(second)} on another"
     )
 
 
@@ -220,7 +224,7 @@ def _may_match(first: TensorType, second: TensorType) -> bool:
     return all(a == b or not (isinstance(a - b, int) or 1 in (a, b)) for a, b in pairs)
 
 
-def generalised(form: Form) -> Form:
+def generalised(form: Form, name: str = "a variable") -> Form:
     """The form of all values that are like a fixed one."""
     if not isinstance(form, Fixed):
         return form
@@ -235,14 +239,14 @@ def generalised(form: Form) -> Form:
     if type(value) is np.ndarray:
         raise RealArrayError("a variable that changes in a branch or a loop holds a real array")
     if type(value) is MaybeBound:
-        return Optional(generalised(Fixed(value.value)))
+        return Optional(generalised(Fixed(value.value), name))
     if (parts := _parts_of(value)) is not None:
         return Parts(
             type(value) if isinstance(value, tuple) else Complex,
-            tuple(generalised(Fixed(part)) for part in parts),
+            tuple(generalised(Fixed(part), name) for part in parts),
         )
     if not purity.is_immutable(value):
-        raise TraceError(f"a variable that changes in a branch or a loop is {_described(form)}")
+        raise TraceError(f"{name} changes in a branch or a loop, and is {_described(form)}")
     return form
 
 

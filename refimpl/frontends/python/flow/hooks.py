@@ -23,6 +23,7 @@ from refimpl.frontends.python.flow.exits import BREAK
 from refimpl.frontends.python.flow.forms import MaybeBound
 from refimpl.frontends.python.flow.loops import Facts, Loops
 from refimpl.frontends.python.flow.stacks import Stack
+from refimpl.frontends.python.from_numba import plain_callable
 from refimpl.frontends.python.proxies import unwrapped
 from refimpl.ir.trees import flatten
 
@@ -77,12 +78,16 @@ class Flow(Loops):
         def plain() -> Any:
             return self.callee(function)(*map(sequences.in_python, args), **kwargs)
 
-        make = sequences.MAKERS.get(id(unwrapped(function)))
+        make = sequences.MAKERS.get(id(plain_callable(unwrapped(function))))
         if make and (not kwargs or function is zip or function is enumerate):
             self._recording.builder.source = user_line()
             if (sequence := make(self._recording, *args, **kwargs)) is not None:
                 return replace(sequence, original=plain)
         return plain()
+
+    def flat(self, owner: Any) -> Any:
+        """`owner.flat` in the header of a `for`, where nothing else can move the iterator on."""
+        return sequences.elements(self._recording, owner) or owner.flat
 
     def collect(
         self, at: Location, iterable: Any, element: Function, keeps: Function | None = None

@@ -19,6 +19,7 @@ from refimpl.frontends.numpy.recording import (
 from refimpl.frontends.numpy.sizes import present, require_at_most
 from refimpl.frontends.numpy.tracer import LONG_LOOP, MAX_UNROLLED
 from refimpl.frontends.python.flow import exits, regions, sequences
+from refimpl.frontends.python.flow.attempts import GivenUpError
 from refimpl.frontends.python.flow.branches import Branches, Function, RaisedInRegion
 from refimpl.frontends.python.flow.exits import BREAK, CONTINUE, FINISHED, ONWARD, Flag
 from refimpl.frontends.python.flow.forms import Fixed, Form, generalised
@@ -30,6 +31,8 @@ from refimpl.ir.dims import Dim, Expr
 _SHORT_LOOP = 8
 #: The steps of all loops in a trace, even those that touch no array. One may never end.
 _MAX_STEPS = 100_000
+#: A nest of loops that could not be compiled is unrolled into at most so many copies of its body.
+_MAX_COPIES = 256
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,8 @@ class _Loop:
 
 class Loops(Branches):
     facts = Facts
+    #: How often the loops that are open, and could not be compiled, repeat the code being traced.
+    _copies = 1
 
     def each(
         self,
@@ -116,7 +121,13 @@ class Loops(Branches):
         if isinstance(count, Expr):
             self._refuse_loop(loop.at, present(self._recording, count).unknowns)
         indices = itertools.count() if count is None else range(count)
-        return self._unroll(loop, map(loop.step, indices), is_finite=count is not None)
+        outer = self._copies
+        if count and loop.at in self._attempt.in_python and not self._recording.is_strict:
+            self._copies *= min(count, MAX_UNROLLED)
+        try:
+            return self._unroll(loop, map(loop.step, indices), is_finite=count is not None)
+        finally:
+            self._copies = outer
 
     def _must_unroll(self, loop: _Loop) -> bool:
         longest = _SHORT_LOOP if loop.facts.is_simple else 1
@@ -137,15 +148,16 @@ class Loops(Branches):
             if ONWARD not in exits.possible(exit):
                 break
             unrolled += recording.steps > before
-            is_long = unrolled > MAX_UNROLLED or self._steps > _MAX_STEPS
+            most = MAX_UNROLLED if self._copies <= _MAX_COPIES else 0
+            is_long = unrolled > most or self._steps > _MAX_STEPS
             if (is_long and recording.has_python) or (type(exit) is Flag and not is_finite):
                 self._refuse_loop(loop.at, frozenset([exit.origin] if type(exit) is Flag else []))
         return exit
 
     def _refuse_loop(self, at: Location, unknowns: Any) -> NoReturn:
-        cause = self._attempt.in_python.get(at)
-        text = f"this loop cannot be compiled ({cause})" if cause else LONG_LOOP
-        self._recording.refuse(NeedsValueError(text, unknowns))
+        if cause := self._attempt.in_python.get(at):
+            self._recording.refuse(GivenUpError("loop", cause, unknowns))
+        self._recording.refuse(NeedsValueError(LONG_LOOP, unknowns))
 
     def _peel(self, loop: _Loop) -> tuple[Any, int]:
         """Runs the steps that come before the region. Gives their exit, and their number."""
@@ -188,7 +200,7 @@ class Loops(Branches):
         for (owner, _), value in zip(state.places, state.initial, strict=True):
             changes = id(owner) in assigned and is_scalar(value)
             forms.append(generalised(Fixed(value)) if changes else Fixed(value))
-        region = regions.Loop(self._recording, loop.at, count, block)
+        region = regions.Loop(self._recording, loop.at, count, block, [*exits.NAMES, *state.names])
         code, result, *values = region.trace([*exits.as_values(start), *state.initial], forms)
         state.assign(values)
         for name, stack in stacks.items():

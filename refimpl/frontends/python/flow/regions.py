@@ -80,10 +80,13 @@ def trace_arm(recording: Recording, block: Block, values: Sequence[Any]) -> Trac
     return arm
 
 
-def join_arms(recording: Recording, at: Location, truth: Tensor, *arms: Traced) -> list[Any]:
+def join_arms(
+    recording: Recording, at: Location, truth: Tensor, names: Sequence[str], *arms: Traced
+) -> list[Any]:
     """Adds the `if`, and gives the values of the variables after it."""
     source = user_line()
-    forms = [join(Fixed(a), Fixed(b)) for a, b in zip(*(arm.values for arm in arms), strict=True)]
+    variables = zip(*(arm.values for arm in arms), names, strict=True)
+    forms = [join(Fixed(a), Fixed(b), name) for a, b, name in variables]
     written = list(dict.fromkeys(storage for arm in arms for storage in arm.written))
     aliases, regions = Aliases(recording, at, forms), []
     for arm in arms:
@@ -112,8 +115,10 @@ class Loop:
         at: Location,
         count: Dim | None,
         step: Callable[[Dim | None, Sequence[Any]], list[Any]],
+        names: Sequence[str],
     ) -> None:
         self.recording, self.at, self.count, self.step = recording, at, count, step
+        self._names = names
 
     def trace(self, start: Sequence[Any], forms: list[Form]) -> list[Any]:
         """Adds the `while`, and gives the values of the variables after it.
@@ -160,7 +165,8 @@ class Loop:
         is_swap = aliases.is_permutation(given, body.values)
         for storage in newly_stale:
             if storage in body.last or (storage.is_argument and not is_swap):
-                raise NeedsPeelingError(PATH_DEPENDENT, self.at)
+                cause = storage.uncertain_write if storage.is_argument else PATH_DEPENDENT
+                raise NeedsPeelingError(cause, self.at)
             if storage.is_argument:
                 storage.replace(aliases.contents_of(storage, values))
             else:
@@ -194,7 +200,8 @@ class Loop:
 
     def _widened(self, forms: Sequence[Form], values: Sequence[Any]) -> list[Form]:
         try:
-            return [join(form, Fixed(value)) for form, value in zip(forms, values, strict=True)]
+            variables = zip(forms, values, self._names, strict=True)
+            return [join(form, Fixed(value), name) for form, value, name in variables]
         except TraceError as error:
             if type(error) is not TraceError:
                 raise

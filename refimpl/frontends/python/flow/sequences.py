@@ -20,7 +20,7 @@ from refimpl.frontends.numpy.sizes import (
     present,
     require_at_most,
 )
-from refimpl.frontends.numpy.tracer import Tracer
+from refimpl.frontends.numpy.tracer import Tracer, has_layout
 from refimpl.frontends.python.containers import READ_ONLY
 from refimpl.frontends.python.flow.stacks import Stack
 from refimpl.frontends.shared.assertions import assert_all
@@ -178,6 +178,13 @@ def _ndenumerate(recording: Recording, array: Any) -> Sequence | None:
         return None
     item = indices.item
     return replace(indices, item=lambda at: (item(at), array[item(at)]), sources=(array,))
+
+
+def elements(recording: Recording, array: Any) -> Sequence | None:
+    """Those of `array.flat`."""
+    if not has_layout(array) or (pairs := _ndenumerate(recording, array)) is None:
+        return None
+    return replace(pairs, item=lambda at: pairs.item(at)[1], original=lambda: array.flat)
 
 
 #: For each of these callables, what gives its result as a sequence, or None.

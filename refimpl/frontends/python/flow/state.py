@@ -47,6 +47,7 @@ class State:
     ) -> None:
         """`dead` cells are not read again. Stand-ins `from_outside` refuse changes themselves."""
         self.places: list[tuple[Any, Any]] = []
+        self._names: dict[int, str] = {}
         #: Whether any array is within reach, and an object whose changes could not be seen.
         self.has_arrays, self.opaque = False, ""
         self._dead = [(cell, contents(cell)) for cell in dead]
@@ -59,6 +60,14 @@ class State:
                 seen.add(id(value))
                 pending += self._visit(value)
         self.initial = self.values()
+
+    @property
+    def names(self) -> list[str]:
+        """What an error calls each place."""
+        return [
+            self._names.get(id(owner), "a variable") if type(owner) is CellType else f"item {key!r}"
+            for owner, key in self.places
+        ]
 
     def _visit(self, value: Any) -> Iterable[Any]:
         """Notes the places in `value`, and gives what it leads to."""
@@ -84,6 +93,7 @@ class State:
         if issubclass(kind, Machinery):
             return ()
         if kind is FunctionType:
+            self._names |= {id(cell): name for name, cell in cells_of(value).items()}
             return *(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__, vars(value)
         if kind is SimpleNamespace:
             return [vars(value)]
