@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from refimpl.errors import InputError
+from refimpl.errors import InputError, TruefoldError
 from refimpl.stressing import session
 
 if TYPE_CHECKING:
@@ -48,6 +48,10 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
     session.listeners.append(reports.append)
     try:
         return (yield)
+    except TruefoldError as error:
+        # A `CheckError` is heard of only here, so one that the test expects is never shown.
+        reports += [error.report] if hasattr(error, "report") else []
+        raise
     finally:
         session.listeners.remove(reports.append)
         for number, report in enumerate(reports):
@@ -57,7 +61,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
 def _saved(item: pytest.Item, number: int, report: Any) -> str:
     """Write the test of a failure if that was asked for, and say what came of it."""
     folder = item.config.getoption("truefold_save")
-    if folder is None or not report.failed:
+    if folder is None or not (report.failed and hasattr(report, "save")):
         return ""
     name = re.sub(r"\W+", "_", item.name.removeprefix("test_"))[:60]
     digest = hashlib.sha256(f"{item.nodeid} {number}".encode()).hexdigest()[:8]

@@ -15,12 +15,12 @@ from refimpl.errors import InputError
 from refimpl.frontends.numpy.tracing import trace
 from refimpl.interpreter.backend import find_backend
 from refimpl.interpreter.contract import Contract
-from refimpl.interpreter.executor import merge_named
+from refimpl.interpreter.executor import Executor, merge_named
 from refimpl.ir.types import Array
 from refimpl.ops.precision import fp32_precision, precision, settings
 from refimpl.ops.rounding import FORMATS
 from refimpl.oracle.checking import examine, require_evidence
-from refimpl.oracle.gradients import check_gradients
+from refimpl.oracle.gradients import requested, require_flag, with_gradients
 from refimpl.oracle.report import CheckError, Report
 from refimpl.oracle.specifications import read_specification
 from refimpl.stressing import session
@@ -61,16 +61,28 @@ def assert_correct(
     as they are. With `gradients`, the backward pass of a PyTorch or JAX kernel is checked too.
     """
     __tracebackhide__ = True  # pytest then points at the caller
+    require_flag(gradients)
     graph, call = read_specification(specification, candidate, arrays, merge_named(inputs, named))
-    report = require_evidence(examine(graph, candidate, call, contract, by_kernel))
-    if gradients and not report.failed:
-        backward = check_gradients(graph, candidate, call, contract, by_kernel)
-        report = backward if report or backward.failed else report
-    if report.failed:
+    report = examine(graph, candidate, call, contract, by_kernel)
+    if gradients:
+        varying, owners = requested(call), (specification, candidate)
+        report = with_gradients(
+            report,
+            graph,
+            candidate,
+            call,
+            contract,
+            varying=varying,
+            owners=owners,
+            by_kernel=by_kernel,
+        )
+    if require_evidence(report).failed:
         raise CheckError(report)
     if not report and not allow_undecided:
         error = CheckError(report)
-        error.add_note("Try other inputs or by_kernel=True, or pass allow_undecided=True.")
+        has_steps = isinstance(candidate, str | Executor) or not callable(candidate)
+        or_by_kernel = " or by_kernel=True" if has_steps and not by_kernel else ""
+        error.add_note(f"Try other inputs{or_by_kernel}, or pass allow_undecided=True.")
         raise error
     session.publish(report)
     return report

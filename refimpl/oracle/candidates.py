@@ -92,7 +92,7 @@ class Candidate:
             }
         call = Call(copies, len(copies)) if is_program else call.with_inputs(copies.values())
         passed = call.inputs
-        with self._on_trial(graph):
+        with self.on_trial(graph):
             poison_free_memory(_output_bytes(graph, sizes), copies.values())
             results = _outputs(graph, call.apply(self.function))
             after = dict(zip(graph.parameters, copies.values(), strict=True)) | self.state(graph)
@@ -109,7 +109,7 @@ class Candidate:
         return dict(module.named_buffers())
 
     @contextmanager
-    def _on_trial(self, graph: Graph) -> Iterator[None]:
+    def on_trial(self, graph: Graph) -> Iterator[None]:
         """The state of a program or of a module is put back after this block."""
         if isinstance(self.function, Executor):
             with on_trial(self.function):

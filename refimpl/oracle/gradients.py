@@ -2,7 +2,9 @@
 
 import dataclasses
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -23,60 +25,127 @@ from refimpl.ops.movement import Movement
 from refimpl.ops.pointwise import Cast
 from refimpl.oracle.calls import Call
 from refimpl.oracle.candidates import Candidate, leaves_in_order
-from refimpl.oracle.checking import call_of, examine, require_evidence, with_remark
+from refimpl.oracle.checking import call_of, examine, with_remark
 from refimpl.oracle.report import Report
+from refimpl.oracle.sandbox import Sandbox
 from refimpl.oracle.stepwise import MAX_PARTS
-from refimpl.oracle.tensors import is_torch_module, is_torch_tensor, to_numpy, to_torch
+from refimpl.oracle.tensors import (
+    is_jax_array,
+    is_tensor,
+    is_torch_module,
+    is_torch_tensor,
+    to_numpy,
+    to_torch,
+)
+from refimpl.oracle.weights import (
+    Weight,
+    autograd_leaves,
+    labelled_constants,
+    matched,
+    trainable,
+    with_weights_as_inputs,
+)
 from refimpl.passes.dead_code import remove_dead_code
 
 Kernel = Callable[..., list[Any]]
-#: A library's own differentiation: (kernel, its arguments, cotangents) to the gradients.
-Backward = Callable[[Kernel, list[Any], Sequence[Any]], Sequence[Any]]
 
-_NO_BACKWARD = "gradients=True needs a PyTorch or a JAX kernel, given its own tensors, or a backend"
+#: The note on an exception that comes out of a kernel's backward pass.
+IN_BACKWARD = "It was raised while the kernel was being differentiated."
+_NO_GRADIENT = "there is no gradient to check without a float input and a float output"
+_NO_BACKWARD = (
+    "gradients=True needs a PyTorch or a JAX kernel, given its own tensors, or a backend. "
+    "To check a backward kernel by itself, take refimpl.vjp(graph) as its specification"
+)
 
 
-def check_gradients(
-    graph: Graph, candidate: Any, call: Call, contract: Contract | None, by_kernel: bool
+def require_flag(gradients: Any) -> None:
+    if not isinstance(gradients, bool):
+        raise InputError(
+            f"gradients is True or False, not a {type(gradients).__name__}. "
+            "An argument of that name goes in inputs={'gradients': ...}"
+        )
+
+
+def requested(call: Call) -> list[int]:
+    """The positions of the inputs that require a gradient."""
+    return [at for at, x in enumerate(call.inputs.values()) if getattr(x, "requires_grad", False)]
+
+
+def with_gradients(
+    forward: Report,
+    graph: Graph,
+    candidate: Any,
+    call: Call,
+    contract: Contract | None,
+    *,
+    varying: Sequence[int],
+    owners: tuple[Any, Any],
+    by_kernel: bool = False,
+    blame: bool = True,
 ) -> Report:
-    """It checks the tensors that require a gradient or, if none does, all the floats."""
-    inputs = list(call.inputs.values())
-    varying = [at for at, x in enumerate(inputs) if getattr(x, "requires_grad", False)]
-    varying = varying or [
-        at for at, value in enumerate(graph.parameters) if is_float(value.type.dtype)
-    ]
+    """The report on both passes, given that on the `forward` one.
+
+    It compares the gradients of the `varying` inputs, or of all the floats if there are none, and
+    of the parameters of the `owners`: the specification and the kernel, as the user gave them.
+    """
+    if forward.failed:
+        return forward
+    is_function = callable(candidate) and not isinstance(candidate, type)
+    if not (is_function or isinstance(candidate, str) or hasattr(candidate, "compile")):
+        raise InputError(_NO_BACKWARD)
+    subject, inputs = Candidate.of(candidate, graph, contract), list(call.inputs.values())
+    graph = dataclasses.replace(graph, state={**graph.state, **subject.state(graph)})
+    floats = (at for at, value in enumerate(graph.parameters) if is_float(value.type.dtype))
+    varying = list(varying or floats)
     arrays = [as_array(*it) for it in zip(graph.parameters, map(to_numpy, inputs), strict=True)]
     cotangents = _random_cotangents(graph, arrays)
-    if not varying or not cotangents:
-        raise InputError("there is no gradient to check without a float input and a float output")
-    whole, first = vjp(graph, varying), len(graph.outputs)
-    contract, library = Candidate.of(candidate, graph, contract).contract, None
-    if callable(candidate) and not isinstance(candidate, type):
-        library = _backward_of(candidate, inputs)
-    elif not isinstance(candidate, str) and not hasattr(candidate, "compile"):
-        raise InputError(_NO_BACKWARD)
-    sizes = bind_sizes(graph.parameters, arrays)
-    terms = [_contract_for(graph, graph.parameters[at], sizes, contract) for at in varying]
+    if not cotangents or not (varying or labelled_constants(graph)):
+        raise InputError(_NO_GRADIENT)
+
+    kernel = _Differentiated(subject, graph, call, varying, owners[1]) if is_function else None
+    used = kernel.trainable_tensors() if kernel else list(trainable(owners[0]).values())
+    weights = matched(graph, [*used, *trainable(owners[1]).values()], owners)
+    lifted = with_weights_as_inputs(graph, weights)
+    variables = [*varying, *range(len(inputs), len(lifted.parameters))]
+    whole, sizes = vjp(lifted, variables), bind_sizes(graph.parameters, arrays)
+    terms = [
+        _contract_for(lifted, lifted.parameters[at], sizes, subject.contract) for at in variables
+    ]
     reports = []
     for own in (it for at, it in enumerate(terms) if it not in terms[:at]):
         chosen = [at for at, it in enumerate(terms) if it == own]
-        backward = _outputs_alone(whole, [first + at for at in chosen])
-        kernel = candidate
-        if library:
-            kernel = partial(_gradients_of, candidate, library, graph, call, varying, chosen)
-        arguments = call_of(backward, [*inputs, *cotangents])
-        reports.append(examine(backward, kernel, arguments, own, by_kernel))
+        backward = _outputs_alone(whole, [len(graph.outputs) + at for at in chosen])
+        function = partial(kernel.gradients, weights, chosen) if kernel else candidate
+        arguments = call_of(backward, [*inputs, *(it.array for it in weights), *cotangents])
+        reports.append(examine(backward, function, arguments, own, by_kernel, blame))
         if reports[-1].failed:
             break
-    report = require_evidence(_least_favourable(reports))
-    if (
-        report
-        and is_torch_module(candidate)
-        and any(it.requires_grad for it in candidate.parameters())
-    ):
-        return with_remark(report, "the gradients of the module's parameters were not compared")
-    reason = ": ".join(filter(None, ["in the backward pass", report.reason]))
-    return report if report else dataclasses.replace(report, reason=reason)
+    reports += _unmatched(graph, owners[0], weights)
+    if not reports:
+        raise InputError(_NO_GRADIENT)
+    report = _least_favourable(reports)
+    if not (forward or forward.kind == "nothing" or report.failed):
+        return forward
+    if not report:
+        reason = ": ".join(filter(None, ["in the backward pass", report.reason]))
+        return dataclasses.replace(report, reason=reason)
+    if kernel and (others := set(map(id, used)) - {id(weight.tensor) for weight in weights}):
+        remark = f"the gradients of {len(others)} of the kernel's parameters were not compared"
+        return with_remark(report, remark)
+    return report
+
+
+def _unmatched(graph: Graph, specification: Any, weights: Sequence[Weight]) -> list[Report]:
+    """It is no pass if a parameter that the specification trains was left out."""
+    compared = {label for weight in weights for label in weight.labels}
+    left = labelled_constants(graph).keys() - compared
+    if not (names := ", ".join(repr(name) for name in trainable(specification) if name in left)):
+        return []
+    reason = (
+        f"the kernel trains no parameter that matches {names}. Give it one with the same name "
+        "and values, or leave this one out with requires_grad_(False)"
+    )
+    return [Report("undecided", reason=reason)]
 
 
 def _least_favourable(reports: Sequence[Report]) -> Report:
@@ -131,47 +200,81 @@ def _outputs_alone(graph: Graph, chosen: Sequence[int]) -> Graph:
     )
 
 
-def _backward_of(kernel: Any, inputs: Sequence[Any]) -> Backward:
-    if isinstance(kernel, Executor):
-        raise InputError(f"a program has no backward pass: {_NO_BACKWARD}")
-    if is_torch_module(kernel) or any(map(is_torch_tensor, inputs)):
-        return _by_autograd
-    jax = sys.modules.get("jax")
-    if jax and any(isinstance(x, jax.Array) for x in inputs):
-        return _by_jax
-    raise InputError(_NO_BACKWARD)
+@dataclass
+class _Differentiated:
+    """A kernel under its own library's differentiation."""
 
+    candidate: Candidate
+    graph: Graph
+    call: Call
+    varying: Sequence[int]
+    #: The user's kernel, which `candidate` is or calls.
+    owner: Any
 
-def _gradients_of(
-    kernel: Any,
-    backward: Backward,
-    graph: Graph,
-    call: Call,
-    varying: list[int],
-    chosen: list[int],
-    *arrays: Any,
-) -> tuple[Any, ...]:
-    """`arrays` are the inputs, and then the cotangents. It gives the `chosen` of `varying`."""
-    count = len(graph.parameters)
+    def __post_init__(self) -> None:
+        inputs = self.call.inputs.values()
+        if isinstance(self.owner, Executor):
+            raise InputError(f"a program has no backward pass: {_NO_BACKWARD}")
+        self._is_torch = is_torch_module(self.owner) or any(map(is_torch_tensor, inputs))
+        if not (self._is_torch or any(map(is_jax_array, inputs))):
+            raise InputError(_NO_BACKWARD)
 
-    def float_outputs(*variables: Any) -> list[Any]:
-        inputs = dict(enumerate(arrays[:count])) | dict(zip(varying, variables, strict=True))
-        for at in graph.written.values():  # autograd lets nothing write to a variable
+    def trainable_tensors(self) -> list[Any]:
+        """Those that it uses besides its arguments, such as a module's parameters."""
+        if not self._is_torch:
+            return []
+        import torch
+
+        with self._running(), torch.enable_grad():
+            return autograd_leaves(self._float_outputs(Sandbox(self.call.inputs).copies.values()))
+
+    def gradients(
+        self, weights: Sequence[Weight], chosen: Sequence[int], *arrays: Any
+    ) -> tuple[Any, ...]:
+        """`arrays` are the inputs, the weights and the cotangents."""
+        count = len(self.graph.parameters)
+
+        def float_outputs(*variables: Any) -> list[Any]:
+            given = dict(zip(self.varying, variables, strict=True))
+            return self._float_outputs(given.get(at, arrays[at]) for at in range(count))
+
+        backward = partial(_by_autograd, weights) if self._is_torch else _by_jax
+        variables = [arrays[at] for at in self.varying]
+        with self._running():
+            gradients = backward(float_outputs, variables, arrays[count + len(weights) :])
+        return tuple(gradients[at] for at in chosen)
+
+    def _float_outputs(self, given: Iterable[Any]) -> list[Any]:
+        inputs = list(given)
+        if is_torch_module(self.owner):
+            inputs = [to_torch(x) if is_tensor(x) else x for x in inputs]
+        for at in self.graph.written.values():  # autograd lets nothing write to a variable
             inputs[at] = inputs[at].clone() if is_torch_tensor(inputs[at]) else inputs[at]
-        returned = call.with_inputs(inputs.values()).apply(kernel)
-        pairs = zip(leaves_in_order(graph.structure, returned), graph.outputs, strict=True)
+        assert self.candidate.function is not None
+        returned = self.call.with_inputs(inputs).apply(self.candidate.function)
+        leaves = leaves_in_order(self.graph.structure, returned)
+        pairs = zip(leaves, self.graph.outputs, strict=True)
         return [output for output, value in pairs if is_float(value.type.dtype)]
 
-    gradients = backward(float_outputs, [arrays[at] for at in varying], arrays[count:])
-    return tuple(gradients[at] for at in chosen)
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        try:
+            with self.candidate.on_trial(self.graph):
+                yield
+        except Exception as error:
+            error.add_note(IN_BACKWARD)
+            raise
 
 
-def _by_autograd(kernel: Kernel, variables: list[Any], cotangents: Sequence[Any]) -> Sequence[Any]:
+def _by_autograd(
+    weights: Sequence[Weight], kernel: Kernel, variables: list[Any], cotangents: Sequence[Any]
+) -> Sequence[Any]:
     import torch
 
     with torch.enable_grad():
         leaves = [to_torch(x).detach().requires_grad_() for x in variables]
         pairs = zip(kernel(*leaves), map(to_torch, cotangents), strict=True)
+        leaves += [weight.tensor for weight in weights]
         # An output that autograd has lost track of adds nothing, and that is then the finding.
         tracked = [(y, g.to(y.device)) for y, g in pairs if getattr(y, "requires_grad", False)]
         if not tracked:

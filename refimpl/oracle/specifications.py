@@ -30,6 +30,20 @@ from refimpl.oracle.tensors import (
 def read_specification(
     specification: Any, candidate: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[Graph, Call]:
+    try:
+        return _read(specification, candidate, args, kwargs)
+    except Exception as error:
+        if tolerances := " and ".join(sorted(kwargs.keys() & {"atol", "rtol"})):
+            error.add_note(
+                f"The specification was called with {tolerances}. A check takes no tolerance: "
+                "it derives the bounds, and contract=refimpl.Contract(...) widens them."
+            )
+        raise
+
+
+def _read(
+    specification: Any, candidate: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Graph, Call]:
     if isinstance(specification, str | os.PathLike):
         specification = load(specification)
     if isinstance(specification, Graph):
@@ -40,6 +54,10 @@ def read_specification(
         return read_exported(specification, args, kwargs)
     if not callable(specification):
         kind = type(specification).__name__
+        if is_tensor(specification):
+            kind += (
+                ". The bounds come from how a result is computed, so pass (reference, kernel, x)"
+            )
         raise InputError(
             "a specification is a graph, a path, a function, a module or an exported program, "
             f"not {kind}"

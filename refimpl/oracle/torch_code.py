@@ -2,29 +2,42 @@
 
 import dataclasses
 import inspect
+import logging
+import os
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch.export.graph_signature import ConstantArgument, InputKind
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from refimpl.composites.conventions import with_own_gradient
-from refimpl.errors import InputError, tracing_with
-from refimpl.ir.graph import Graph, Value
+from refimpl.errors import InputError, TraceError, locate, tracing_with
+from refimpl.ir.graph import Graph, Node, Value
 from refimpl.ir.trees import flatten
 from refimpl.loading import from_torch
+from refimpl.ops.sources import Constant
 from refimpl.oracle.calls import Call
 from refimpl.oracle.sandbox import Sandbox
 from refimpl.oracle.tensors import is_tensor, is_torch_module, is_torch_tensor, to_torch
+from refimpl.oracle.torch_integers import KnownIntegers
 from refimpl.passes.rewriting import Rewriter
 from refimpl.tensor import Tensor
+
+#: Those of PyTorch, of this package and of Python's own modules.
+_LIBRARY_FOLDERS = tuple(
+    os.path.dirname(path) + os.sep
+    for path in (torch.__file__, os.path.dirname(__file__), traceback.__file__)
+)
 
 
 def export(function: Callable[..., Any], call: Call, any_sizes: bool = False) -> Graph:
     """Its inputs are those of `call`, and it returns the tuples and dicts that `function` does.
 
-    With `any_sizes`, each length that the function lets vary is a symbol.
+    With `any_sizes`, each length that the function lets vary is a symbol. Otherwise the graph may
+    hold only for the values that the integer inputs have in `call`.
     """
     structures, leaves, lines = [], list(call.inputs.values()), _SourceLines()
     is_module = is_torch_module(function)
@@ -38,7 +51,8 @@ def export(function: Callable[..., Any], call: Call, any_sizes: bool = False) ->
                 tensor if is_module or is_torch_tensor(leaf) else _apart(leaf)
                 for tensor, leaf in zip(tensors, leaves, strict=True)
             )
-            with torch.fx.traceback.preserve_node_meta(), lines:
+            integers = KnownIntegers(() if any_sizes else zip(tensors, examples, strict=True))
+            with torch.fx.traceback.preserve_node_meta(), integers, lines:
                 returned = self.function(*traced.args, **traced.kwargs)
             structures.append(flatten(returned))
             return returned
@@ -49,7 +63,7 @@ def export(function: Callable[..., Any], call: Call, any_sizes: bool = False) ->
     flat.function = function
     examples = tuple(_apart(to_torch(leaf).cpu()) for leaf in leaves)
     free = tuple([torch.export.Dim.AUTO if n > 1 else None for n in it.shape] for it in examples)
-    with tracing_with("PyTorch"):
+    with _at_users_line(), _without_trace_log(), tracing_with("PyTorch"):
         program = torch.export.export(flat, examples, dynamic_shapes=(free,) if any_sizes else None)
         graph = from_torch(program)
     if lines.function_with_backward:
@@ -58,9 +72,37 @@ def export(function: Callable[..., Any], call: Call, any_sizes: bool = False) ->
     for value in graph.state:
         buffer = value.name.removeprefix("function.")
         names[value] = f"self.{buffer}" if buffer in call.inputs else buffer
-    graph, (outputs, structure) = _Renaming(names).rewrite(graph), structures[-1]
+    graph, (outputs, structure) = _Renaming(names, "function.").rewrite(graph), structures[-1]
     is_whole = len(outputs) == len(graph.outputs)  # PyTorch also looks into registered classes
     return dataclasses.replace(graph, structure=structure) if is_whole else graph
+
+
+@contextmanager
+def _at_users_line() -> Iterator[None]:
+    try:
+        yield
+    except TraceError as error:
+        if isinstance(error.__cause__, GuardOnDataDependentSymNode):
+            error.args = (
+                "Python branches on data, which can be followed only if it comes from integer "
+                "arguments alone. Use torch.where or a mask, or pass those integers in",
+            )
+        frames = traceback.extract_tb((error.__cause__ or error).__traceback__)
+        for frame in reversed(frames):
+            if not frame.filename.startswith(_LIBRARY_FOLDERS):
+                locate(error, "", f"{os.path.basename(frame.filename)}:{frame.lineno}")
+        raise
+
+
+@contextmanager
+def _without_trace_log() -> Iterator[None]:
+    """pytest would print its blank records under each failed test. TORCH_TRACE asks for them."""
+    log = logging.getLogger("torch.__trace")
+    before, log.disabled = log.disabled, log.disabled or "TORCH_TRACE" not in os.environ
+    try:
+        yield
+    finally:
+        log.disabled = before
 
 
 def read_exported(
@@ -152,11 +194,17 @@ def _apart(tensor: Any) -> Any:
 
 
 class _Renaming(Rewriter):
-    def __init__(self, names: Mapping[Value, str]) -> None:
+    def __init__(self, names: Mapping[Value, str], prefix: str = "") -> None:
         super().__init__()
-        self._names = names
+        self._names, self._prefix = names, prefix
 
     def input(self, graph: Graph, value: Value) -> Value:
         if value in graph.state:
             return self.builder.state_input(self._names[value], graph.state[value])
         return self.builder.input(self._names[value], value.type)
+
+    def node(self, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+        """A weight gets the name that it has in the user's module."""
+        if isinstance(op := node.op, Constant):
+            return [self.builder.emit(Constant(op.value, op.label.removeprefix(self._prefix)))]
+        return super().node(node, inputs)

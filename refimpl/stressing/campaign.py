@@ -14,6 +14,7 @@ from refimpl.frontends.numpy.arguments import walk
 from refimpl.interpreter.contract import Contract
 from refimpl.interpreter.executor import merge_named
 from refimpl.oracle.checking import require_evidence
+from refimpl.oracle.gradients import require_flag
 from refimpl.oracle.report import Report
 from refimpl.stressing import session
 from refimpl.stressing.report import StressReport
@@ -22,7 +23,7 @@ from refimpl.stressing.sizes import Shapes, Size, find_sizes, resized, shapes_of
 from refimpl.stressing.subject import Subject, Trial
 from refimpl.stressing.trials import Trials
 
-FAMILIES = ("repeats", "sizes", "layouts", "scales", "values", "non-finite")
+FAMILIES = ("repeats", "sizes", "layouts", "scales", "values", "non-finite", "empty")
 #: For a pass, these shares of the sizes, and of the other trials, must have passed.
 _LEAST_OF_SIZES, _LEAST_OF_OTHERS = 0.1, 0.25
 
@@ -33,6 +34,7 @@ def stress(
     /,
     *examples: Any,
     contract: Contract | None = None,
+    gradients: bool = False,
     seed: int | None = None,
     shapes: Mapping[str, Sequence[int | str]] | None = None,
     skip: Collection[str] = (),
@@ -43,7 +45,7 @@ def stress(
 
     It stops at the first failure, and shrinks it. What the kernel refuses, by raising, is no
     failure. `shapes` ties axes by name or fixes them, as in `{"x": ("n", 64)}`, and `skip` leaves
-    out families of trials.
+    out families of trials. With `gradients`, a PyTorch or JAX kernel's backward pass is tried too.
     """
     seed = session.seed if seed is None else seed
     if not isinstance(seed, Integral) or seed < 0:
@@ -51,7 +53,9 @@ def stress(
     skip = [skip] if isinstance(skip, str) else skip
     for family in (it for it in skip if it not in FAMILIES):
         raise InputError(f"skip: there is no family {family!r}, only {', '.join(FAMILIES)}")
-    subject = Subject(specification, kernel, examples, merge_named(inputs, named), contract)
+    require_flag(gradients)
+    named = merge_named(inputs, named)
+    subject = Subject(specification, kernel, examples, named, contract, gradients)
     # Under `-W error`, a warning of an overflow would pass for a refusal.
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
         report = _Campaign(subject, int(seed), {} if shapes is None else shapes, skip).run()
@@ -121,6 +125,7 @@ class _Campaign:
             ("scales", trials.scales),
             ("values", trials.values),
             ("non-finite", trials.non_finite),
+            ("empty", trials.empty),
         ]
         for generate in (it for family, it in families if family not in self._skip):
             yield from ((trial, {}) for trial in generate()) if generate else self._size_trials()
@@ -160,9 +165,12 @@ class _Campaign:
             (others, _LEAST_OF_OTHERS, "other trials"),
         ]:
             if counts["pass"] < least * (tried := counts.total() - counts["undefined"]):
+                few = f"only {counts['pass']} of {tried} {what} passed"
+                if counts["undecided"] > counts["refused"]:
+                    return f"{few}, and {counts['undecided']} were undecided. Try other examples"
                 return (
-                    f"only {counts['pass']} of {tried} {what} passed, as the kernel refused "
-                    f"{counts['refused']}. If that is by design, say so with `shapes` or `skip`"
+                    f"{few}, as the kernel refused {counts['refused']}. "
+                    "If that is by design, say so with `shapes` or `skip`"
                 )
         return ""
 

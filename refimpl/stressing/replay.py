@@ -33,6 +33,23 @@ def on_torch(view: np.ndarray, device: str) -> Any:
     return storage.view(getattr(torch, view.dtype.name)).as_strided(view.shape, strides, offset)
 
 
+def with_strided_cotangents(run: Callable[..., Any]) -> Callable[..., Any]:
+    """`run`, whose backward pass gets cotangents that are not contiguous, as after a `cat`."""
+    from torch.utils._pytree import tree_leaves
+
+    def strided(cotangent: Any) -> Any:
+        return cotangent.new_full((*cotangent.shape, 2), np.nan)[..., 0].copy_(cotangent)
+
+    def hooked(*inputs: Any) -> Any:
+        results = run(*inputs)
+        for result in tree_leaves(results):
+            if getattr(result, "grad_fn", None):
+                result.register_hook(strided)
+        return results
+
+    return hooked
+
+
 def after_a_call(run: Callable[..., Any], others: Callable[[], list[Any]]) -> Callable[..., Any]:
     """`run`, when it has just been called on other inputs."""
 

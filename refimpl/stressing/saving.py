@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import pkgutil
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -16,6 +16,7 @@ from refimpl.frontends.numpy.arguments import parts_of
 from refimpl.interpreter.contract import Contract
 from refimpl.interpreter.executor import Executor
 from refimpl.ops.precision import stamp
+from refimpl.oracle.gradients import requested
 from refimpl.oracle.layouts import laid_out
 from refimpl.oracle.tensors import is_tensor, is_torch_module, to_numpy
 from refimpl.stressing import replay
@@ -47,12 +48,17 @@ def run({names}):
 
 
 def test_the_kernel():
-    assert_correct(SPECIFICATION, {candidate}, *inputs(){contract}, allow_undecided=True)
+{body}
 
 
 if __name__ == "__main__":
     test_the_kernel()
 """
+_ASSERTION = "assert_correct(SPECIFICATION, {}, *inputs(){}, allow_undecided=True)"
+_OF_EMPTY_RESULTS = """try:
+    {}
+except refimpl.InputError as error:  # empty results of the right shapes are right
+    assert "nothing to compare" in str(error)"""
 
 
 def write_test(subject: Subject, trial: Trial, report: str, kernel: str | None) -> str:
@@ -64,14 +70,22 @@ def write_test(subject: Subject, trial: Trial, report: str, kernel: str | None) 
             "and say where, as in save(path, kernel='module:name')"
         )
     variables = {name: f"x{at}" for at, name in enumerate(subject.call.inputs)}
-    makers, candidate = [_maker("inputs", subject, trial.arrays, trial.layouts)], "run"
+    gradients = subject.has_gradients(trial)
+    varying = requested(subject.call) if gradients else []
+    makers, candidate = [_maker("inputs", subject, trial.arrays, trial.layouts, varying)], "run"
+    wrapper = replay.with_strided_cotangents if trial.strided_cotangents else trial.repeat
     if trial.repeat:
         makers.append(_maker("other_inputs", subject, trial.others, {}))
         extra = f", {subject.written}" * (trial.repeat is replay.on_used_storage)
         candidate = f"{trial.repeat.__name__}(run, other_inputs{extra})"
+    elif wrapper:
+        candidate = f"{wrapper.__name__}(run)"
     used = (it for it in (replay.placed, replay.on_torch) if f"{it.__name__}(" in "".join(makers))
-    helpers = [*[laid_out] * bool(trial.layouts), *used, *filter(None, [trial.repeat])]
+    helpers = [*[laid_out] * bool(trial.layouts), *used, *filter(None, [wrapper])]
     graph = str(stamp(subject.graph_for(trial, afresh=True))).splitlines(keepends=True)
+    contract = f", contract={_contract(subject.contract)}" if subject.contract else ""
+    body = _ASSERTION.format(candidate, contract + ", gradients=True" * gradients)
+    body = _OF_EMPTY_RESULTS.format(body) if trial.family == "empty" else body
     return _TEST.format(
         report=comment(report),
         imports=imports_for(value.type.dtype for value in subject.graph.parameters),
@@ -80,8 +94,7 @@ def write_test(subject: Subject, trial: Trial, report: str, kernel: str | None) 
         definitions="\n\n\n".join(filter(None, [definitions(*helpers), *makers])),
         names=", ".join(variables.values()),
         arguments=_arguments(subject, variables),
-        candidate=candidate,
-        contract=f", contract={_contract(subject.contract)}" if subject.contract else "",
+        body=textwrap.indent(body, " " * 4),
     )
 
 
@@ -93,10 +106,16 @@ def _importable_name(thing: Any) -> str:
     return ""
 
 
-def _maker(function: str, subject: Subject, arrays: Arrays, layouts: Mapping[str, str]) -> str:
+def _maker(
+    function: str,
+    subject: Subject,
+    arrays: Arrays,
+    layouts: Mapping[str, str],
+    varying: Collection[int] = (),
+) -> str:
     """A function that gives the inputs, of the types that the kernel gets."""
     sources = []
-    for name, example in subject.call.inputs.items():
+    for at, (name, example) in enumerate(subject.call.inputs.items()):
         if not is_tensor(example):
             sources.append(_expression(name, example, {}))
             continue
@@ -109,7 +128,7 @@ def _maker(function: str, subject: Subject, arrays: Arrays, layouts: Mapping[str
         if layout or slot.order != tuple(sorted(slot.order)):
             text = f"placed({text}, {layout!r}, {slot.order})"
         if slot.library == "torch":
-            text = f"on_torch({text}, {slot.device!r})"
+            text = f"on_torch({text}, {slot.device!r})" + ".requires_grad_()" * (at in varying)
         elif slot.library != "numpy":
             text = f"resolve_name({slot.library!r}).asarray({text})"
         sources.append(text)

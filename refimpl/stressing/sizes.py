@@ -184,10 +184,14 @@ def _resized(
 
 
 def _within(array: Array, example: Array, changes: Collection[tuple[int, int]]) -> Array:
-    """Integers that could be positions along an axis, or lengths of it, shrink with that axis."""
-    if array.dtype.kind not in "iu" or not array.size or example.min() < 0:
+    """Integers that could be positions along an axis, or lengths of it, shrink with that axis.
+
+    One negative number may be among them as a mark, such as an `ignore_index`, and stays.
+    """
+    if array.dtype.kind not in "iu" or not array.size or len(np.unique(example[example < 0])) > 1:
         return array
     for old, new in sorted(changes):
         if new <= (top := int(array.max())) <= old:
-            array = (array.astype(np.int64) * new // min(top + 1, old)).astype(array.dtype)
+            scaled = array.astype(np.int64) * new // min(top + 1, old)
+            array = np.where(array < 0, array, scaled.astype(array.dtype))
     return array

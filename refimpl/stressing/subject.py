@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import hashlib
 import logging
 import math
 import os
@@ -26,6 +27,7 @@ from refimpl.ir.types import Array, is_float
 from refimpl.loading import load
 from refimpl.oracle.calls import Call
 from refimpl.oracle.checking import examine
+from refimpl.oracle.gradients import IN_BACKWARD, requested, with_gradients
 from refimpl.oracle.report import Report
 from refimpl.oracle.shrinking.case import Case
 from refimpl.oracle.specifications import is_exported_program, read_specification
@@ -47,6 +49,8 @@ _MAX_ELEMENTS, _MAX_GROWTH = 2**18, 4
 
 #: The families of trials whose numbers are like the examples'.
 _ORDINARY = ("examples", "repeats", "sizes", "layouts")
+#: Those that check gradients. At kinks and at extreme numbers, correct backward passes differ.
+_DIFFERENTIATED = (*_ORDINARY, "empty")
 
 #: The elements of each tensor that trials change, by name.
 Arrays = Mapping[str, Array]
@@ -63,6 +67,7 @@ class Trial:
     #: The function of `replay` that adds a second call, if there is one, and that call's arrays.
     repeat: Callable[..., Callable[..., Any]] | None = None
     others: Arrays = dataclasses.field(default_factory=dict)
+    strided_cotangents: bool = False
 
 
 @dataclass(frozen=True)
@@ -110,6 +115,7 @@ class Subject:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         contract: Contract | None,
+        gradients: bool,
     ) -> None:
         if not callable(kernel) or isinstance(kernel, type):
             raise InputError(
@@ -122,6 +128,7 @@ class Subject:
         is_fixed = isinstance(specification, Graph) or is_exported_program(specification)
         #: As the user gave it. The calls go to a copy if they would change its state.
         self.kernel = kernel
+        self._specification, self._gradients = specification, gradients
         self._function, self._kernel = None if is_fixed else specification, kernel
         if self.graph.state:
             self._function, self._kernel = map(copy.deepcopy, (self._function, kernel))
@@ -134,7 +141,7 @@ class Subject:
             raise InputError("there is nothing to vary: no example is an array with an axis")
         self.slots = {name: Slot.of(tensor) for name, tensor in tensors.items()}
         self.examples = {name: np.array(to_numpy(it), order="C") for name, it in tensors.items()}
-        self._graphs = {_shapes(self.examples): self.graph}
+        self._graphs = {_signature(self.examples): self.graph}
         self._limit = max(_MAX_ELEMENTS, _MAX_GROWTH * self._largest_value(self.examples))
         # Exporting takes far longer than running does, so PyTorch code is asked by running it.
         is_torch = is_torch_module(specification) or any(map(is_torch_tensor, tensors.values()))
@@ -145,6 +152,14 @@ class Subject:
     def written(self) -> list[int]:
         """The positions, among the inputs, of those that the specification writes to."""
         return list(self.graph.written.values())
+
+    @property
+    def uses_autograd(self) -> bool:
+        has_tensors = any(slot.library == "torch" for slot in self.slots.values())
+        return self._gradients and (has_tensors or is_torch_module(self.kernel))
+
+    def has_gradients(self, trial: Trial) -> bool:
+        return self._gradients and trial.family in _DIFFERENTIATED
 
     def inputs(self, arrays: Arrays, layouts: Mapping[str, str] = {}) -> list[Any]:
         """Fresh tensors for `arrays`, among the inputs that no trial changes."""
@@ -161,13 +176,13 @@ class Subject:
     def graph_for(self, trial: Trial, afresh: bool = False) -> Graph:
         if self._function is None:
             return self.graph
-        if (shapes := _shapes(trial.arrays)) in self._graphs and not afresh:
-            return self._graphs[shapes]
+        if (key := _signature(trial.arrays)) in self._graphs and not afresh:
+            return self._graphs[key]
         if not afresh and (general := self._general) and self._suits(general, trial.arrays):
             return general
         call = self.call_for(trial)
         graph, _ = read_specification(self._function, self._kernel, call.args, call.kwargs)
-        return graph if afresh else self._graphs.setdefault(shapes, graph)
+        return graph if afresh else self._graphs.setdefault(key, graph)
 
     @cached_property
     def _general(self) -> Graph | None:
@@ -245,12 +260,12 @@ class Subject:
         try:
             self.run(*self.inputs(trial.arrays, trial.layouts))
         except Exception as error:
-            return f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0].rstrip(": ")
+            return _first_line(error)
         return ""
 
     def examine_examples(self) -> Report:
         """The oracle's report on the call just as the user made it."""
-        return examine(self.graph, self._kernel, self.call, self.contract, blame=False)
+        return self._report(self.graph, self._kernel, self.call, self._gradients, blame=False)
 
     def examine(self, trial: Trial, blame: bool = False, afresh: bool = False) -> Report:
         """The oracle's report. The kernel's own errors pass through."""
@@ -259,8 +274,25 @@ class Subject:
         if trial.repeat:
             extra = [self.written] if trial.repeat is replay.on_used_storage else []
             kernel = trial.repeat(self.run, lambda: self.inputs(trial.others), *extra)
+        elif trial.strided_cotangents:
+            kernel = replay.with_strided_cotangents(self.run)
+        if kernel is not self._kernel:
             call = Call(call.inputs, len(call.inputs))
-        return examine(graph, kernel, call, self.contract, blame=blame)
+        report = self._report(graph, kernel, call, self.has_gradients(trial), blame)
+        if trial.family == "empty" and report.kind == "nothing":
+            return Report("pass")  # the shapes and dtypes are right, and that is all there is
+        return report
+
+    def _report(
+        self, graph: Graph, kernel: Any, call: Call, gradients: bool, blame: bool
+    ) -> Report:
+        report = examine(graph, kernel, call, self.contract, blame=blame)
+        if not gradients:
+            return report
+        varying, owners = requested(self.call), (self._specification, self._kernel)
+        return with_gradients(
+            report, graph, kernel, call, self.contract, varying=varying, owners=owners, blame=blame
+        )
 
     def outcome(self, trial: Trial) -> Report | str | None:
         """A report, or the kernel's refusal, or None if the specification has no answer."""
@@ -277,7 +309,11 @@ class Subject:
             alone = [trial, *([Trial("", "", trial.others)] if trial.others else [])]
             if refusal := next(filter(None, map(self.refusal, alone)), ""):
                 return refusal
-            if isinstance(error, TruefoldError):
+            if IN_BACKWARD in getattr(error, "__notes__", ()):
+                single = dataclasses.replace(trial, repeat=None, others={})
+                if not trial.repeat or isinstance(self.outcome(single), str):
+                    return _first_line(error)
+            elif isinstance(error, TruefoldError):
                 return None
             if not trial.repeat:
                 raise
@@ -292,12 +328,14 @@ class Subject:
         if (worst := report.worst) is None or trial.family in _ORDINARY:
             return False
         is_given_nan = any(map(_has_nan, trial.arrays.values()))
-        if not math.isfinite(worst.expected):
-            return not (is_given_nan and self._gives_only_finite(trial))
         graph = self.graph_for(trial)
         values = Case(graph, self._host_arrays(trial.arrays)).run(math.inf).values
+        gives_nan = any(_has_nan(values[value]) for value in graph.results)
+        # An index that was chosen among NaNs, as by a top-k, means no more than they do.
+        if not math.isfinite(worst.expected) or (gives_nan and isinstance(worst.expected, int)):
+            return not (is_given_nan and self._gives_only_finite(trial))
         if not math.isfinite(worst.got):
-            return not is_given_nan and any(_has_nan(values[value]) for value in graph.results)
+            return not is_given_nan and gives_nan
         return any(  # a step overflows, and what comes of that is no better than the kernel's
             node.inputs
             and all(_is_finite(values[value]) for value in node.inputs)
@@ -311,6 +349,10 @@ class Subject:
         return all(_is_finite(np.asarray(to_numpy(result))) for result in results)
 
 
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0].rstrip(": ")
+
+
 def _has_nan(array: Array) -> bool:
     return bool((array != array).any())
 
@@ -319,5 +361,7 @@ def _is_finite(array: Array) -> bool:
     return not is_float(array.dtype) or bool(np.isfinite(array).all())
 
 
-def _shapes(arrays: Arrays) -> tuple[tuple[int, ...], ...]:
-    return tuple(array.shape for array in arrays.values())
+def _signature(arrays: Arrays) -> tuple[Any, ...]:
+    """What the specification's graph may depend on: the shapes, and the values of integers."""
+    exact = b"".join(array.tobytes() for array in arrays.values() if array.dtype.kind in "biu")
+    return (*(array.shape for array in arrays.values()), hashlib.sha256(exact).digest())

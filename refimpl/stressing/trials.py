@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -150,6 +150,14 @@ class Trials:
                 arrays = self._changed(group, _first_repeated if layout == "broadcast" else np.copy)
                 label = f"{', '.join(group)}: {layout} in memory"
                 yield Trial("layouts", label, arrays, dict.fromkeys(group, layout))
+        if subject.uses_autograd and not subject.graph.state:
+            label = "cotangents: with steps in memory"
+            yield Trial("layouts", label, subject.examples, strided_cotangents=True)
+
+    def empty(self) -> Iterator[Trial]:
+        """Each size at 0, as for an expert that gets no token. A sum of nothing must be zero."""
+        for size in self.sizes:
+            yield replace(self.with_sizes({size: 0}), family="empty")
 
     def scales(self) -> Iterator[Trial]:
         """Large enough for `exp` to overflow, and small enough for an epsilon to matter."""

@@ -167,6 +167,66 @@ def test_a_specification_with_a_backward_of_its_own_is_refused():
         assert_correct(*[layer_norm_with_a_narrow_sum] * 2, *tensors, gradients=True)
 
 
-def test_a_pass_says_that_a_modules_parameters_were_left_out():
-    layer = torch.nn.Linear(8, 3)
-    assert "parameters" in assert_correct(layer, layer, normal(4, 8), gradients=True).reason
+def scaled_gradient(tensor, factor):
+    """The same values, with `factor` times the gradient."""
+    return tensor.detach() + factor * (tensor - tensor.detach())
+
+
+class Affine(torch.nn.Module):
+    """Its parameters are equal, so that only their names can tell them apart."""
+
+    def __init__(self, factor=1):
+        super().__init__()
+        self.gain, self.bias = (torch.nn.Parameter(torch.ones(8)) for _ in range(2))
+        self.factor = factor
+
+    def forward(self, x):
+        return x * scaled_gradient(self.gain, self.factor) + self.bias
+
+
+def test_a_modules_parameters_are_compared():
+    x, reference = normal(4, 8), Affine()
+    program = torch.export.export(reference, (x,))
+    assert not assert_correct(program, Affine(), x, gradients=True).reason
+    with pytest.raises(refimpl.CheckError, match="d_gain"):
+        assert_correct(reference, Affine(1.001), x, gradients=True)
+    assert reference.gain.grad is None
+
+
+@pytest.mark.slow
+def test_parameters_that_a_function_closes_over():
+    x, layer = normal(4, 8), torch.nn.Linear(8, 3)
+
+    def kernel(factor):
+        return lambda x: x @ scaled_gradient(layer.weight, factor).T + layer.bias
+
+    for specification in layer, lambda x: layer(x):
+        assert not assert_correct(specification, kernel(1), x, gradients=True).reason
+        with pytest.raises(refimpl.CheckError, match="wrong: in the backward pass"):
+            assert_correct(specification, kernel(0), x, gradients=True)
+    assert assert_correct(layer, "reference", x, gradients=True)
+
+
+@pytest.mark.slow
+def test_a_parameter_without_a_counterpart_is_no_pass():
+    x, reference, other = normal(4, 8), Affine(), Affine()
+    with pytest.raises(refimpl.CheckError, match=r"undecided.*matches 'gain', 'bias'"):
+        assert_correct(reference, lambda x: other(x), x, gradients=True)
+    reference.requires_grad_(False)
+    report = assert_correct(reference, lambda x: other(x), x, gradients=True)
+    assert "2 of the kernel's parameters were not compared" in report.reason
+
+
+@pytest.mark.slow
+def test_tied_weights_on_indices_and_a_modules_state():
+    tied = torch.nn.Sequential(torch.nn.Embedding(9, 4), torch.nn.Linear(4, 9, bias=False))
+    tied[1].weight = tied[0].weight
+    assert not assert_correct(tied, tied, np.arange(7), gradients=True).reason
+    norm = torch.nn.BatchNorm1d(4)
+    assert assert_correct(norm, norm, normal(30, 4), gradients=True)
+    assert norm.num_batches_tracked == 0 and not norm.running_mean.any()
+
+
+def test_an_argument_named_gradients_is_not_taken_for_the_option():
+    with pytest.raises(refimpl.InputError, match=r"inputs=\{'gradients'"):
+        assert_correct(lambda gradients: gradients, abs, gradients=normal(2))

@@ -58,3 +58,63 @@ def test_a_saved_program_with_dynamic_sizes_is_stressed(tmp_path):
     torch.export.save(program, tmp_path / "layer.pt2")
     report = refimpl.stress(torch.export.load(tmp_path / "layer.pt2"), layer, A)
     assert report and max(report.sizes["input[0]"]) <= 99
+
+
+def by_offsets(x, offsets):
+    return torch.cat([x[offsets[at] : offsets[at + 1]].softmax(0) for at in range(2)])
+
+
+def by_lengths(x, offsets):
+    return torch.cat([part.softmax(0) for part in x.split(offsets.diff().tolist())])
+
+
+def by_a_running_sum(x, offsets):
+    start, parts = 0, []
+    for length in offsets.diff():
+        parts.append(x.new_zeros(length, 5) + x.narrow(0, start, length).softmax(0))
+        start += length
+    return torch.cat([*parts, x[start:]])
+
+
+def by_rows(x, offsets):
+    segments, out = (torch.arange(len(x))[:, None] >= offsets[1:]).sum(1), torch.zeros_like(x)
+    for segment in range(int(segments.max()) + 2):
+        (rows,) = torch.where(segments == segment)
+        if len(rows) and (segments == segment).any():
+            out[rows] = x[rows].softmax(0)
+    return out
+
+
+@pytest.mark.parametrize("specification", [by_offsets, by_lengths, by_a_running_sum, by_rows])
+def test_python_may_read_integer_tensors(specification):
+    x = A.numpy().astype(float)
+    expected = np.concatenate([np.exp(part) / np.exp(part).sum(0) for part in (x[:1], x[1:])])
+    offsets = torch.tensor([0, 1, 4])
+    assert refimpl.check(specification, expected.astype(np.float32), A, offsets)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("alias", [lambda n: n[:1], lambda n: n.data])
+def test_an_integer_is_not_read_as_it_was_before_a_write(alias):
+    def specification(x, n):
+        alias(n := n.clone()).add_(1)
+        return x if n[0] > 0 else -x
+
+    with pytest.raises(refimpl.TraceError, match="Python branches"):
+        refimpl.check(specification, specification, A, torch.tensor([0, 0]))
+
+
+def test_a_branch_on_floats_is_refused_by_line():
+    def specification(x):
+        return x if x.abs().argmax() > 0 else -x
+
+    line = specification.__code__.co_firstlineno + 1
+    with pytest.raises(refimpl.TraceError, match=f"where.* at test_specifications.py:{line}$"):
+        refimpl.check(specification, specification, A)
+
+
+def test_the_habits_of_assert_close_are_explained():
+    with pytest.raises(refimpl.InputError, match=r"pass \(reference, kernel, x\)"):
+        refimpl.check(A, A)
+    with pytest.raises(TypeError, match="takes no tolerance"):
+        refimpl.check(lambda x: x, abs, A.numpy(), rtol=1e-3)

@@ -13,6 +13,7 @@ import pytest
 
 import refimpl
 from refimpl.stressing.campaign import FAMILIES
+from refimpl.stressing.sizes import resized
 from tests import stressed_kernels as kernels
 from tests.stressed_kernels import RIGHT, WRONG, X, normal
 
@@ -269,6 +270,100 @@ def test_a_module_fixes_the_sizes_of_its_weights_and_keeps_its_state():
     assert module.num_batches_tracked == 0
 
 
+def scale_with(fault):
+    """`x * gain`, with a backward pass that has this fault."""
+    import torch
+
+    scratch = {}
+
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x, gain):
+            kept = scratch.setdefault(x.shape, torch.empty(x.shape)) if fault == "repeats" else None
+            context.x, context.gain = x if kept is None else kept.copy_(x), gain
+            return x * gain
+
+        @staticmethod
+        def backward(context, g):
+            if fault == "layouts":
+                g = g.as_strided(g.shape, (g.shape[1], 1))
+            if fault == "refuses" and len(g) % 2:
+                raise ValueError("an odd number of rows")
+            by_gain = (g * context.x)[: 16 if fault == "sizes" else None].sum(0)
+            return g * context.gain, by_gain + (fault == "empty" and not len(g))
+
+    return Scale.apply
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["repeats", "sizes", "layouts", "empty"])
+def test_faults_of_a_backward_pass(family, tmp_path):
+    import torch
+
+    examples = torch.from_numpy(normal(4, 8)), torch.from_numpy(normal(8)).requires_grad_()
+    options = {"shapes": {"x": ("n", 8), "gain": (8,)}, "gradients": True}
+    report = refimpl.stress(lambda x, gain: x * gain, scale_with(family), *examples, **options)
+    assert (report.failed, report.family, report.worst.name) == (True, family, "d_gain")
+    report.save(path := tmp_path / "test_found.py", kernel="torch:mul")
+    run_saved(path)
+    with pytest.raises(refimpl.CheckError, match="backward"):
+        run_saved(path, scale_with(family))
+
+
+@pytest.mark.slow
+def test_a_backward_pass_may_refuse():
+    import torch
+
+    examples = map(torch.from_numpy, (normal(4, 8), normal(8)))
+    report = refimpl.stress(torch.mul, scale_with("refuses"), *examples, gradients=True)
+    assert (report.verdict, report.refusal) == ("pass", "ValueError: an odd number of rows")
+
+
+@pytest.mark.slow
+def test_a_specification_that_reads_its_integers_is_read_again_for_others():
+    import torch
+
+    def specification(x, rows):
+        return torch.stack([x[row] for row in rows.tolist() if row >= 0])
+
+    examples = torch.from_numpy(normal(4, 2)), torch.tensor([3, 0, 1])
+    report = refimpl.stress(specification, lambda x, rows: x[rows], *examples, skip=only("values"))
+    assert report, report
+
+
+def test_an_index_among_nans_is_open():
+    def specification(x):
+        weights = kernels.softmax(x)
+        return weights, weights.argmax(1)
+
+    def kernel(x):
+        return kernels.softmax(x), x.argmax(1)
+
+    assert refimpl.stress(specification, kernel, normal(2, 5), skip=only("non-finite"))
+
+
+def test_a_mark_among_indices_stays_as_they_shrink():
+    arrays = {"table": normal(8), "at": np.int64([7, -100, 0])}
+    shapes = {"table": (2,), "at": (3,)}
+    assert resized(arrays, shapes, np.random.default_rng(0))["at"].tolist() == [1, -100, 0]
+
+
+def abs_of_one_or_more(x):
+    return np.resize(np.abs(x), max(len(x), 1))
+
+
+def test_an_empty_axis(tmp_path):
+    def from_the_first(x):
+        return x.cumsum(1)[:, -1] if x.size else np.ones(len(x), x.dtype)
+
+    report = refimpl.stress(
+        kernels.row_sums, from_the_first, normal(2, 2), skip=only("sizes", "empty")
+    )
+    assert (report.family, report.arguments["x"].shape) == ("empty", (1, 0))
+    report = refimpl.stress(np.abs, abs_of_one_or_more, normal(2), skip=only("sizes", "empty"))
+    assert_its_test_tells_them_apart(report, tmp_path / "test_found.py", np.abs)
+
+
 def jax_softmax_that_overflows(x):
     import jax.numpy as jnp
 
@@ -289,6 +384,7 @@ def test_jax_arrays(tmp_path):
 
 USERS_TESTS = """
 import numpy as np
+import pytest
 import refimpl
 from refimpl.testing import assert_correct
 
@@ -299,6 +395,13 @@ def kernel(x):
 
 def test_right():
     assert_correct(np.abs, kernel, x)
+
+def test_wrong():
+    assert_correct(np.negative, kernel, x)
+
+def test_wrong_as_expected():
+    with pytest.raises(AssertionError):
+        assert_correct(np.negative, kernel, x)
 
 def test_wrong_but_not_asserted():
     refimpl.stress(np.abs, kernel, x, skip=["sizes", "repeats", "layouts"])
@@ -326,7 +429,7 @@ def test_the_plugin_shows_reports_takes_a_seed_and_saves_tests(tmp_path):
     (tmp_path / "test_mine.py").write_text(USERS_TESTS)
     options = ["--truefold-seed=7", "--truefold-save=found", "-p", "refimpl.pytest_plugin"]
     output = python(tmp_path, "-m", "pytest", "--disable-plugin-autoload", *options).stdout
-    assert "reports: 1 pass, 1 wrong, with --truefold-seed=7" in output
+    assert "reports: 1 pass, 2 wrong, with --truefold-seed=7" in output
     assert "(seed 7)" in output and "::test_right" not in output
     (saved,) = (tmp_path / "found").iterdir()
     assert "resolve_name('test_mine:kernel')" in saved.read_text()
