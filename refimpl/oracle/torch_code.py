@@ -39,7 +39,8 @@ def export(function: Callable[..., Any], call: Call, any_sizes: bool = False) ->
     With `any_sizes`, each length that the function lets vary is a symbol. Otherwise the graph may
     hold only for the values that the integer inputs have in `call`.
     """
-    structures, leaves, lines = [], list(call.inputs.values()), _SourceLines()
+    structures: list[Any] = []
+    leaves, lines = list(call.inputs.values()), _SourceLines()
     is_module = is_torch_module(function)
 
     class Flat(torch.nn.Module):

@@ -47,7 +47,7 @@ class KnownIntegers(torch.overrides.TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling() or not self._known:
             return func(*args, **kwargs)
-        if func == torch.Tensor.data.__get__ and id(args[0]) in self._known:
+        if getattr(func, "__self__", None) is torch.Tensor.data and id(args[0]) in self._known:
             self._known.clear()  # writes through `.data` are not counted
         name = getattr(func, "__name__", "")
         args = tree_map_only(slice, self._with_known_bounds, args)

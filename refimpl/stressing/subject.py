@@ -27,7 +27,8 @@ from refimpl.ir.types import Array, is_float
 from refimpl.loading import load
 from refimpl.oracle.calls import Call
 from refimpl.oracle.checking import examine
-from refimpl.oracle.gradients import IN_BACKWARD, requested, with_gradients
+from refimpl.oracle.differentiating import IN_BACKWARD
+from refimpl.oracle.gradients import requested, with_gradients
 from refimpl.oracle.report import Report
 from refimpl.oracle.shrinking.case import Case
 from refimpl.oracle.specifications import is_exported_program, read_specification

@@ -67,6 +67,19 @@ def test_only_the_right_backward_pass_passes(library):
             assert_correct(graph, *library(rule), gradients=True)
 
 
+def test_a_forward_pass_that_only_training_runs_is_compared():
+    def in_torch(x):
+        return x.softmax(-1) + 1e-3 * x.requires_grad
+
+    in_jax = jax.custom_vjp(lambda x: jax.nn.softmax(x))
+    in_jax.defvjp(lambda x: (in_jax(x) + 1e-3, in_jax(x)), lambda y, g: (right(y, g),))
+    x = normal(5, 33)
+    graph = refimpl.trace(softmax, x.numpy())
+    for kernel, argument in (in_torch, x), (in_jax, jax.numpy.asarray(x.numpy())):
+        with pytest.raises(refimpl.CheckError, match="forward pass, when gradients are wanted"):
+            assert_correct(graph, kernel, argument, gradients=True)
+
+
 def test_a_kernel_that_autograd_loses_track_of_fails():
     x = normal(5, 33)
     with pytest.raises(refimpl.CheckError, match="in the backward pass"):
@@ -225,6 +238,14 @@ def test_tied_weights_on_indices_and_a_modules_state():
     norm = torch.nn.BatchNorm1d(4)
     assert assert_correct(norm, norm, normal(30, 4), gradients=True)
     assert norm.num_batches_tracked == 0 and not norm.running_mean.any()
+
+
+def test_an_embeddings_padding_row_gets_no_gradient():
+    table = torch.nn.Embedding(5, 3, padding_idx=-1)
+    assert assert_correct(table, table, torch.tensor([[4, 1], [1, 0]]), gradients=True)
+    table.scale_grad_by_freq = True
+    with pytest.raises(refimpl.UnsupportedError, match="scale_grad_by_freq"):
+        assert_correct(table, table, torch.tensor([1, 1]), gradients=True)
 
 
 def test_an_argument_named_gradients_is_not_taken_for_the_option():

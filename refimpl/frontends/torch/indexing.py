@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from refimpl.composites.conventions import StraightThrough, with_own_gradient
 from refimpl.frontends.shared import data_sizes
 from refimpl.frontends.shared.arithmetic import (
     add,
@@ -29,8 +30,14 @@ _KINDS |= {"amax": "max", "amin": "min", "set": "set"}
 
 
 @converts("embedding")
-def embedding(call: Call, table: Tensor, index: Tensor, *for_gradients: Any) -> Tensor:
-    return table.then(Gather(0), forwards_only(index, table.shape[0]))
+def embedding(
+    call: Call, table: Tensor, index: Tensor, padding: int, by_frequency: bool, sparse: bool
+) -> Tensor:
+    rows = table.then(Gather(0), forwards_only(index, table.shape[0]))
+    if padding >= 0 and is_float(rows.dtype):  # that row gets no gradient
+        is_padding = index.equals(padding).reshape((*index.shape, 1))
+        rows = rows.then(StraightThrough(), where(is_padding, 0, rows))
+    return with_own_gradient("scale_grad_by_freq", rows, [table]) if by_frequency else rows
 
 
 @converts("index_select")
