@@ -90,7 +90,7 @@ def _at_users_line() -> Iterator[None]:
             )
         frames = traceback.extract_tb((error.__cause__ or error).__traceback__)
         for frame in reversed(frames):
-            if not frame.filename.startswith(_LIBRARY_FOLDERS):
+            if not frame.filename.startswith((*_LIBRARY_FOLDERS, "<string>")):
                 locate(error, "", f"{os.path.basename(frame.filename)}:{frame.lineno}")
         raise
 
