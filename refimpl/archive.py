@@ -20,6 +20,8 @@ from refimpl.ir.types import Array
 ARCHIVE_VERSION = 1
 ZIP_MAGIC = b"PK"
 _VERSION, _TEXT = "truefold_version", "text"
+#: What marks the zips of `torch.save`, TorchScript and `torch.export.save`.
+_PYTORCH_MEMBERS = ("/data.pkl", "/archive_format")
 
 
 def write_archive(graph: Graph, file: Path | IO[bytes]) -> None:
@@ -53,6 +55,11 @@ def read_archive(file: IO[bytes]) -> Graph:
     size = file.seek(0, io.SEEK_END)
     with _expecting_damage(), zipfile.ZipFile(file) as archive:
         members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
+        if any(name.endswith(_PYTORCH_MEMBERS) for name in members):
+            raise LoadError(
+                "this is a PyTorch file, which can run code as it loads. Export the model to ONNX, "
+                "or pass an exported program to refimpl.from_torch and save that graph"
+            )
         if _VERSION not in members:
             raise LoadError(f"this zip or .npz file is not a saved graph: it lacks {_VERSION}")
         if sum(member.compress_size for member in members.values()) > size:

@@ -8,7 +8,7 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
-from refimpl.cli.models import compile_graph, load_call
+from refimpl.cli.models import compile_graph, on_call
 from refimpl.cli.options import add_input_options, add_model_options, positive
 from refimpl.cli.terminal import print_table
 from refimpl.cli.timing import format_seconds, on_cpus, race, relative_difference
@@ -16,6 +16,7 @@ from refimpl.cpus import allowed_cpus
 from refimpl.debugging.profiling import KernelCost, profile
 from refimpl.errors import UnsupportedError
 from refimpl.interpreter.executor import Interpreter
+from refimpl.ir.graph import Graph
 from refimpl.ir.types import Array
 from refimpl.loading import is_onnx_file, local_file
 
@@ -37,12 +38,13 @@ def bench(parser: argparse.ArgumentParser) -> None:
 
 
 def _bench(arguments: argparse.Namespace) -> None:
-    (_profile if arguments.profile else _race)(arguments)
+    measure = _profile if arguments.profile else partial(_race, time.perf_counter())
+    on_call(arguments, partial(measure, arguments))
 
 
-def _race(arguments: argparse.Namespace) -> None:
-    started = time.perf_counter()
-    graph, inputs = load_call(arguments)
+def _race(
+    started: float, arguments: argparse.Namespace, graph: Graph, inputs: dict[str, Array]
+) -> None:
     path = local_file(arguments.model)
     has_peer = find_spec("onnxruntime") and is_onnx_file(path)
     peer_name = "ONNX Runtime" if has_peer else "interpreter"
@@ -67,8 +69,7 @@ def _race(arguments: argparse.Namespace) -> None:
     print("Above 1x, truefold is faster. The difference is relative to the largest output.")
 
 
-def _profile(arguments: argparse.Namespace) -> None:
-    graph, inputs = load_call(arguments)
+def _profile(arguments: argparse.Namespace, graph: Graph, inputs: dict[str, Array]) -> None:
     for threads in arguments.threads or [len(allowed_cpus())]:
         with on_cpus(threads):
             call = partial(compile_graph(graph, "fastpath", threads), inputs=inputs)

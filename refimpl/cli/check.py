@@ -5,10 +5,11 @@ import json
 import warnings
 from collections.abc import Mapping
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from refimpl.cli.arrays import files_read, read_arrays, typed
-from refimpl.cli.models import load_call
+from refimpl.cli.models import on_call
 from refimpl.cli.options import Exit, add_force_option, add_input_options, add_model_options
 from refimpl.cli.terminal import status
 from refimpl.debugging.names import printable
@@ -54,7 +55,16 @@ def _check(arguments: argparse.Namespace) -> int:
     outputs = Outputs("check", files_read(arguments), arguments.force)
     if arguments.shrink:
         outputs.require_replaceable(arguments.shrink)
-    graph, inputs = load_call(arguments)
+    return on_call(arguments, partial(_judge, arguments, contract, outputs))
+
+
+def _judge(
+    arguments: argparse.Namespace,
+    contract: Contract | None,
+    outputs: Outputs,
+    graph: Graph,
+    inputs: dict[str, Array],
+) -> int:
     candidate = arguments.against or _outputs(graph, arguments.outputs)
     try:
         with status("checking"):

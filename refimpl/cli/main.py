@@ -67,7 +67,7 @@ def build_parser(chosen: Container[str] = _SUMMARIES) -> argparse.ArgumentParser
     """It lists every command, but imports only the `chosen`, and knows only their options."""
     parser = argparse.ArgumentParser(
         prog="truefold",
-        description="A small tensor compiler that is checked against its own reference.",
+        description="A tensor compiler that is checked against its own reference.",
         epilog="Start with `truefold demo`. Each command has its own --help.",
     )
     parser.add_argument("--version", action="version", version=f"truefold {version('truefold')}")

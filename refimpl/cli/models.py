@@ -4,13 +4,13 @@ import argparse
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from refimpl.cli.arrays import announce_sizes, inputs_for, random_inputs, read_inputs
 from refimpl.cli.options import import_ops
 from refimpl.cli.sizes import Sizes, fitting_sizes
 from refimpl.cli.terminal import progress, status
-from refimpl.errors import GraphError, LoadError, TruefoldError, UnsupportedError
+from refimpl.errors import GraphError, LoadError, SizeError, TruefoldError, UnsupportedError
 from refimpl.interpreter.arguments import bind_sizes, by_position
 from refimpl.interpreter.backend import find_backend
 from refimpl.ir.builder import Builder
@@ -20,6 +20,8 @@ from refimpl.loading import checked_dims, graph_of, load, read_file
 
 if TYPE_CHECKING:
     import onnx
+
+Result = TypeVar("Result")
 
 
 def load_model(arguments: argparse.Namespace) -> Graph:
@@ -37,8 +39,19 @@ def load_call(arguments: argparse.Namespace) -> tuple[Graph, dict[str, Array]]:
     return graph, inputs_for(graph, arguments)
 
 
+def on_call(
+    arguments: argparse.Namespace, use: Callable[[Graph, dict[str, Array]], Result]
+) -> Result:
+    """`use(graph, inputs)`, and again on a graph for the inputs' sizes if they fail a check."""
+    graph, inputs = load_call(arguments)
+    try:
+        return use(graph, inputs)
+    except SizeError as error:
+        return use(*load_for_its_sizes(arguments, error, inputs))
+
+
 def load_for_its_sizes(
-    arguments: argparse.Namespace, error: TruefoldError
+    arguments: argparse.Namespace, error: TruefoldError, inputs: dict[str, Array] | None = None
 ) -> tuple[Graph, dict[str, Array]]:
     """As if `--dim` had fixed every size. It raises `error` if that is of no help."""
     with suppress(GraphError, UnsupportedError, LoadError):
@@ -47,18 +60,21 @@ def load_for_its_sizes(
 
             declared = graph_of(signature(model), dims := _dims(arguments))
             if declared.symbols and depends_on_the_call(model, error):
-                sizes, inputs = _call_of(declared, arguments)
+                is_announced = inputs is not None and not arguments.input
+                sizes, inputs = _call_of(declared, arguments, inputs)
                 graph = graph_of(model, dims | {size.name: sizes[size] for size in sizes})
-                announce_sizes(sizes)
+                announce_sizes({} if is_announced else sizes)
                 return graph, inputs
     raise error
 
 
-def _call_of(declared: Graph, arguments: argparse.Namespace) -> tuple[Sizes, dict[str, Array]]:
-    if not arguments.input:
+def _call_of(
+    declared: Graph, arguments: argparse.Namespace, inputs: dict[str, Array] | None
+) -> tuple[Sizes, dict[str, Array]]:
+    if inputs is None and not arguments.input:
         sizes = fitting_sizes(declared)
         return sizes, random_inputs(declared, sizes, arguments.seed)
-    inputs = read_inputs(declared, arguments.input)
+    inputs = inputs or read_inputs(declared, arguments.input)
     return dict(bind_sizes(declared.parameters, by_position(declared, (), inputs))), inputs
 
 

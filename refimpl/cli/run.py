@@ -11,7 +11,7 @@ from refimpl.cli.models import cached_program, compile_graph, load_call, load_fo
 from refimpl.cli.options import add_force_option, add_input_options, add_model_options, positive
 from refimpl.cli.terminal import print_table, status
 from refimpl.debugging.printer import DEFAULT_FOLDER, debug
-from refimpl.errors import GraphError, InputError, UnsupportedError
+from refimpl.errors import GraphError, InputError, SizeError, UnsupportedError
 from refimpl.interpreter.executor import signature_of
 from refimpl.ir.graph import Graph
 from refimpl.ir.trees import flatten
@@ -42,8 +42,15 @@ def _run(arguments: argparse.Namespace) -> None:
         files.require_replaceable(arguments.output)
     scope = _debug_scope(arguments)
     graph, inputs, program = _prepare(arguments)
-    with scope:
-        outputs = dict(zip(graph.output_names, flatten(program(inputs=inputs))[0], strict=True))
+    try:
+        with scope:
+            results = program(inputs=inputs)
+    except SizeError as error:
+        graph, inputs = load_for_its_sizes(arguments, error, inputs)
+        program = compile_graph(graph, arguments.backend, arguments.threads)
+        with _debug_scope(arguments):
+            results = program(inputs=inputs)
+    outputs = dict(zip(graph.output_names, flatten(results)[0], strict=True))
     print_table([(name, type_of(array), _summary(array)) for name, array in outputs.items()])
     if arguments.output:
         with files.writing(arguments.output) as draft:

@@ -71,6 +71,27 @@ def test_a_model_that_no_one_graph_serves_is_read_for_the_sizes_at_hand(command,
     assert truefold(f"{command} pairs.onnx").err == "using --dim n=16\n"
 
 
+@pytest.mark.parametrize(
+    "command",
+    [
+        "run --backend reference",
+        "check --against onnxruntime",
+        pytest.param("run", marks=pytest.mark.slow),
+        pytest.param("bench --threads 1 --rounds 1", marks=pytest.mark.slow),
+    ],
+)
+def test_a_size_of_one_broadcasts_as_in_onnx(command, truefold):
+    text = """<ir_version: 8, opset_import: ["" : 13]>
+        m (float[m] a, float[n] b) => (float[?] y) { y = Add(a, b) }"""
+    onnx.save(onnx.parser.parse_model(text), "add.onnx")
+    np.savez("fits.npz", a=np.float32([1, 2, 3]), b=np.float32([10]))
+    np.savez("unfit.npz", a=np.float32([1, 2, 3]), b=np.float32([10, 20]))
+    expected = {"run": "11.0 12.0 13.0", "check": "pass", "bench": "0.0e+00"}[command.split()[0]]
+    assert expected in truefold(f"{command} add.onnx -i fits.npz").out
+    failed = truefold(f"{command} add.onnx -i unfit.npz", 2 if "check" in command else 1)
+    assert "does not broadcast" in failed.err
+
+
 def test_info(truefold):
     out = truefold("info m.onnx").out
     assert "ids    i64[batch, length]" in out and "y  f32[batch, length, 2]" in out

@@ -234,7 +234,7 @@ def depends_on_the_call(model: onnx.ModelProto, error: TruefoldError) -> bool:
     inputs = passed_inputs(model)
     if isinstance(error, NotKnownError):
         return any(info.name in error.values | error.shapes for info in inputs)
-    return isinstance(error, GraphError) and not all(
+    return isinstance(error, GraphError | SizeError) and not all(
         all_fixed(declared_type(info).shape) for info in inputs
     )
 

@@ -11,6 +11,7 @@ with needs_extra("torch", "reading PyTorch programs"):
         layers,
         pointwise,
         quantisation,
+        recurrent,
         reductions,
         structure,
     )
@@ -23,6 +24,7 @@ __all__ = [
     "layers",
     "pointwise",
     "quantisation",
+    "recurrent",
     "reductions",
     "structure",
 ]

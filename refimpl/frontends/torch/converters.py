@@ -64,9 +64,9 @@ class Call:
 
     @property
     def type(self) -> TensorType:
-        """The type of the result, or of the first of several."""
+        """The type of the result, or of the first of several. If complex, that of each part."""
         example = self.node.meta["val"]
-        return self.symbols.type_of(example[0] if isinstance(example, tuple | list) else example)
+        return self.symbols.part_type(example[0] if isinstance(example, tuple | list) else example)
 
     @property
     def dtype(self) -> DType:

@@ -24,6 +24,7 @@ _ALSO_DECOMPOSED = """
     replication_pad3d upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d
     upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d _upsample_nearest_exact1d
     _upsample_nearest_exact2d _upsample_nearest_exact3d col2im _native_batch_norm_legit_functional
+    tril_indices triu_indices
 """
 #: Ops whose rules round a 16-bit float between their steps.
 _ROUNDED_ONCE = """

@@ -9,12 +9,14 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind, OutputSpec
 
+from refimpl.composites.pairs import Pair
 from refimpl.errors import InputError, UnsupportedError
 from refimpl.frontends.torch.arrays import array_from_torch
 from refimpl.frontends.torch.decomposing import decompositions
 from refimpl.frontends.torch.guards import check_guards
 from refimpl.frontends.torch.ranges import check_ranges, check_small_sizes
 from refimpl.frontends.torch.reader import labelled_constant, read_module, require_supported
+from refimpl.frontends.torch.recurrent import keeping_lengths
 from refimpl.frontends.torch.sizes import Symbols
 from refimpl.frontends.torch.storages import stride_from_bases
 from refimpl.frontends.torch.strides import keep_eager_strides
@@ -42,7 +44,7 @@ def read_program(original: ExportedProgram, trust_small_sizes: bool) -> Graph:
     if any(map(_is_without_gradients, program.graph.nodes)):
         program._graph_module = copy.deepcopy(program.graph_module)
         _detach_blocks(program.graph_module)
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), keeping_lengths(program.graph):
         warnings.simplefilter("ignore", FutureWarning)  # PyTorch's, about its own internals
         program = program.run_decompositions(decompositions())
     require_supported(program.graph_module)
@@ -65,6 +67,8 @@ def read_program(original: ExportedProgram, trust_small_sizes: bool) -> Graph:
     results = read_module(builder, symbols, program.graph_module, *inputs)
     if not trust_small_sizes:
         check_small_sizes(builder, symbols, original)
+    if any(isinstance(result, Pair) for result in results):
+        raise UnsupportedError("an output is complex. Return torch.view_as_real of it")
     for spec, result in zip(signature.output_specs, results, strict=True):
         if spec.kind == OutputKind.USER_OUTPUT:
             outputs += [] if result is None else [_as_value(builder, result)]

@@ -15,6 +15,7 @@ from torch.export import ExportedProgram
 from torch.utils._pytree import keystr, tree_leaves_with_path
 
 from refimpl.errors import UnsupportedError
+from refimpl.frontends.torch.sizes import ROUNDINGS, exact_ratio
 from refimpl.ir import dims
 from refimpl.ir.builder import Builder
 from refimpl.ir.dims import Dim
@@ -97,6 +98,22 @@ def _size(node: ast.expr, sizes: Mapping[str, Dim]) -> Dim:
             return require_small(_ARITHMETIC[type(op)](_size(left, sizes), _size(right, sizes)))
         case ast.Call(ast.Name("min" | "max" as name), [_, *_] as operands, []):
             return reduce(dims.FUNCTIONS[name], (_size(operand, sizes) for operand in operands))
+        case ast.Call(ast.Attribute(ast.Name("math"), "floor" | "ceil" | "trunc" as name), [x], []):
+            return require_small(ROUNDINGS[f"{name.title()}ToInt"](*_quotient(x, sizes)))
     if ast.unparse(node) not in sizes:
         raise UnsupportedError(f"{ast.unparse(node)} is not integer arithmetic on sizes")
     return sizes[ast.unparse(node)]
+
+
+def _quotient(node: ast.expr, sizes: Mapping[str, Dim]) -> tuple[Dim, int]:
+    """A numerator and a denominator whose quotient rounds to a whole as the float does."""
+    match node:
+        case ast.BinOp(top, ast.Div(), ast.Constant(int(bottom))) if bottom > 0:
+            return _size(top, sizes), bottom
+        case ast.BinOp(
+            ast.Constant(float(factor)),
+            ast.Mult(),
+            ast.Call(ast.Attribute(ast.Name("torch"), "sym_float"), [size], []),
+        ) if ratio := exact_ratio(factor):
+            return ratio[0] * _size(size, sizes), ratio[1]
+    raise UnsupportedError(f"{ast.unparse(node)} depends on how floats round")

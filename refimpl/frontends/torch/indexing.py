@@ -2,6 +2,9 @@
 
 from typing import Any
 
+import torch
+
+from refimpl.errors import UnsupportedError
 from refimpl.frontends.shared import data_sizes
 from refimpl.frontends.shared.arithmetic import (
     add,
@@ -9,28 +12,69 @@ from refimpl.frontends.shared.arithmetic import (
     floor_divide,
     full_like,
 )
+from refimpl.frontends.shared.assertions import assert_all
 from refimpl.frontends.shared.shapes import (
     concatenate,
     element_positions,
     forwards_only,
+    take_along_axis,
     take_slice,
 )
+from refimpl.frontends.torch.arrays import dtype_from_torch
 from refimpl.frontends.torch.converters import Call, along, converts
+from refimpl.ir.dims import Dim
 from refimpl.ir.op import require
 from refimpl.ir.types import BOOL, INT64, is_float
 from refimpl.ops.along_axes import Cumulate
 from refimpl.ops.combining import identity
 from refimpl.ops.indexed import Gather, Scatter
 from refimpl.ops.movement import Slice
-from refimpl.tensor import Tensor, broadcast, maximum, where
+from refimpl.tensor import Tensor, broadcast, maximum, minimum, where
 
 _KINDS = {"sum": "add", "add": "add", "mean": "add", "prod": "mul", "multiply": "mul"}
 _KINDS |= {"amax": "max", "amin": "min", "set": "set"}
+_BAG_SUM, _BAG_MEAN = 0, 1
 
 
 @converts("embedding")
 def embedding(call: Call, table: Tensor, index: Tensor, *for_gradients: Any) -> Tensor:
     return table.then(Gather(0), forwards_only(index, table.shape[0]))
+
+
+@converts("_embedding_bag _embedding_bag_forward_only")
+def embedding_bag(call: Call, table: Tensor, index: Tensor, offsets: Tensor, *options: Any) -> Any:
+    """The sum or the mean of the rows that `index` chooses from each offset to the next."""
+    _, mode, _, weights, has_last_offset, padding = options
+    if mode not in (_BAG_SUM, _BAG_MEAN):
+        raise UnsupportedError('only the modes "sum" and "mean" are supported')
+    if call.shape[0] == 0:
+        return [table.scalar(0).broadcast_to(call.shape)]
+    bags = _bags(offsets.astype(INT64), index.shape[0], has_last_offset)
+    rows = call.promoted(embedding(call, table, index))
+    rows = rows if weights is None else rows * call.promoted(weights).reshape((*index.shape, 1))
+    counted = rows.scalar(1).broadcast_to((*index.shape, 1))
+    if padding >= 0:
+        is_padding = index.equals(padding).reshape(counted.shape)
+        rows, counted = where(is_padding, 0, rows), where(is_padding, 0, counted)
+
+    def totals(terms: Tensor) -> Tensor:
+        return terms.scalar(0).broadcast_to((call.shape[0], terms.shape[1])).add_at(0, terms, bags)
+
+    return [totals(rows) / maximum(totals(counted), 1) if mode == _BAG_MEAN else totals(rows)]
+
+
+def _bags(offsets: Tensor, count: Dim, has_last_offset: bool) -> Tensor:
+    """The bag that each of `count` indices falls in."""
+    if has_last_offset:
+        last = take_slice(offsets, 0, -1, None)
+        assert_all(last.equals(count), "the last offset must be the number of indices")
+    else:
+        offsets = concatenate([offsets, offsets.scalar(count).reshape([1])], 0)
+    starts, ends = take_slice(offsets, 0, 0, -1), take_slice(offsets, 0, 1, None)
+    assert_all(take_slice(starts, 0, 0, 1).equals(0), "the first offset must be 0")
+    assert_all(starts <= ends, "offsets must not fall, or pass the number of indices")
+    ended = offsets.scalar(0).broadcast_to([count + 1]).add_at(0, full_like(ends, 1), ends)
+    return ended.then(Cumulate("add", 0)).part(0, 0, count)
 
 
 @converts("index_select")
@@ -147,3 +191,24 @@ def masked_scatter(call: Call, x: Tensor, mask: Tensor, new: Tensor) -> Tensor:
     # Places outside the mask read a spare first element, since `new` may have none of its own.
     choices = concatenate([new.scalar(0).reshape([1]), new.reshape([new.type.size])], 0)
     return where(mask, choices.then(Gather(0), taken), x)
+
+
+@converts("searchsorted.Tensor")
+def search(call: Call, table: Tensor, x: Tensor, _: bool, is_right: bool, *options: Any) -> Tensor:
+    """A binary search of each row of `table`, with as many steps as the longest one takes."""
+    (side, sorter), length = options, table.shape[-1]
+    if sorter is not None or not isinstance(length, int):
+        raise UnsupportedError("the table must have a fixed length, and no sorter")
+    dtype = dtype_from_torch(torch.result_type(call.example(0), call.example(1)))
+    table, x = table.astype(dtype), x.astype(dtype)
+    x = x if table.rank > 1 else x.reshape([x.type.size])
+    low, high = (call.tensor(bound, INT64).broadcast_to(x.shape) for bound in (0, length))
+    for _step in range(length.bit_length()):
+        middle = (low + high) >> 1
+        entry = take_along_axis(table, minimum(middle, length - 1), table.rank - 1)
+        is_past = ~(entry > x if is_right or side == "right" else entry >= x) & (low < high)
+        low, high = where(is_past, middle + 1, low), where(is_past, high, middle)
+    return low.reshape(call.shape)
+
+
+converts("bucketize.Tensor")(lambda call, x, table, *how: search(call, table, x, *how, None, None))

@@ -6,15 +6,17 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
+from refimpl.composites.pairs import Pair
 from refimpl.errors import TruefoldError, UnsupportedError, locate
 from refimpl.frontends.torch.arrays import array_from_torch, dtype_from_torch
 from refimpl.frontends.torch.checks import check_indices, require_nonzero
+from refimpl.frontends.torch.complex_numbers import complex_converter
 from refimpl.frontends.torch.converters import CONVERTERS, Call, by_name, op_name
 from refimpl.frontends.torch.custom import called_op, convert_custom, custom_schema
 from refimpl.frontends.torch.float8 import converted, why_not_on_float8
@@ -57,13 +59,18 @@ def why_unsupported(node: Node) -> str:
         return ""
     if _lacks_converter(node):
         return "this op is not supported"
-    for example in tree_leaves([part.meta.get("val") for part in (node, *node.all_input_nodes)]):
-        if isinstance(example, torch.Tensor):
-            try:
-                dtype_from_torch(example.dtype)
-            except UnsupportedError as error:
-                return str(error)
+    for example in _tensors_at(node):
+        try:
+            dtype_from_torch(example.dtype)
+        except UnsupportedError as error:
+            return str(error)
     return why_not_on_float8(node)
+
+
+def _tensors_at(node: Node) -> list[torch.Tensor]:
+    """The examples of what a call takes and gives."""
+    examples = tree_leaves([part.meta.get("val") for part in (node, *node.all_input_nodes)])
+    return [example for example in examples if isinstance(example, torch.Tensor)]
 
 
 def failed_node(error: TruefoldError) -> str | None:
@@ -71,7 +78,10 @@ def failed_node(error: TruefoldError) -> str | None:
     return vars(error).get("fx_node")
 
 
-def labelled_constant(builder: Builder, tensor: torch.Tensor, label: str) -> Tensor:
+def labelled_constant(builder: Builder, tensor: torch.Tensor, label: str) -> Any:
+    if tensor.is_complex():
+        real = labelled_constant(builder, tensor.real, f"{label}.real")
+        return Pair(real, labelled_constant(builder, tensor.imag, f"{label}.imag"))
     builder.source = label
     return source(builder, Constant(array_from_torch(tensor), label))
 
@@ -127,7 +137,10 @@ def _convert(call: Call, values: dict[Node, Any]) -> Any:
         return results[position] if node.users else None
     if cause := why_not_on_float8(node):
         raise UnsupportedError(cause)
-    if schema := custom_schema(called_op(node)):
+    if any(example.is_complex() for example in _tensors_at(node)):
+        converter, target = complex_converter(op_name(node.target)), cast(Any, node.target)
+        results = converter(call, *_by_schema(target._schema, arguments, named))
+    elif schema := custom_schema(called_op(node)):
         results = convert_custom(call, schema, arguments, named)
     elif op_name(node.target) in CONVERTERS:
         if isinstance(node.target, torch._ops.OpOverload):
@@ -141,6 +154,8 @@ def _convert(call: Call, values: dict[Node, Any]) -> Any:
 
 
 def _like(call: Call, results: Any, example: Any) -> Any:
+    if isinstance(results, Pair):
+        return results.map(_conformed, call.symbols.part_type(example))
     if isinstance(results, Tensor) and isinstance(example, torch.Tensor):
         return _conformed(results, call.symbols.type_of(example))
     if isinstance(results, tuple | list):

@@ -6,16 +6,21 @@ from typing import Any
 
 from refimpl.composites.conventions import FirstExtreme
 from refimpl.composites.statistics import Mean, Softmax
-from refimpl.frontends.shared.arithmetic import combiner, zero_safe_root
-from refimpl.frontends.shared.shapes import sorting_order, take_along_axis, take_slice
+from refimpl.frontends.shared.arithmetic import combiner, is_nan, zero_safe_root
+from refimpl.frontends.shared.shapes import (
+    sorting_order,
+    take_along_axis,
+    take_slice,
+    with_unit_axes,
+)
 from refimpl.frontends.torch.checks import require_nonzero
 from refimpl.frontends.torch.converters import Call, along, axes_of, converts
 from refimpl.frontends.torch.pointwise import raised
 from refimpl.ir.dims import Dim, product
-from refimpl.ir.types import BOOL
+from refimpl.ir.types import BOOL, INT64
 from refimpl.ops.along_axes import ArgReduce, Cumulate
 from refimpl.ops.transcendental import Exp, Log
-from refimpl.tensor import Tensor, maximum
+from refimpl.tensor import Tensor, maximum, where
 
 
 def _require_elements(call: Call, x: Tensor, axes: tuple[int, ...]) -> None:
@@ -120,3 +125,24 @@ def top(call: Call, x: Tensor, count: Dim | None, dim: int, largest: bool, *_: b
 
 converts("sort")(lambda call, x, dim, descending: top(call, x, None, dim, descending))
 converts("sort.stable")(lambda call, x, _, dim, descending: top(call, x, None, dim, descending))
+
+
+@converts("median median.dim")
+def median(call: Call, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    """The lower of two middle elements, or else the first NaN."""
+    x, axis = along(x.reshape([x.type.size]), 0) if dim is None else along(x, dim)
+    require_nonzero(call, x.shape[axis], "an empty axis has no median")
+    nans = is_nan(x).astype(INT64).reduce("add", [axis])
+    rank = where(nans > 0, -nans + x.shape[axis], (x.shape[axis] - 1) // 2)
+    position = take_along_axis(sorting_order(x, axis, False), rank, axis)
+    value = take_along_axis(x, position, axis)
+    return value if dim is None else (value, position)
+
+
+@converts("_cdist_forward")
+def distances(call: Call, x: Tensor, y: Tensor, order: float, method: int | None) -> Tensor:
+    rows = call.promoted(x).reshape(with_unit_axes(x.shape, -2))
+    columns = call.promoted(y).reshape(with_unit_axes(y.shape, -3))
+    if x.shape[-1] == 0:
+        return rows.scalar(0).broadcast_to(call.shape)
+    return norm(call, rows - columns, order, [-1], False)

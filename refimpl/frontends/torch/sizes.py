@@ -26,7 +26,7 @@ _FUNCTIONS: Mapping[str, Callable[[Any, Any], Dim]] = {
 }
 
 #: From a numerator and a positive denominator to their quotient, rounded.
-_ROUNDINGS: Mapping[str, Callable[[Dim, int], Dim]] = {
+ROUNDINGS: Mapping[str, Callable[[Dim, int], Dim]] = {
     "FloorToInt": dims.floor_divide,
     "CeilToInt": lambda top, bottom: -dims.floor_divide(-top, bottom),
     "TruncToInt": lambda top, bottom: (
@@ -36,6 +36,14 @@ _ROUNDINGS: Mapping[str, Callable[[Dim, int], Dim]] = {
 }
 #: A float of few bits, such as 1.5, multiplies any size that fits in memory without rounding.
 _EXACT_FACTOR = 2**12
+
+
+def exact_ratio(factor: float) -> tuple[int, int] | None:
+    """`factor` as a fraction, if its product with a size never rounds."""
+    if not math.isfinite(factor):
+        return None
+    top, bottom = float(factor).as_integer_ratio()
+    return (top, bottom) if max(abs(top), bottom) <= _EXACT_FACTOR else None
 
 
 class Symbols(dict[Any, Dim]):
@@ -70,8 +78,8 @@ class Symbols(dict[Any, Dim]):
         name, operands = type(expr).__name__, expr.args
         if expr.is_Pow and expr.exp.is_Integer and expr.exp > 0:
             name, operands = "Mul", [expr.base] * int(expr.exp)
-        if name in _ROUNDINGS:
-            return _ROUNDINGS[name](*self._quotient(*operands))
+        if name in ROUNDINGS:
+            return ROUNDINGS[name](*self._quotient(*operands))
         if name not in _FUNCTIONS:
             raise UnsupportedError(f"the size expression {expr} is not supported")
         return reduce(_FUNCTIONS[name], map(self.size_of, operands))
@@ -82,11 +90,13 @@ class Symbols(dict[Any, Dim]):
         if name == "IntTrueDiv" and operands[1].is_Integer and operands[1] > 0:
             return self.size_of(operands[0]), int(operands[1])
         factor, rest = expr.as_coeff_Mul()
-        if type(rest).__name__ == "ToFloat" and math.isfinite(factor):
-            top, bottom = float(factor).as_integer_ratio()
-            if max(abs(top), bottom) <= _EXACT_FACTOR:
-                return top * self.size_of(rest.args[0]), bottom
+        if type(rest).__name__ == "ToFloat" and (ratio := exact_ratio(factor)):
+            return ratio[0] * self.size_of(rest.args[0]), ratio[1]
         raise UnsupportedError(f"the size expression {expr} depends on how floats round")
 
     def type_of(self, tensor: torch.Tensor) -> TensorType:
         return TensorType(dtype_from_torch(tensor.dtype), map(self.size_of, tensor.shape))
+
+    def part_type(self, tensor: torch.Tensor) -> TensorType:
+        """`type_of`, but for a complex tensor that of its real part."""
+        return TensorType(dtype_from_torch(tensor.dtype.to_real()), map(self.size_of, tensor.shape))
