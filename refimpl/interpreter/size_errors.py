@@ -20,6 +20,8 @@ from refimpl.ir.types import Sizes
 _SHAPE = re.compile(r'\[(?:"(?:[^"\\]|\\.)*+"|[^\[\]"])*+\]')
 #: How many sizes are tried in the search for the first that fits.
 _MAX_TRIES = 4096
+#: And how many multiples of each period after that one.
+_MAX_MULTIPLES = 32
 
 
 def explain(error: SizeError, graph: Graph, checks: Iterable[Check]) -> None:
@@ -63,15 +65,18 @@ def _rule(size: Symbol, checks: Sequence[Check], sizes: Sizes) -> str:
     checks = [check.with_sizes(others) for check in checks if size in check.symbols()]
 
     def fits(value: Dim) -> bool:
-        return all(check.with_sizes({size: value}).verdict() for check in checks)
+        for at, check in enumerate(checks):
+            if not check.with_sizes({size: value}).verdict():
+                checks.insert(0, checks.pop(at))  # it is the likeliest to refuse the next value too
+                return False
+        return True
 
-    def first_fit(step: int) -> int | None:
-        return next(filter(fits, range(0, step * _MAX_TRIES, step)), None)
-
-    if (least := first_fit(1)) is None:
+    if (least := next(filter(fits, range(_MAX_TRIES)), None)) is None:
         return ""
     for period in _periods(checks):
-        for first in first_fit(period), least:  # multiples are the easier to state
+        multiples = range(least + -least % period, least + period * _MAX_MULTIPLES, period)
+        # Multiples are the easier to state.
+        for first in next(filter(fits, multiples), None), least:
             if first is not None and fits(first + period * size.expr):
                 return _describe(first, period, sizes[size])
     return ""
