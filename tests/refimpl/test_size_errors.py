@@ -5,6 +5,7 @@ import pytest
 
 import fastpath
 import refimpl
+from refimpl.ir.op import Check
 
 ROWS = refimpl.TensorType("float32", ("rows [of x]", 2))
 
@@ -67,3 +68,11 @@ def test_a_file_with_nested_divisions_loads():
     assert str(graph.outputs[0].type) == "f32[((n + 3) // 4)]"
     x = np.arange(9, dtype=np.float32)
     np.testing.assert_array_equal(refimpl.run(graph, x), x[::4])
+
+
+def test_the_search_for_a_multiple_gives_up_early(monkeypatch):
+    graph = refimpl.trace(lambda x: np.pad(x, [(0, 3), (0, 0)]).reshape(-1, 8), ROWS)
+    program, verdict, tried = refimpl.Interpreter(graph), Check.verdict, []
+    monkeypatch.setattr(Check, "verdict", lambda check: tried.append(check) or verdict(check))
+    assert "4 plus 1 fits" in message_of(program, 7)  # and no multiple of 4 does
+    assert len(tried) < 500

@@ -5,6 +5,7 @@ from refimpl.errors import needs_extra
 with needs_extra("torch", "reading PyTorch programs"):
     from refimpl.frontends.torch import (
         checks,
+        complex_numbers,
         control,
         float8,
         indexing,
@@ -18,6 +19,7 @@ with needs_extra("torch", "reading PyTorch programs"):
 
 __all__ = [
     "checks",
+    "complex_numbers",
     "control",
     "float8",
     "indexing",
