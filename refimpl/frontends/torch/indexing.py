@@ -2,13 +2,10 @@
 
 from typing import Any
 
-<<<<<<< HEAD
-from refimpl.composites.conventions import StraightThrough, with_own_gradient
-=======
 import torch
 
+from refimpl.composites.conventions import StraightThrough, with_own_gradient
 from refimpl.errors import UnsupportedError
->>>>>>> embed
 from refimpl.frontends.shared import data_sizes
 from refimpl.frontends.shared.arithmetic import (
     add,
@@ -54,13 +51,13 @@ def embedding(
 @converts("_embedding_bag _embedding_bag_forward_only")
 def embedding_bag(call: Call, table: Tensor, index: Tensor, offsets: Tensor, *options: Any) -> Any:
     """The sum or the mean of the rows that `index` chooses from each offset to the next."""
-    _, mode, _, weights, has_last_offset, padding = options
+    by_frequency, mode, _, weights, has_last_offset, padding = options
     if mode not in (_BAG_SUM, _BAG_MEAN):
         raise UnsupportedError('only the modes "sum" and "mean" are supported')
     if call.shape[0] == 0:
         return [table.scalar(0).broadcast_to(call.shape)]
     bags = _bags(offsets.astype(INT64), index.shape[0], has_last_offset)
-    rows = call.promoted(embedding(call, table, index))
+    rows = call.promoted(embedding(call, table, index, padding, by_frequency, False))
     rows = rows if weights is None else rows * call.promoted(weights).reshape((*index.shape, 1))
     counted = rows.scalar(1).broadcast_to((*index.shape, 1))
     if padding >= 0:
