@@ -15,7 +15,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from refimpl.ir.dims import Atom, Dim, Expr, Symbol, as_atom, atoms, substitute
+from refimpl.ir import dims
+from refimpl.ir.dims import Apply, Atom, Dim, Expr, Symbol, as_atom, atoms, substitute
 from refimpl.ir.op import OPS
 from refimpl.ir.ranges import Ranges
 from refimpl.ir.types import INT64, DType, Shape, TensorType, is_float
@@ -52,6 +53,24 @@ def _on_indices(function: Callable[[Any, Any], Dim], name: str) -> Callable[...,
     return method
 
 
+def _is_size(dim: Dim) -> bool:
+    """Whether it depends on no loop, and on no data."""
+    return all(isinstance(atom, Symbol | Apply) for atom in atoms(dim))
+
+
+def _divide(function: str, left: Dim, right: Dim) -> Dim:
+    """Schedules take every divisor in an index to be positive, so each sign gets a term."""
+    divide = dims.FUNCTIONS[function]
+    if dims.never_negative(right if _is_size(right) else right - 1):
+        return divide(left, right)
+    if_positive, if_negative = (
+        divide(sign * left, dims.maximum(sign * right, 1))
+        * dims.minimum(dims.maximum(sign * right, 0), 1)
+        for sign in (1, -1)
+    )
+    return if_positive + if_negative if function == "//" else if_positive - if_negative
+
+
 class Position(OpsValue):
     """One part of an index. Whole-number arithmetic gives an index, and the rest gives a value."""
 
@@ -60,9 +79,11 @@ class Position(OpsValue):
     __add__, __radd__ = (_on_indices(operator.add, name) for name in ("__add__", "__radd__"))
     __sub__, __rsub__ = (_on_indices(operator.sub, name) for name in ("__sub__", "__rsub__"))
     __mul__, __rmul__ = (_on_indices(operator.mul, name) for name in ("__mul__", "__rmul__"))
-    __mod__, __rmod__ = (_on_indices(operator.mod, name) for name in ("__mod__", "__rmod__"))
-    __floordiv__ = _on_indices(operator.floordiv, "__floordiv__")
-    __rfloordiv__ = _on_indices(operator.floordiv, "__rfloordiv__")
+    __mod__, __rmod__ = (
+        _on_indices(partial(_divide, "%"), name) for name in ("__mod__", "__rmod__")
+    )
+    __floordiv__ = _on_indices(partial(_divide, "//"), "__floordiv__")
+    __rfloordiv__ = _on_indices(partial(_divide, "//"), "__rfloordiv__")
 
     def __neg__(self) -> Position:
         return Position(-self.value)
@@ -86,6 +107,10 @@ def loops_over(shape: Shape, inside: Sequence[Any] = ()) -> tuple[tuple[Any, ...
     parent = deepest(variables_in(*map(_as_dim, inside)))
     index, variables = [], []
     for extent in map(_as_dim, shape):
+        if not _is_size(extent):
+            raise ValueError(
+                "a loop's extent cannot depend on an index: skip steps with ops.masked"
+            )
         if extent == 1:
             index.append(Position(0))
         else:

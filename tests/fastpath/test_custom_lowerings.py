@@ -116,6 +116,20 @@ def test_a_lowering_gives_what_numpy_does(name, example, x):
         assert_array_equal(result, expected)
 
 
+@pytest.mark.parametrize("example", [X[0], TensorType("float32", ["n"])], ids=["fixed", "any size"])
+def test_an_index_divides_as_numpy_does_whatever_the_sign(example):
+    def quotients(j, n):
+        return j // -2, (j - 3) % -4, (2 * j + 1) // -4, 3 // j, 7 % (j - 2), j // (n - 7)
+
+    def lowering(index, x):
+        return sum(x[at] * 10**k for k, at in enumerate(quotients(*index, *x.shape)))
+
+    op, x = op_of(lowering), np.arange(5, dtype=np.float32)
+    with np.errstate(divide="ignore"):
+        expected = sum(x[at] * 10**k for k, at in enumerate(quotients(np.arange(5), 5)))
+    assert_array_equal(compiled(lambda x: op(x), example)(x), expected)
+
+
 @pytest.mark.parametrize("name", ["mirror", "masked", "masked sum", "nested"])
 @pytest.mark.parametrize("example", [X, ANY], ids=["square", "any size"])
 def test_an_index_that_is_proved_is_not_checked(name, example):
@@ -154,6 +168,7 @@ def test_sizes_that_the_type_rule_does_not_compare_are_checked():
         (lambda i, x: x[i[0], x[i]], "an index is an integer, not float32"),
         (lambda i, x: sum(x), "not iterable"),
         (lambda i, x: x[loops_over(x.shape)[0]], "outside a reduction"),
+        (lambda i, x: loops_over([i[1] + 1]), "extent cannot depend on an index"),
         (lambda i, x: ops.reduction("sum", (), x[i]), "not 'sum'"),
         (lambda i, x: ops.scan("add", i[0], x[i]), "innermost loop"),
         (lambda i, x: ops.where(x[i] > 0, x[i], 0), "no kernel op named 'where'.* select"),

@@ -340,6 +340,20 @@ def test_a_loop_over_flat_goes_by_rows_and_sees_writes_ahead():
     agrees(running)
 
 
+@pytest.mark.parametrize("is_flat", [False, True])
+def test_an_iterator_cannot_be_reversed(is_flat):
+    def backwards(x):
+        if is_flat:
+            for value in reversed(x.flat):
+                x[0] += value
+        else:
+            for position, value in reversed(enumerate(x)):
+                x[position] += value
+
+    with pytest.raises(TypeError, match="not reversible"):
+        fastpath.jit(backwards)(X.copy())
+
+
 def _written_in_a_loop(x):
     while x.max() > 1.1:
         x = np.sqrt(x)

@@ -158,6 +158,11 @@ def test_an_op_that_we_lack_runs_in_pytorch(function, names, eager_ops):
     assert eager_ops() == set(names.split())
 
 
+def test_bags_that_leave_indices_over_run_in_pytorch():
+    bags = torch.nn.EmbeddingBag(5, 3, include_last_offset=True)
+    assert_as_eager(bags, (torch.arange(5), torch.tensor([0, 2, 3])))
+
+
 def test_the_parts_around_it_are_compiled_and_share_memory(caplog):
     def function(x):
         y = x * 2

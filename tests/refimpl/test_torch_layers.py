@@ -91,6 +91,32 @@ def test_distances_medians_and_buckets():
     assert_agrees(read(lambda x: x.median(1), holed), lambda x: x.median(1), holed)
 
 
+def test_distances_treat_nan_as_eager_does():
+    def distances(x):
+        return [torch.cdist(x, x, order) for order in (0, 1, torch.inf)]
+
+    x = torch.tensor([[0, 1, torch.nan], [torch.inf, 0, 1], [1, 2, 3]])
+    assert_agrees(read(distances, x), distances, x)
+
+
+def test_the_median_of_nothing_is_nan():
+    def medians(x):
+        return x[x > 0].median(), x.long()[x > 0].median(), x[:0].median()
+
+    graph = read(medians, x := torch.tensor([3.0, 1, 4, 2]))
+    for given in x, -x:
+        assert_agrees(graph, medians, given)
+
+
+@pytest.mark.parametrize(
+    "function", [torch.median, lambda x: torch.cdist(x, x, torch.inf)[0].sum()]
+)
+def test_gradients_at_ties(function):
+    x = torch.tensor([[1.0, 2], [2, 3], [2, 5]])
+    _, gradient = run(refimpl.vjp(read(lambda x: function(x), x)), x, torch.ones(()))
+    torch.testing.assert_close(gradient, torch.func.grad(function)(x))
+
+
 WINDOW, TURNS = torch.hann_window(8), torch.polar(torch.ones(10), torch.arange(10.0))
 
 
@@ -106,12 +132,13 @@ def transforms(x):
     spectrum = torch.fft.rfft2(x, norm="ortho")
     both = torch.fft.fft(x, dim=0, norm="forward")
     filtered = torch.fft.irfft(spectrum * spectrum[:1].conj(), 19)
+    filtered = filtered + torch.fft.irfft(spectrum, 25)[:, :19]  # which pads the spectrum
     return filtered, torch.fft.irfft2(spectrum), torch.fft.ifft(both, norm="ortho").real, both.imag
 
 
 def arithmetic(x):
     z = torch.polar(x.abs(), x[:1]) + torch.complex(x, 2 * x[0]) * 2j
-    z = torch.cat([torch.sub(z, x, alpha=2), x]).flip(1) / (z[0] + 9)
+    z = torch.cat([torch.sub(z, x, alpha=2), x]).flip(1) / (z[0] + 9) + 2 / (z[1] + 9)
     return z.angle(), z.sum(0).to(torch.complex128).real.float(), z.split(7, 1)[2].mean(1).imag
 
 

@@ -67,6 +67,7 @@ class FlatIterator:
         recording.refuse("this use of .flat cannot be traced", "Use .ravel()")
 
     __array__ = __eq__ = __ne__ = __repr__ = __getattr__ = _refuse
+    __reversed__ = None  # as in NumPy. Otherwise Python would go by its length and its items
 
 
 def _assign_flat(array: Tracer, value: Any) -> None:

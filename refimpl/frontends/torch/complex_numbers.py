@@ -69,6 +69,12 @@ def join(call: Call, tensors: list[Any], dim: int) -> Pair:
     return Pair(*(CONVERTERS["aten.cat"](call, parts, dim) for parts in (reals, imags)))
 
 
+@_rule("constant_pad_nd")
+def pad(call: Call, z: Pair, widths: list[Any], value: Any) -> Pair:
+    fills = zip(z.parts, (value.real, value.imag), strict=True)
+    return Pair(*(CONVERTERS["aten.constant_pad_nd"](call, x, widths, fill) for x, fill in fills))
+
+
 @_rule("view_as_complex")
 def from_last_axis(call: Call, x: Tensor) -> Pair:
     return Pair(*(x.part(x.rank - 1, at, 1).reshape(x.shape[:-1]) for at in (0, 1)))
@@ -113,6 +119,7 @@ def _sum(combine: Callable[[Pair, Pair], Pair], call: Call, x: Any, y: Any, alph
 
 _rule("_assert_tensor_metadata")(lambda *_: None)
 _rule("_conj")(lambda call, z: z.conjugate())
+_rule("reciprocal")(lambda call, z: complex_functions.reciprocal(_pair(call, z)))
 _rule("add.Tensor add.Scalar")(partial(_sum, operator.add))
 _rule("sub.Tensor sub.Scalar")(partial(_sum, operator.sub))
 _rule("mul.Tensor mul.Scalar")(lambda call, x, y: _pair(call, x) * _pair(call, y))

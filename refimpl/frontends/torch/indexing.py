@@ -1,6 +1,6 @@
 """Ops that read or replace the elements that other tensors choose."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -22,7 +22,7 @@ from refimpl.frontends.shared.shapes import (
     take_slice,
 )
 from refimpl.frontends.torch.arrays import dtype_from_torch
-from refimpl.frontends.torch.converters import Call, along, converts
+from refimpl.frontends.torch.converters import Call, along, by_name, converts, op_name
 from refimpl.ir.dims import Dim
 from refimpl.ir.op import require
 from refimpl.ir.types import BOOL, INT64, is_float
@@ -34,6 +34,7 @@ from refimpl.tensor import Tensor, broadcast, maximum, minimum, where
 
 _KINDS = {"sum": "add", "add": "add", "mean": "add", "prod": "mul", "multiply": "mul"}
 _KINDS |= {"amax": "max", "amin": "min", "set": "set"}
+_BAGS = "aten._embedding_bag", "aten._embedding_bag_forward_only"
 _BAG_SUM, _BAG_MEAN = 0, 1
 
 
@@ -68,6 +69,14 @@ def embedding_bag(call: Call, table: Tensor, index: Tensor, offsets: Tensor, *op
         return terms.scalar(0).broadcast_to((call.shape[0], terms.shape[1])).add_at(0, terms, bags)
 
     return [totals(rows) / maximum(totals(counted), 1) if mode == _BAG_MEAN else totals(rows)]
+
+
+def why_not_as_bags(node: torch.fx.Node) -> str:
+    """Eager's kernels disagree on indices past the last offset, so a graph can only refuse them."""
+    if op_name(node.target) not in _BAGS:
+        return ""
+    given = by_name(cast(Any, node.target)._schema, node.args, node.kwargs)
+    return "the last offset may leave indices over" if given.get("include_last_offset") else ""
 
 
 def _bags(offsets: Tensor, count: Dim, has_last_offset: bool) -> Tensor:

@@ -20,6 +20,7 @@ from refimpl.frontends.torch.complex_numbers import complex_converter
 from refimpl.frontends.torch.converters import CONVERTERS, Call, by_name, op_name
 from refimpl.frontends.torch.custom import called_op, convert_custom, custom_schema
 from refimpl.frontends.torch.float8 import converted, why_not_on_float8
+from refimpl.frontends.torch.indexing import why_not_as_bags
 from refimpl.frontends.torch.sizes import Symbols
 from refimpl.ir.builder import Builder
 from refimpl.ir.op import Check
@@ -54,7 +55,7 @@ def _lacks_converter(node: Node) -> bool:
 
 
 def why_unsupported(node: Node) -> str:
-    """What rules a call out before any reading, or else the empty string."""
+    """Why `torch.compile` leaves a call to PyTorch before any reading, or else the empty string."""
     if node.target is operator.getitem:
         return ""
     if _lacks_converter(node):
@@ -64,7 +65,7 @@ def why_unsupported(node: Node) -> str:
             dtype_from_torch(example.dtype)
         except UnsupportedError as error:
             return str(error)
-    return why_not_on_float8(node)
+    return why_not_on_float8(node) or why_not_as_bags(node)
 
 
 def _tensors_at(node: Node) -> list[torch.Tensor]:

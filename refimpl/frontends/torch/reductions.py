@@ -4,10 +4,13 @@ import math
 from functools import partial
 from typing import Any
 
+import torch
+
 from refimpl.composites.conventions import FirstExtreme, StraightThrough
 from refimpl.composites.statistics import Mean, Softmax
 from refimpl.frontends.shared.arithmetic import combiner, is_nan, zero_safe_root
 from refimpl.frontends.shared.shapes import (
+    concatenate,
     sorting_order,
     take_along_axis,
     take_slice,
@@ -17,7 +20,7 @@ from refimpl.frontends.torch.checks import require_nonzero
 from refimpl.frontends.torch.converters import Call, along, axes_of, converts
 from refimpl.frontends.torch.pointwise import raised
 from refimpl.ir.dims import Dim, product
-from refimpl.ir.types import BOOL, INT64
+from refimpl.ir.types import BOOL, INT64, is_float
 from refimpl.ops.along_axes import ArgReduce, Cumulate
 from refimpl.ops.transcendental import Exp, Log
 from refimpl.tensor import Tensor, maximum, where
@@ -127,16 +130,37 @@ converts("sort")(lambda call, x, dim, descending: top(call, x, None, dim, descen
 converts("sort.stable")(lambda call, x, _, dim, descending: top(call, x, None, dim, descending))
 
 
-@converts("median median.dim")
-def median(call: Call, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
-    """The lower of two middle elements, or else the first NaN."""
-    x, axis = along(x.reshape([x.type.size]), 0) if dim is None else along(x, dim)
-    require_nonzero(call, x.shape[axis], "an empty axis has no median")
+def _median_rank(x: Tensor, axis: int) -> Tensor:
+    """Where the lower of two middle elements lies once `x` is sorted, or else the first NaN."""
     nans = is_nan(x).astype(INT64).reduce("add", [axis])
-    rank = where(nans > 0, -nans + x.shape[axis], (x.shape[axis] - 1) // 2)
-    position = take_along_axis(sorting_order(x, axis, False), rank, axis)
-    value = take_along_axis(x, position, axis)
-    return value if dim is None else (value, position)
+    return where(nans > 0, -nans + x.shape[axis], (x.shape[axis] - 1) // 2)
+
+
+@converts("median.dim")
+def median_along(call: Call, x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+    x, axis = along(x, dim)
+    require_nonzero(call, x.shape[axis], "an empty axis has no median")
+    position = take_along_axis(sorting_order(x, axis, False), _median_rank(x, axis), axis)
+    return take_along_axis(x, position, axis), position
+
+
+@converts("median")
+def median(call: Call, x: Tensor) -> Tensor:
+    x = x.reshape([x.type.size])
+    # That of no elements is NaN, or whatever PyTorch makes of NaN in an integer dtype.
+    of_none = x.scalar(torch.empty(0, dtype=call.example(0).dtype).median().item())
+    if x.shape[0] == 0:
+        return of_none
+    ordered = take_along_axis(x, sorting_order(x, 0, False), 0)
+    value = take_along_axis(
+        concatenate([of_none.reshape([1]), ordered], 0), _median_rank(x, 0) + 1, 0
+    )
+    if not is_float(x.dtype):
+        return value
+    is_tied = x.equals(value) | is_nan(x)  # these share the gradient
+    shares = is_tied.astype(x.widened().dtype)
+    mean = (where(is_tied, x.widened(), 0) / shares.reduce("add", [0])).reduce("add", [0])
+    return value.then(StraightThrough(), mean.astype(x.dtype))
 
 
 @converts("_cdist_forward")
@@ -145,4 +169,16 @@ def distances(call: Call, x: Tensor, y: Tensor, order: float, method: int | None
     columns = call.promoted(y).reshape(with_unit_axes(y.shape, -3))
     if x.shape[-1] == 0:
         return rows.scalar(0).broadcast_to(call.shape)
-    return norm(call, rows - columns, order, [-1], False)
+    gaps = rows - columns
+    last = [gaps.rank - 1]
+    # Unlike a norm, PyTorch's CPU kernel keeps a NaN in a count, and skips one in a maximum.
+    if order == 0:
+        return where(is_nan(gaps), math.nan, (~gaps.equals(0)).astype(gaps.dtype)).reduce(
+            "add", last
+        )
+    if order != math.inf:
+        return norm(call, gaps, order, last, False)
+    sizes = where(is_nan(gaps), 0, abs(gaps))
+    largest = sizes.reduce("max", last)
+    tied = where(sizes.equals(largest), sizes, 0)  # each of these gets the whole gradient
+    return largest.then(StraightThrough(), tied.reduce("add", last))

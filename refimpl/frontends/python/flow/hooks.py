@@ -78,11 +78,12 @@ class Flow(Loops):
         def plain() -> Any:
             return self.callee(function)(*map(sequences.in_python, args), **kwargs)
 
-        make = sequences.MAKERS.get(id(plain_callable(unwrapped(function))))
+        callee = plain_callable(unwrapped(function))
+        make = sequences.MAKERS.get(id(callee))
         if make and (not kwargs or function is zip or function is enumerate):
             self._recording.builder.source = user_line()
             if (sequence := make(self._recording, *args, **kwargs)) is not None:
-                return replace(sequence, original=plain)
+                return replace(sequence, original=plain, is_iterator=callee is not range)
         return plain()
 
     def flat(self, owner: Any) -> Any:

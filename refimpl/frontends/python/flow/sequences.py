@@ -44,6 +44,8 @@ class Sequence:
     sources: tuple[Any, ...] = ()
     #: Makes the object that Python would have had in its place.
     original: Callable[[], Any] = tuple
+    #: Whether that object is an iterator, which `reversed` refuses.
+    is_iterator: bool = False
 
 
 def in_python(value: Any) -> Any:
@@ -128,7 +130,7 @@ def _enumerate(recording: Recording, iterable: Any, start: Any = 0) -> Sequence 
 
 
 def _reversed(recording: Recording, iterable: Any, /) -> Sequence | None:
-    if (inner := sequence_of(recording, iterable)) is None:
+    if (inner := sequence_of(recording, iterable)) is None or inner.is_iterator:
         return None
     return replace(
         inner, item=lambda at: inner.item(recording.ranges.simplify(inner.length - 1 - at))
@@ -184,7 +186,9 @@ def elements(recording: Recording, array: Any) -> Sequence | None:
     """Those of `array.flat`."""
     if not has_layout(array) or (pairs := _ndenumerate(recording, array)) is None:
         return None
-    return replace(pairs, item=lambda at: pairs.item(at)[1], original=lambda: array.flat)
+    return replace(
+        pairs, item=lambda at: pairs.item(at)[1], original=lambda: array.flat, is_iterator=True
+    )
 
 
 #: For each of these callables, what gives its result as a sequence, or None.
