@@ -2,7 +2,7 @@
 
 It moves the results far less than rounded steps may, so no bound can show it. But a kernel that
 rounds only its results gives it away: another value of one constant then yields nearly every bit
-that differs from the reference's, which no rounded step would.
+that differs from the reference's. That is a finding unless rounding could have done the same.
 """
 
 import math
@@ -28,11 +28,16 @@ from refimpl.passes.decomposition import decompose
 
 #: Each constant and each step costs one run of the graph.
 _MAX_NODES, _MAX_CONSTANTS = 200, 6
-_FEWEST_DIFFERENCES, _MANY_VALUES = 24, 16
+#: Equal elements round alike, so they count as one difference.
+_FEWEST_DIFFERENCES = 24
+#: The rounding errors of this many values cannot pass for one common change.
+_MANY_VALUES = 16
 #: A fit must leave this many times fewer elements unexplained than any other account does.
 _BETTER = 4
 #: The relative change of a constant by which its slope is measured.
 _NUDGE = 2.0**-12
+#: The share of itself by which a fitted change may be off.
+_DOUBT = 1 / 16
 
 #: What a run does to the operands of a node.
 Change = Callable[[Node, Sequence[Estimate]], Sequence[Estimate]]
@@ -56,9 +61,18 @@ class _Fit:
     def move(self) -> Array:
         return self.change * self.constant.slope
 
+    @property
+    def is_off_by_one(self) -> bool:
+        """Whether the constant is a count, or one over a count, that is changed by one."""
+        size = abs(self.constant.value)
+        count = max(size, 1 / size)
+        is_whole = math.isclose(count, round(count), rel_tol=1e-6)
+        return is_whole and math.isclose(count * abs(self.change), 1, rel_tol=_DOUBT)
+
     def __str__(self) -> str:
         value, step = self.constant.value, self.constant.value * self.change
-        return f"{value:.7g} were {round(value + step, 1 - math.floor(math.log10(abs(step)))):.12g}"
+        places = 1 - math.floor(math.log10(abs(step)))  # two digits of the step
+        return f"{value:.7g} were {round(value + step, places):.12g}"
 
 
 def wrong_constant(evidence: Evidence, at: int, expected: Array, contract: Contract) -> str | None:
@@ -69,12 +83,13 @@ def wrong_constant(evidence: Evidence, at: int, expected: Array, contract: Contr
     search = _Search(evidence, at, expected)
     if len(search.graph.nodes) > _MAX_NODES or not (fits := search.best_fits()):
         return None
-    best = fits[0]
-    if search.is_rounded_constant(best) or search.may_be_rounded_step(best):
-        return None
-    if search.may_be_float32_error(best, contract):
-        return None
-    return ", or ".join(dict.fromkeys(map(str, fits)))
+    is_rounding = (
+        all(map(search.may_be_folded_constant, fits))
+        or search.may_be_rounded_constant(fits[0])
+        or search.may_be_rounded_step(fits[0])
+        or search.may_be_float32_error(fits[0], contract)
+    )
+    return None if is_rounding else ", or ".join(dict.fromkeys(map(str, fits)))
 
 
 def _leans(got: Array, expected: Array) -> bool:
@@ -86,16 +101,22 @@ def _leans(got: Array, expected: Array) -> bool:
     # What all rows share is a bias, which a factor inside the graph does not scale.
     rows = expected.reshape(-1, got.shape[-1])
     scaled = rows - rows.mean(0) if len(rows) >= _MANY_VALUES else rows
-    return bool(abs(np.nansum(signs.ravel() * np.sign(scaled.ravel()))) > 3 * math.sqrt(count))
+    lean = abs(np.nansum(signs.ravel() * np.sign(scaled.ravel())))
+    if lean <= 3 * math.sqrt(count):
+        return False
+    return len(np.unique(np.abs(expected[signs != 0]))) >= _FEWEST_DIFFERENCES
 
 
 class _Search:
+    """Runs of the graph with one constant or one step changed, held against the result `at`."""
+
     def __init__(self, evidence: Evidence, at: int, expected: Array) -> None:
         self.evidence, self.at, self.expected = evidence, at, expected
         self.got, self.dtype = evidence.got[at], evidence.got[at].dtype
         self.graph = decompose(evidence.graph, keep=(Conv, Convert, Fft))
 
     def best_fits(self) -> list[_Fit]:
+        """The best and those about as good, if it explains most of the elements that differ."""
         fits = sorted(map(self._fit, self.constants), key=lambda fit: fit.misses)
         differences = self._misses(self.expected)
         if not fits or _BETTER * fits[0].misses > differences:
@@ -104,13 +125,23 @@ class _Search:
         # The 1 of a reciprocal is the last that a kernel would have wrong.
         return [fit for fit in good if fit.constant.value != 1] or good
 
-    def is_rounded_constant(self, fit: _Fit) -> bool:
-        """Whether to round some constants, or their reciprocals or roots, would do as much."""
-        slope, changes, doubt = fit.constant.slope, np.zeros(()), abs(fit.change) / 16
+    def may_be_folded_constant(self, fit: _Fit) -> bool:
+        """Whether the change is as small as two roundings.
+
+        A kernel may fold any factor into a constant, as it does log2(e) to use `exp2`, and round
+        the product. That gives any such change, but seldom just the step from n to n - 1.
+        """
+        return abs(fit.change) <= float(float_info(self.dtype).eps) and not fit.is_off_by_one
+
+    def may_be_rounded_constant(self, fit: _Fit) -> bool:
+        """Whether rounding some constants, or their reciprocals or roots, makes this change."""
+        slope, changes, doubt = fit.constant.slope, np.zeros(()), abs(fit.change) * _DOUBT
         for other in self.constants:
+            # A change of the other constant acts like this share of a change of the fitted one.
             share = np.vdot(other.slope, slope) / np.vdot(slope, slope)
             value = np.abs(np.array(other.value))
-            forms = (_rounded(value**it, self.dtype) ** (1 / it) for it in (1, -1, 0.5, -0.5))
+            powers = 1, -1, 0.5, -0.5
+            forms = (_rounded(value**power, self.dtype) ** (1 / power) for power in powers)
             own = [0, *(share * (form / value - 1) for form in forms)]
             changes = np.add.outer(changes, own)
             if _rounded(value, self.dtype) == value:  # the kernel may have it with more digits
@@ -118,6 +149,7 @@ class _Search:
         return bool((np.abs(changes - fit.change) <= doubt).any())
 
     def may_be_rounded_step(self, fit: _Fit) -> bool:
+        """Whether rounding one step explains about as much, or errs alike in most elements."""
         # Errors that a sum averages keep a small bias, as those of rounded squares do. The kernel
         # may have such a step where the graph has another, so then a step's mere size counts.
         bias = float(float_info(self.dtype).eps) / 16
@@ -125,13 +157,13 @@ class _Search:
         for node, step in stepwise.steps_of(self.graph, is_composite=False).items():
             if not step.is_intermediate:
                 continue
-            seen: list[Array] = []
-            results = self._run(partial(self._with_rounded, node, seen))
+            step_values: list[Array] = []
+            results = self._run(partial(self._with_rounded, node, step_values))
             scatter = np.count_nonzero(results.astype(self.dtype) != self._nearest)
             if not scatter:
                 continue
             misses = min(self._misses(results), scatter if is_small else math.inf)
-            if misses <= _BETTER * fit.misses or not _is_scattered(seen[0], self.dtype):
+            if misses <= _BETTER * fit.misses or not _is_scattered(step_values[0], self.dtype):
                 return True
         return False
 
@@ -158,6 +190,7 @@ class _Search:
         return found
 
     def _sites(self) -> Iterator[tuple[Node, int, float]]:
+        """The node, the operand's position and the value of each scalar in the arithmetic."""
         sites = []
 
         def note(node: Node, operands: Sequence[Estimate]) -> Sequence[Estimate]:
@@ -202,6 +235,7 @@ class _Search:
     def _with_rounded(
         self, step: Node, seen: list[Array], node: Node, operands: Sequence[Estimate]
     ) -> Sequence[Estimate]:
+        """It rounds the result of `step` wherever that is read, and adds it to `seen`."""
         changed = list(operands)
         for at, value in enumerate(node.inputs):
             if value is step.outputs[0]:

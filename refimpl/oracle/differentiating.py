@@ -26,10 +26,7 @@ from refimpl.oracle.tensors import (
     to_numpy,
     to_torch,
 )
-from refimpl.oracle.weights import (
-    Weight,
-    autograd_leaves,
-)
+from refimpl.oracle.weights import Weight, autograd_leaves
 from refimpl.passes.dead_code import remove_dead_code
 
 Kernel = Callable[..., list[Any]]

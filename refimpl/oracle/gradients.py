@@ -26,9 +26,7 @@ from refimpl.oracle.checking import call_of, examine, with_remark
 from refimpl.oracle.differentiating import NO_BACKWARD, DifferentiatedKernel, outputs_alone
 from refimpl.oracle.report import Report
 from refimpl.oracle.stepwise import MAX_PARTS
-from refimpl.oracle.tensors import (
-    to_numpy,
-)
+from refimpl.oracle.tensors import to_numpy
 from refimpl.oracle.weights import (
     Weight,
     labelled_constants,

@@ -17,6 +17,7 @@ from refimpl.oracle.trial import MismatchError, Trial
 
 #: For how many inputs the reference is run again, to see whether they matter.
 _MAX_PROBES = 8
+#: The second trial takes each slope across two standard deviations, not eight.
 _SHORT_REACH = 1 / 4
 
 
@@ -67,9 +68,10 @@ def _by_tiles(
 
 
 def _tried(tile: Evidence, contract: Contract, thorough: bool) -> tuple[Trial, Report]:
-    """In 16 bits, eight standard deviations often reach a pole, and then nothing is known.
+    """The trial of a tile, with a second, tighter one if a 16-bit check is undecided.
 
-    A bound that looks less far is too tight to fail a run, but a run within it is right.
+    Eight standard deviations often reach a pole, and then nothing is known. A bound that looks
+    less far is too tight to fail a run, but a run within it is right.
     """
     trial = Trial(tile, contract)
     report = trial.report(thorough)

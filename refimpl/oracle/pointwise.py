@@ -217,20 +217,31 @@ def _selected(model: ErrorModel, condition: Estimate, a: Estimate, b: Estimate) 
         either = a.is_unknown | b.is_unknown
         is_unknown = np.where(is_loose, either, choose(a.is_unknown, b.is_unknown))
         return result.unknown_where(is_unknown | condition.is_unknown)
-    takes_a, radius, jump = condition.center, choose(*radii([a, b])), None
     if is_loose.any():
-        gap, noise = distance(a.center, b.center), a.noise + b.noise
-        # Branches that meet, as a sigmoid's two do, are taken as a maximum's operands are: the
-        # noisier one counts. A radius would never cancel.
-        meets = is_loose & (gap <= noise) & (noise > 0) & np.isfinite(noise)
-        takes_a, jump = np.where(meets, a.noise >= b.noise, takes_a), np.where(meets, gap, 0)
-        radius = np.where(is_loose, sum(radii([a, b])) + np.where(meets, 0, gap + noise), radius)
-    result = Estimate(
-        a.dtype, center, tuple(np.where(takes_a, *it) for it in errors_by_run([a, b]))
-    )
-    if model.is_correlated and jump is not None and jump.any():
-        result = model.shifted(result, jump)
-    return result.loosened(radius).narrowed_if_exact().unknown_where(condition.is_unknown)
+        result = _either_branch(model, center, condition, a, b)
+    else:
+        samples = tuple(choose(*errors) for errors in errors_by_run([a, b]))
+        result = Estimate(a.dtype, center, samples).loosened(choose(*radii([a, b])))
+    return result.narrowed_if_exact().unknown_where(condition.is_unknown)
+
+
+def _either_branch(
+    model: ErrorModel, center: Array, condition: Estimate, a: Estimate, b: Estimate
+) -> Estimate:
+    """A select whose condition may go either way. The gap between its branches is a radius.
+
+    But a radius never cancels in later sums. So where the branches meet within their noise, as an
+    ELU's do at 0, they are treated like the operands of a maximum: the noisier one counts.
+    """
+    is_loose, gap, noise = condition.bound > 0, distance(a.center, b.center), a.noise + b.noise
+    meets = is_loose & (gap <= noise) & (noise > 0) & np.isfinite(noise)
+    takes_a = np.where(meets, a.noise >= b.noise, condition.center)
+    samples = tuple(np.where(takes_a, *errors) for errors in errors_by_run([a, b]))
+    result = Estimate(a.dtype, center, samples)
+    if model.is_correlated and meets.any():
+        result = model.shifted(model.contested(result, meets), np.where(meets, gap, 0))
+    of_either = sum(radii([a, b])) + np.where(meets, 0, gap + noise)
+    return result.loosened(np.where(is_loose, of_either, np.where(takes_a, *radii([a, b]))))
 
 
 def _continuous(

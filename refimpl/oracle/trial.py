@@ -163,10 +163,8 @@ class Trial:
         for at, got in self.got.items() if self.contract.stepwise_rounding else ():
             expected = self.quick[at].wide
             if change := wrong_constant(self.evidence, at, expected, self.contract):
-                place, differs = (
-                    self._place(at, whole(got.shape)),
-                    got != expected.astype(got.dtype),
-                )
+                place = self._place(at, whole(got.shape))
+                differs = got != expected.astype(got.dtype)
                 reason = f"{place} has the bits that it would have if the constant {change}"
                 return Report("suspect", "value", reason, self._worst(compared, {at: differs}))
         return None

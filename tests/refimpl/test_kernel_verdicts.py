@@ -210,6 +210,49 @@ def test_the_bias_of_rounded_squares_is_no_wrong_constant(dtype, width):
     assert check(graph_of(plain_norm, x)[0], result, x, blame=False)
 
 
+@pytest.mark.parametrize("dtype", [np.float16, BF16])
+@pytest.mark.parametrize(
+    ("reference", "constant", "kernel"),
+    [
+        (lambda x: np.exp(x * 0.3), 0.3 / math.log(2), lambda x, c: np.exp2(x * c)),
+        (lambda x: x * 0.3 / 1.7, 1.7 / 0.3, np.divide),
+        (lambda x: x * 127 / 255, 127 / 255, np.multiply),
+        (lambda x: x * (math.pi / 180), math.pi / 180, np.multiply),
+    ],
+)
+def test_a_constant_that_is_folded_and_then_rounded_is_not_wrong(
+    dtype, reference, constant, kernel
+):
+    x = normal(32, 200, dtype=dtype)
+    graph = refimpl.trace(lambda x: reference(x.astype(np.float32)).astype(dtype), x)
+    assert check(graph, kernel(*wide(x, dtype(constant))).astype(dtype), x, blame=False)
+
+
+@pytest.mark.parametrize("mean", [lambda x, n: x / n, lambda x, n: x * (1 / n)])
+def test_a_count_that_is_off_by_one_is_wrong_though_rounding_would_move_it_more(mean):
+    def normalised(x, count=900):
+        y = x.astype(np.float32)
+        return (y / np.sqrt(mean((y * y).sum(1, keepdims=True), count))).astype(BF16)
+
+    x = normal(32, 900)
+    report = check(refimpl.trace(normalised, x), normalised(x, 899), x, blame=False)
+    assert report.verdict == "suspect" and "if the constant" in report.reason
+
+
+def test_equal_elements_that_round_alike_show_no_wrong_constant():
+    x = np.sign(normal(20, 200, dtype=np.float16)) * np.float16(0.7)
+
+    def factor(y):
+        return np.sqrt((y * y).mean(1, keepdims=True) + 1e-6)
+
+    def reference(x):
+        y = x.astype(np.float32)
+        return (y / factor(y)).astype(np.float16)
+
+    result = x * (1 / factor(*wide(x))).astype(np.float16)
+    assert check(refimpl.trace(reference, x), result, x, blame=False)
+
+
 def test_a_term_that_a_rounded_step_absorbs_is_no_wrong_constant():
     def function(x, w):
         return (w.astype(np.float32) / (np.abs(x.astype(np.float32)) + 1e-4)).astype(BF16)
@@ -235,6 +278,20 @@ def test_branches_that_meet_do_not_blunt_what_follows():
     assert check(function, right, x, w)
     right[3, 0] += BF16(0.5)
     assert check(function, right, x, w, blame=False).failed
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [(np.float32, 3e-5), (BF16, 0.2)])
+def test_the_noise_of_branches_that_meet_does_not_cancel(dtype, scale):
+    """Where a run takes the other branch, its error is not that of `h`."""
+
+    def negative_part(x, w, b):
+        h = (x @ w).astype(dtype) - b
+        return np.where(h > 0, h, dtype(0)) - h
+
+    x, w = normal(64, 32, dtype=dtype), normal(32, 200, dtype=dtype)
+    b = (np.matmul(*wide(x, w)) + normal(64, 200, dtype=float, scale=scale)).astype(dtype)
+    graph = refimpl.trace(negative_part, x, w, b)
+    assert check(graph, negative_part(x, w, b), x, w, b, blame=False)
 
 
 def test_a_pole_that_only_a_wide_bound_reaches_leaves_a_right_run_decided():
