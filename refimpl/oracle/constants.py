@@ -19,6 +19,7 @@ from refimpl.interpreter.contract import Contract
 from refimpl.interpreter.evaluation import walk
 from refimpl.ir.graph import Node
 from refimpl.ir.types import Array, DType, Sizes, float_info, is_float, is_half
+from refimpl.ops.along_axes import Reduce
 from refimpl.oracle import stepwise
 from refimpl.oracle.estimates import SIGMAS, Estimate, widen
 from refimpl.oracle.models import APPROXIMATION, ErrorModel
@@ -61,14 +62,6 @@ class _Fit:
     def move(self) -> Array:
         return self.change * self.constant.slope
 
-    @property
-    def is_off_by_one(self) -> bool:
-        """Whether the constant is a count, or one over a count, that is changed by one."""
-        size = abs(self.constant.value)
-        count = max(size, 1 / size)
-        is_whole = math.isclose(count, round(count), rel_tol=1e-6)
-        return is_whole and math.isclose(count * abs(self.change), 1, rel_tol=_DOUBT)
-
     def __str__(self) -> str:
         value, step = self.constant.value, self.constant.value * self.change
         places = 1 - math.floor(math.log10(abs(step)))  # two digits of the step
@@ -84,7 +77,7 @@ def wrong_constant(evidence: Evidence, at: int, expected: Array, contract: Contr
     if len(search.graph.nodes) > _MAX_NODES or not (fits := search.best_fits()):
         return None
     is_rounding = (
-        all(map(search.may_be_folded_constant, fits))
+        any(map(search.may_be_folded_constant, fits))
         or search.may_be_rounded_constant(fits[0])
         or search.may_be_rounded_step(fits[0])
         or search.may_be_float32_error(fits[0], contract)
@@ -126,12 +119,14 @@ class _Search:
         return [fit for fit in good if fit.constant.value != 1] or good
 
     def may_be_folded_constant(self, fit: _Fit) -> bool:
-        """Whether the change is as small as two roundings.
+        """Whether the change is as small as two roundings, of a constant that is not a count.
 
         A kernel may fold any factor into a constant, as it does log2(e) to use `exp2`, and round
-        the product. That gives any such change, but seldom just the step from n to n - 1.
+        the product. A count folds only with another constant, which then fits as well.
         """
-        return abs(fit.change) <= float(float_info(self.dtype).eps) and not fit.is_off_by_one
+        size = abs(fit.constant.value)
+        is_count = any(abs(max(size, 1 / size) - count) < 1.5 for count in self._counts)  # or n - 1
+        return abs(fit.change) <= float(float_info(self.dtype).eps) and not is_count
 
     def may_be_rounded_constant(self, fit: _Fit) -> bool:
         """Whether rounding some constants, or their reciprocals or roots, makes this change."""
@@ -188,6 +183,19 @@ class _Search:
             slope = np.nan_to_num((moved - self.expected) / _NUDGE, posinf=0, neginf=0)
             found += [_Constant(value, slope)] if slope.any() else []
         return found
+
+    @cached_property
+    def _counts(self) -> set[int]:
+        """How many terms each reduction has."""
+        counts = set()
+
+        def note(node: Node, operands: Sequence[Estimate]) -> Sequence[Estimate]:
+            if isinstance(node.op, Reduce):
+                counts.add(math.prod(operands[0].shape[axis] for axis in node.op.axes))
+            return operands
+
+        self._run(note)
+        return counts
 
     def _sites(self) -> Iterator[tuple[Node, int, float]]:
         """The node, the operand's position and the value of each scalar in the arithmetic."""

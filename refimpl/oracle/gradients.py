@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -20,13 +21,14 @@ from refimpl.ir.graph import Graph, Node, Value
 from refimpl.ir.types import Array, Sizes, is_float, is_half
 from refimpl.ops.movement import Movement
 from refimpl.ops.pointwise import Cast
+from refimpl.ops.sources import Constant
 from refimpl.oracle.calls import Call
 from refimpl.oracle.candidates import Candidate
 from refimpl.oracle.checking import call_of, examine, with_remark
 from refimpl.oracle.differentiating import NO_BACKWARD, DifferentiatedKernel, outputs_alone
 from refimpl.oracle.report import Report
 from refimpl.oracle.stepwise import MAX_PARTS
-from refimpl.oracle.tensors import to_numpy
+from refimpl.oracle.tensors import is_torch_module, to_numpy
 from refimpl.oracle.weights import (
     Weight,
     labelled_constants,
@@ -99,6 +101,7 @@ def with_gradients(
         if reports[-1].failed:
             break
     reports += _unmatched(graph, owners[0], weights)
+    reports += _unmatched_captures(kernel, owners[0], used) if kernel else []
     if not reports:
         raise InputError(_NO_GRADIENT)
     report = _least_favourable(reports)
@@ -125,6 +128,29 @@ def _unmatched(graph: Graph, specification: Any, weights: Sequence[Weight]) -> l
     reason = (
         f"the kernel trains no parameter that matches {names}. Give it one with the same name "
         "and values, or leave this one out with requires_grad_(False)"
+    )
+    return [Report("undecided", reason=reason)]
+
+
+def _unmatched_captures(
+    kernel: DifferentiatedKernel, specification: Any, used: Sequence[Any]
+) -> list[Report]:
+    """The same for a function that captures parameters. Only a run shows which those are."""
+    if not callable(specification) or is_torch_module(specification):
+        return []
+    left = set(labelled_constants(kernel.graph).values()) - {Constant(to_numpy(x)) for x in used}
+    if not left:
+        return []
+    captured = []
+    with suppress(Exception):  # it is not PyTorch code, so it trains nothing
+        reference = Candidate.of(specification, kernel.graph, None)
+        differentiated = dataclasses.replace(kernel, candidate=reference, owner=specification)
+        captured = differentiated.trainable_tensors()
+    if not (shapes := [str(list(x.shape)) for x in captured if Constant(to_numpy(x)) in left]):
+        return []
+    reason = (
+        "the kernel trains no parameter that matches the specification's of shape "
+        f"{', '.join(shapes)}. Let it use the same one, or detach that in the specification"
     )
     return [Report("undecided", reason=reason)]
 

@@ -11,8 +11,11 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from refimpl.errors import TraceError
 
 #: The methods that hand a tensor's elements to Python.
 _READS = {"item", "tolist", "equal", "is_nonzero", "__bool__", "__int__", "__index__", "__float__"}
@@ -47,9 +50,9 @@ class KnownIntegers(torch.overrides.TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling() or not self._known:
             return func(*args, **kwargs)
-        if getattr(func, "__self__", None) is torch.Tensor.data and id(args[0]) in self._known:
-            self._known.clear()  # writes through `.data` are not counted
         name = getattr(func, "__name__", "")
+        if any(id(target) in self._known for target in _uncounted_writes(func, name, args)):
+            self._known.clear()
         args = tree_map_only(slice, self._with_known_bounds, args)
         if name in _FACTORIES or name in _SIZED_METHODS:
             first = int(name in _SIZED_METHODS)
@@ -58,6 +61,7 @@ class KnownIntegers(torch.overrides.TorchFunctionMode):
         if not all(map(self._is_known, operands)):
             return func(*args, **kwargs)
         known = tree_map_only(torch.Tensor, lambda x: self._known[id(x)], (args, kwargs))
+        known = tree_map_only(np.ndarray, np.copy, known)  # it may change before it is needed
         evaluate = cache(partial(_evaluate, func, known))
         if name in _READS and all(map(_is_exact, operands)):
             return _untraced(evaluate)
@@ -83,6 +87,8 @@ class KnownIntegers(torch.overrides.TorchFunctionMode):
         if isinstance(operand, torch.Tensor):
             known = self._known.get(id(operand))
             return known is not None and known.version == operand._version
+        if isinstance(operand, torch.Generator):
+            return False
         if isinstance(operand, slice):
             return not any(map(_is_traced, (operand.start, operand.stop, operand.step)))
         return not any(map(_is_traced, operand if isinstance(operand, torch.Size) else [operand]))
@@ -96,6 +102,13 @@ class KnownIntegers(torch.overrides.TorchFunctionMode):
         if is_scalar and self._is_known(size):
             return _untraced(lambda: self._known[id(size)].value().item())
         return size
+
+
+def _uncounted_writes(func: Any, name: str, args: Any) -> list[torch.Tensor]:
+    """The tensors that may be written through this call, while their `_version` stays."""
+    is_data = getattr(func, "__self__", None) is torch.Tensor.data
+    is_foreach = name.startswith("_foreach_") and name.partition(".")[0].endswith("_")
+    return _tensors(args[:1]) if is_data or is_foreach else []
 
 
 def _real(known: Any) -> Any:
@@ -116,8 +129,16 @@ def _after_write(func: Callable[..., Any], known: Any) -> torch.Tensor:
 
 def _untraced(compute: Callable[[], Any]) -> Any:
     """PyTorch's tracing belongs to a thread, so another thread computes for real."""
+
+    def unless_random() -> Any:
+        before = torch.get_rng_state()
+        result = compute()
+        if not torch.equal(before, torch.get_rng_state()):
+            raise TraceError("Python reads a random tensor. Draw it first, and pass it in")
+        return result
+
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(compute).result()
+        return thread.submit(unless_random).result()
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:

@@ -220,6 +220,17 @@ def test_parameters_that_a_function_closes_over():
     assert assert_correct(layer, "reference", x, gradients=True)
 
 
+def test_a_captured_parameter_that_the_kernel_detaches_is_no_pass():
+    x, weight = normal(4, 8), normal(8, 3).requires_grad_()
+
+    def kernel(x):
+        return x @ weight.detach()
+
+    with pytest.raises(refimpl.CheckError, match=r"undecided.*of shape \[8, 3\]"):
+        assert_correct(lambda x: x @ weight, kernel, x, gradients=True)
+    assert assert_correct(kernel, kernel, x, gradients=True)
+
+
 @pytest.mark.slow
 def test_a_parameter_without_a_counterpart_is_no_pass():
     x, reference, other = normal(4, 8), Affine(), Affine()

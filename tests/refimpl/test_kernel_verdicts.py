@@ -210,12 +210,17 @@ def test_the_bias_of_rounded_squares_is_no_wrong_constant(dtype, width):
     assert check(graph_of(plain_norm, x)[0], result, x, blame=False)
 
 
+def over_squares(x, factor):
+    return x / (x * x).sum(1, keepdims=True) * factor
+
+
 @pytest.mark.parametrize("dtype", [np.float16, BF16])
 @pytest.mark.parametrize(
     ("reference", "constant", "kernel"),
     [
         (lambda x: np.exp(x * 0.3), 0.3 / math.log(2), lambda x, c: np.exp2(x * c)),
         (lambda x: x * 0.3 / 1.7, 1.7 / 0.3, np.divide),
+        (lambda x: x / (x * x).mean(1, keepdims=True) * 0.3003, 0.3003 * 200, over_squares),
         (lambda x: x * 127 / 255, 127 / 255, np.multiply),
         (lambda x: x * (math.pi / 180), math.pi / 180, np.multiply),
     ],

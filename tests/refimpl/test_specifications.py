@@ -94,14 +94,36 @@ def test_python_may_read_integer_tensors(specification):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("alias", [lambda n: n[:1], lambda n: n.data])
-def test_an_integer_is_not_read_as_it_was_before_a_write(alias):
+@pytest.mark.parametrize(
+    "increment",
+    [lambda n: n[:1].add_(1), lambda n: n.data.add_(1), lambda n: torch._foreach_add_([n], 1)],
+)
+def test_an_integer_is_not_read_as_it_was_before_a_write(increment):
     def specification(x, n):
-        alias(n := n.clone()).add_(1)
+        increment(n := n.clone())
         return x if n[0] > 0 else -x
 
     with pytest.raises(refimpl.TraceError, match="Python branches"):
         refimpl.check(specification, specification, A, torch.tensor([0, 0]))
+
+
+def test_an_integer_from_numpy_is_read_as_it_was_when_it_was_copied():
+    def specification(x, n):
+        extra = np.array(1)
+        n = n + torch.tensor(extra)
+        extra += 1
+        return x[:n].sum(0)
+
+    assert refimpl.check(specification, A[:2].sum(0), A, torch.tensor(1))
+
+
+@pytest.mark.parametrize("generator", [None, torch.Generator()])
+def test_a_random_integer_is_not_fixed_at_one_draw(generator):
+    def specification(x, n):
+        return x.softmax(0 if torch.randint(2, (), generator=generator) > n else 1)
+
+    with pytest.raises(refimpl.TruefoldError, match=r"random|Python branches"):
+        refimpl.check(specification, A, A, torch.tensor(0))
 
 
 def test_a_branch_on_floats_is_refused_by_line():
