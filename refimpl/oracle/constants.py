@@ -2,7 +2,7 @@
 
 It moves the results far less than rounded steps may, so no bound can show it. But a kernel that
 rounds only its results gives it away: another value of one constant then yields nearly every bit
-that differs from the reference's, which no rounded step would.
+that differs from the reference's. That is a finding unless rounding could have done the same.
 """
 
 import math
@@ -19,6 +19,7 @@ from refimpl.interpreter.contract import Contract
 from refimpl.interpreter.evaluation import walk
 from refimpl.ir.graph import Node
 from refimpl.ir.types import Array, DType, Sizes, float_info, is_float, is_half
+from refimpl.ops.along_axes import Reduce
 from refimpl.oracle import stepwise
 from refimpl.oracle.estimates import SIGMAS, Estimate, widen
 from refimpl.oracle.models import APPROXIMATION, ErrorModel
@@ -28,11 +29,16 @@ from refimpl.passes.decomposition import decompose
 
 #: Each constant and each step costs one run of the graph.
 _MAX_NODES, _MAX_CONSTANTS = 200, 6
-_FEWEST_DIFFERENCES, _MANY_VALUES = 24, 16
+#: Equal elements round alike, so they count as one difference.
+_FEWEST_DIFFERENCES = 24
+#: The rounding errors of this many values cannot pass for one common change.
+_MANY_VALUES = 16
 #: A fit must leave this many times fewer elements unexplained than any other account does.
 _BETTER = 4
 #: The relative change of a constant by which its slope is measured.
 _NUDGE = 2.0**-12
+#: The share of itself by which a fitted change may be off.
+_DOUBT = 1 / 16
 
 #: What a run does to the operands of a node.
 Change = Callable[[Node, Sequence[Estimate]], Sequence[Estimate]]
@@ -58,7 +64,8 @@ class _Fit:
 
     def __str__(self) -> str:
         value, step = self.constant.value, self.constant.value * self.change
-        return f"{value:.7g} were {round(value + step, 1 - math.floor(math.log10(abs(step)))):.12g}"
+        places = 1 - math.floor(math.log10(abs(step)))  # two digits of the step
+        return f"{value:.7g} were {round(value + step, places):.12g}"
 
 
 def wrong_constant(evidence: Evidence, at: int, expected: Array, contract: Contract) -> str | None:
@@ -69,12 +76,13 @@ def wrong_constant(evidence: Evidence, at: int, expected: Array, contract: Contr
     search = _Search(evidence, at, expected)
     if len(search.graph.nodes) > _MAX_NODES or not (fits := search.best_fits()):
         return None
-    best = fits[0]
-    if search.is_rounded_constant(best) or search.may_be_rounded_step(best):
-        return None
-    if search.may_be_float32_error(best, contract):
-        return None
-    return ", or ".join(dict.fromkeys(map(str, fits)))
+    is_rounding = (
+        any(map(search.may_be_folded_constant, fits))
+        or search.may_be_rounded_constant(fits[0])
+        or search.may_be_rounded_step(fits[0])
+        or search.may_be_float32_error(fits[0], contract)
+    )
+    return None if is_rounding else ", or ".join(dict.fromkeys(map(str, fits)))
 
 
 def _leans(got: Array, expected: Array) -> bool:
@@ -86,16 +94,22 @@ def _leans(got: Array, expected: Array) -> bool:
     # What all rows share is a bias, which a factor inside the graph does not scale.
     rows = expected.reshape(-1, got.shape[-1])
     scaled = rows - rows.mean(0) if len(rows) >= _MANY_VALUES else rows
-    return bool(abs(np.nansum(signs.ravel() * np.sign(scaled.ravel()))) > 3 * math.sqrt(count))
+    lean = abs(np.nansum(signs.ravel() * np.sign(scaled.ravel())))
+    if lean <= 3 * math.sqrt(count):
+        return False
+    return len(np.unique(np.abs(expected[signs != 0]))) >= _FEWEST_DIFFERENCES
 
 
 class _Search:
+    """Runs of the graph with one constant or one step changed, held against the result `at`."""
+
     def __init__(self, evidence: Evidence, at: int, expected: Array) -> None:
         self.evidence, self.at, self.expected = evidence, at, expected
         self.got, self.dtype = evidence.got[at], evidence.got[at].dtype
         self.graph = decompose(evidence.graph, keep=(Conv, Convert, Fft))
 
     def best_fits(self) -> list[_Fit]:
+        """The best and those about as good, if it explains most of the elements that differ."""
         fits = sorted(map(self._fit, self.constants), key=lambda fit: fit.misses)
         differences = self._misses(self.expected)
         if not fits or _BETTER * fits[0].misses > differences:
@@ -104,13 +118,25 @@ class _Search:
         # The 1 of a reciprocal is the last that a kernel would have wrong.
         return [fit for fit in good if fit.constant.value != 1] or good
 
-    def is_rounded_constant(self, fit: _Fit) -> bool:
-        """Whether to round some constants, or their reciprocals or roots, would do as much."""
-        slope, changes, doubt = fit.constant.slope, np.zeros(()), abs(fit.change) / 16
+    def may_be_folded_constant(self, fit: _Fit) -> bool:
+        """Whether the change is as small as two roundings, of a constant that is not a count.
+
+        A kernel may fold any factor into a constant, as it does log2(e) to use `exp2`, and round
+        the product. A count folds only with another constant, which then fits as well.
+        """
+        size = abs(fit.constant.value)
+        is_count = any(abs(max(size, 1 / size) - count) < 1.5 for count in self._counts)  # or n - 1
+        return abs(fit.change) <= float(float_info(self.dtype).eps) and not is_count
+
+    def may_be_rounded_constant(self, fit: _Fit) -> bool:
+        """Whether rounding some constants, or their reciprocals or roots, makes this change."""
+        slope, changes, doubt = fit.constant.slope, np.zeros(()), abs(fit.change) * _DOUBT
         for other in self.constants:
+            # A change of the other constant acts like this share of a change of the fitted one.
             share = np.vdot(other.slope, slope) / np.vdot(slope, slope)
             value = np.abs(np.array(other.value))
-            forms = (_rounded(value**it, self.dtype) ** (1 / it) for it in (1, -1, 0.5, -0.5))
+            powers = 1, -1, 0.5, -0.5
+            forms = (_rounded(value**power, self.dtype) ** (1 / power) for power in powers)
             own = [0, *(share * (form / value - 1) for form in forms)]
             changes = np.add.outer(changes, own)
             if _rounded(value, self.dtype) == value:  # the kernel may have it with more digits
@@ -118,6 +144,7 @@ class _Search:
         return bool((np.abs(changes - fit.change) <= doubt).any())
 
     def may_be_rounded_step(self, fit: _Fit) -> bool:
+        """Whether rounding one step explains about as much, or errs alike in most elements."""
         # Errors that a sum averages keep a small bias, as those of rounded squares do. The kernel
         # may have such a step where the graph has another, so then a step's mere size counts.
         bias = float(float_info(self.dtype).eps) / 16
@@ -125,13 +152,13 @@ class _Search:
         for node, step in stepwise.steps_of(self.graph, is_composite=False).items():
             if not step.is_intermediate:
                 continue
-            seen: list[Array] = []
-            results = self._run(partial(self._with_rounded, node, seen))
+            step_values: list[Array] = []
+            results = self._run(partial(self._with_rounded, node, step_values))
             scatter = np.count_nonzero(results.astype(self.dtype) != self._nearest)
             if not scatter:
                 continue
             misses = min(self._misses(results), scatter if is_small else math.inf)
-            if misses <= _BETTER * fit.misses or not _is_scattered(seen[0], self.dtype):
+            if misses <= _BETTER * fit.misses or not _is_scattered(step_values[0], self.dtype):
                 return True
         return False
 
@@ -157,7 +184,21 @@ class _Search:
             found += [_Constant(value, slope)] if slope.any() else []
         return found
 
+    @cached_property
+    def _counts(self) -> set[int]:
+        """How many terms each reduction has."""
+        counts = set()
+
+        def note(node: Node, operands: Sequence[Estimate]) -> Sequence[Estimate]:
+            if isinstance(node.op, Reduce):
+                counts.add(math.prod(operands[0].shape[axis] for axis in node.op.axes))
+            return operands
+
+        self._run(note)
+        return counts
+
     def _sites(self) -> Iterator[tuple[Node, int, float]]:
+        """The node, the operand's position and the value of each scalar in the arithmetic."""
         sites = []
 
         def note(node: Node, operands: Sequence[Estimate]) -> Sequence[Estimate]:
@@ -202,6 +243,7 @@ class _Search:
     def _with_rounded(
         self, step: Node, seen: list[Array], node: Node, operands: Sequence[Estimate]
     ) -> Sequence[Estimate]:
+        """It rounds the result of `step` wherever that is read, and adds it to `seen`."""
         changed = list(operands)
         for at, value in enumerate(node.inputs):
             if value is step.outputs[0]:
