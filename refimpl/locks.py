@@ -19,6 +19,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, TypeVar
 
 Cached = TypeVar("Cached")
+Result = TypeVar("Result")
 
 _locks: weakref.WeakSet[Any] = weakref.WeakSet()
 #: A thread holds its own one of these while it delays forks.
@@ -41,6 +42,21 @@ def fork_safe_lock() -> RLock:
     return lock
 
 
+def holding(lock: RLock, function: Callable[..., Result], *args: Any) -> Result:
+    """Call `function` under `lock`, which Ctrl-C cannot leave held.
+
+    Python 3.14 may handle a signal after a `with` has taken a lock, and before its block begins.
+    """
+    try:
+        lock.acquire()
+        return function(*args)
+    finally:
+        try:  # noqa: SIM105  (`suppress` would run Python code, and so handle signals)
+            lock.release()
+        except RuntimeError:  # it was interrupted while it waited
+            pass
+
+
 class cached_property(functools.cached_property[Cached]):
     """Without the lock that Python 3.11 gives it, which all instances of a class share."""
 
@@ -53,14 +69,13 @@ class _ThisThread(threading.local):
     def __init__(self) -> None:
         self.delay: Any = RLock()
         self.held_for_fork = ExitStack()
-        with _forking:
-            _delays.add(self.delay)
+        holding(_forking, _delays.add, self.delay)
 
 
 _this_thread = _ThisThread()
 
 
-def delaying_forks() -> AbstractContextManager[Any]:
+def delaying_forks() -> RLock:
     """Another thread's fork waits until this block ends. Many threads may be in such blocks.
 
     It is for work that ends by itself, and that a child could not take up half way, as with an
@@ -68,8 +83,7 @@ def delaying_forks() -> AbstractContextManager[Any]:
     """
     delay = _this_thread.delay
     if not delay._is_owned():
-        with _forking:  # a fork that is already waiting goes first
-            pass
+        holding(_forking, bool)  # a fork that is already waiting goes first
     return delay
 
 
@@ -84,8 +98,7 @@ def run_atomically(steps: Iterable[Callable[[], int | None]]) -> int:
     They must be written in C, or be partials of such. Python handles signals only between
     bytecodes and none runs here, so neither Ctrl-C nor a fork can come between two steps.
     """
-    with delaying_forks():
-        return next(filter(None, map(operator.call, steps)), 0)
+    return holding(delaying_forks(), next, filter(None, map(operator.call, steps)), 0)
 
 
 def _before_fork() -> None:

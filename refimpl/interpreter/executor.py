@@ -20,7 +20,7 @@ from refimpl.ir.graph import Graph
 from refimpl.ir.op import Check
 from refimpl.ir.trees import map_leaves
 from refimpl.ir.types import Array, Sizes
-from refimpl.locks import cached_property, fork_safe_lock, run_atomically
+from refimpl.locks import cached_property, fork_safe_lock, holding, run_atomically
 from refimpl.loops.handlers import V
 from refimpl.ops.custom import reference_of, require_for_each_call
 from refimpl.ops.precision import settings, stamp
@@ -113,16 +113,17 @@ class Executor:
         if graph.written:
             require_writable(graph, arguments)
         commit = partial(self._commit_steps, arguments)
-        with self._turn:
-            given, state = bound, self._state
-            if state:
-                passed = iter(bound)
-                given = [state[value] if value in state else next(passed) for value in graph.inputs]
-            if _watcher() is None:
-                results = self._execute_and_commit(given, sizes, commit)
-            else:
-                run_atomically(commit(results := self._run(given, sizes)))
+        results = holding(self._turn, self._run_with_state, bound, sizes, commit)
         return map_leaves(results.__getitem__, graph.structure)
+
+    def _run_with_state(self, given: Sequence[Array], sizes: Sizes, commit: Commit) -> list[Array]:
+        if state := self._state:
+            passed, inputs = iter(given), self._interface.inputs
+            given = [state[value] if value in state else next(passed) for value in inputs]
+        if _watcher() is None:
+            return self._execute_and_commit(given, sizes, commit)
+        run_atomically(commit(results := self._run(given, sizes)))
+        return results
 
     def __getstate__(self) -> tuple[dict[str, Any], dict[str, Array]]:
         """A copy or a pickle goes on from the state as it is now."""
@@ -137,8 +138,9 @@ class Executor:
     @property
     def state(self) -> dict[str, Array]:
         """A copy of what the graph's state holds now, by name."""
-        with self._turn:  # a call may be changing it in place
-            return {value.name: array.copy() for value, array in self._state.items()}
+        return holding(  # a call may be changing it in place
+            self._turn, lambda: {value.name: array.copy() for value, array in self._state.items()}
+        )
 
     @property
     def _plan(self) -> Any:

@@ -68,6 +68,9 @@ def test_ctrl_c_at_any_moment_leaves_all_updates_made_or_none(make, size, monkey
             break
         assert len(counts(program, arguments)) == 1, moment
     (calls,) = counts(program, arguments)
+    (other := threading.Thread(target=program, args=arguments, daemon=True)).start()
+    other.join(60)
+    assert counts(program, arguments) == {calls + 1}, "a lock was left held"
     assert 2 < calls < moment  # some calls were stopped before their updates, and some after
 
 

@@ -121,11 +121,23 @@ RARER = {
     "a scalar and an empty array": (lambda x: [
         x[0].at[()].add(1), x[:0].sum(), x[:0] @ x[:0], x.at[:0].set(1), jnp.unique(x, size=3),
         lax.scan(lambda c, _: (c + 1, c), x, length=0)], (4,)),
+    "a polynomial": (lambda x: jnp.polyval(x[0], x), (2, 3)),
+    "a scan that passes values on": (lambda w, x: lax.scan(
+        lambda c, row: ((c[0] * w + row, c[1]), (c[0], row)), (x[0], x[1]), x), (2,), (3, 2)),
     "shapes": (lambda x: [
         jnp.unstack(x, axis=1), lax.reshape(x, (6,), (1, 0)), jnp.diagonal(x), x**3,
         lax.reduce_precision(x * 1027, 8, 7), x.view("int32"), jnp.tile(x, (2, 1, 2))], (2, 3)),
 }
 # fmt: on
+
+
+def test_formulas_that_newer_releases_make_primitives():
+    def function(x):
+        return jnp.log2(x), jax.grad(lambda x: jnp.tanh(x).sum())(x)
+
+    x = np.linspace(0.1, 3, 30, dtype=np.float32)
+    expected = np.log2(x.astype(float)), np.cosh(x.astype(float)) ** -2
+    assert_correct(function, tuple(it.astype(np.float32) for it in expected), x)
 
 
 @pytest.mark.slow

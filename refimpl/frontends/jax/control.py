@@ -90,7 +90,10 @@ def while_loop(call: Call, *operands: Tensor) -> list[Tensor]:
 
 @converts("scan")
 def scan(call: Call, *operands: Tensor) -> list[Tensor]:
-    start, count = call["num_consts"], call["num_carry"]
+    if "ft_in" in call.equation.params:  # as newer releases of JAX group the operands
+        start, count, _ = map(len, call["ft_in"].unpack())
+    else:
+        start, count = call["num_consts"], call["num_carry"]
     fixed, carried, scanned = operands[:start], operands[start:][:count], operands[start + count :]
 
     def in_order(tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -6,6 +6,7 @@ JAX's own rules are derivatives, so those of the definitions will do. A user's m
 import os
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -31,6 +32,16 @@ def with_rule(call: Call, *operands: Tensor) -> list[Tensor]:
     if name in _WITH_KINKS and is_float(operands[0].dtype):
         return [_WITH_KINKS[name](*operands)]
     return call.run(body, *operands)
+
+
+@converts("call_hi_primitive")
+def expanded(call: Call, *operands: Tensor) -> list[Tensor]:
+    """A high-level primitive, such as `searchsorted`, is what JAX itself expands it to."""
+    primitive, parameters = call.equation.primitive, call.equation.params
+    expand = partial(primitive.to_lojax, **parameters)
+    body = jax.make_jaxpr(expand)(*(atom.aval for atom in call.equation.invars))
+    name = type(parameters["_prim"]).__name__
+    return [with_own_gradient(name, y, operands) for y in call.run(body, *operands)]
 
 
 def _is_from_jax(body: Any, rule: Any) -> bool:

@@ -1,5 +1,6 @@
 """Pointwise primitives, with XLA's results in the corners where ours differ."""
 
+import math
 from functools import reduce
 
 import numpy as np
@@ -25,7 +26,7 @@ from refimpl.ir.types import (
 )
 from refimpl.ops.pointwise import Bitcast, Quot, Rem, Rint, Sqrt, Trunc
 from refimpl.ops.rounding import FORMATS, RoundTo
-from refimpl.ops.transcendental import Pow
+from refimpl.ops.transcendental import Log, Pow
 from refimpl.passes.legalisation import constant_elements
 from refimpl.tensor import Tensor, apply, maximum, minimum, where
 
@@ -44,6 +45,9 @@ converts("ne")(lambda _, x, y: ~x.equals(y))
 converts("gt")(lambda _, x, y: x > y)
 converts("ge")(lambda _, x, y: x >= y)
 converts("square")(lambda _, x: x * x)
+converts("one_minus_square")(lambda _, x: (1 + x) * (1 - x))
+converts("fmuladd")(lambda _, x, y, z: x * y + z)
+converts("log2")(lambda _, x: (x.astype(FLOAT64).then(Log()) / math.log(2)).astype(x.dtype))
 converts("is_finite")(lambda _, x: arithmetic.is_finite(x))
 converts("sign")(lambda _, x: where(x.equals(0), x, arithmetic.sign(x)))
 converts("clamp")(lambda _, low, x, high: minimum(maximum(x, low), high))
@@ -150,3 +154,10 @@ def reduce_precision(call: Call, x: Tensor) -> Tensor:
         for name in (name for name in FORMATS if FORMATS[name] == bits and x.dtype == FLOAT32):
             return x.then(RoundTo(name))
     raise UnsupportedError("only float32 can be reduced, and only to the bits of bf16 or tf32")
+
+
+@converts("polynomial")
+def polynomial(call: Call, x: Tensor, *coefficients: Tensor) -> Tensor:
+    """By Horner's rule. The constant term comes first."""
+    result = reduce(lambda total, term: total * x + term, reversed(coefficients))
+    return result.broadcast_to(call.shape)

@@ -49,6 +49,8 @@ class Call:
     equation: JaxprEqn
 
     def __getitem__(self, parameter: str) -> Any:
+        if parameter not in self.equation.params:
+            raise UnsupportedError(f"JAX {jax.__version__} gives this primitive in an unknown form")
         return self.equation.params[parameter]
 
     @property

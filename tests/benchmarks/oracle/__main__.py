@@ -8,7 +8,9 @@ PARTS = ("correct", "faults", "sites", "cost", "kernels", "bugs", "chains", "lar
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-parser.add_argument("--first-seed", type=int, default=2000, help="those below were used in tuning")
+parser.add_argument(
+    "--first-seed", type=int, default=2000, help="tuning used those below, or 4000 for 16 bits"
+)
 parser.add_argument("--seeds", type=int, default=10)
 arguments = parser.parse_args()
 seeds = range(arguments.first_seed, arguments.first_seed + arguments.seeds)
