@@ -26,10 +26,13 @@ from refimpl.passes.decomposition import decompose
 from refimpl.passes.freezing import sized_op
 
 #: In elements. With no value past the first, not even the inside of a composite is looked at.
-#: A graph is tiled if it has one past the second, until none is past the third, which fits a cache.
-_SMALL_VALUE, _LARGE_VALUE, _TILE_VALUE = 2**13, 2**20, 2**18
+#: A graph is tiled if it has one past the second, until none is past the third. Smaller tiles would
+#: spend too much of their time on what they share, such as the keys of a head.
+_SMALL_VALUE, _LARGE_VALUE, _TILE_VALUE = 2**13, 2**20, 2**19
 #: About how many bytes a tile's estimates take, for each element of its largest value.
 _BYTES_PER_ELEMENT = 252
+#: The largest block from which glibc learns how much to keep.
+_LARGEST_BLOCK = 63 * 2**19
 #: Work is counted in computed elements. Reading one costs less, and a multiply-add far less.
 _READ, _MULTIPLY_ADD = 1 / 8, 1 / 512
 #: How much more work the tiles may take than the whole, since they repeat what they share.
@@ -236,5 +239,5 @@ def _with_memory_kept(tile: Evidence) -> Evidence:
     Otherwise each tile's memory goes back to the system, and page faults take half of the time.
     """
     sizes = (math.prod(value.type.shape_at(tile.sizes)) for value in tile.graph.producers)
-    np.empty(min(max(sizes, default=0), _TILE_VALUE) * _BYTES_PER_ELEMENT // 2, np.uint8)
+    np.empty(min(max(sizes, default=0) * _BYTES_PER_ELEMENT // 2, _LARGEST_BLOCK), np.uint8)
     return tile
