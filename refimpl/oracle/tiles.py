@@ -26,9 +26,11 @@ from refimpl.passes.decomposition import decompose
 from refimpl.passes.freezing import sized_op
 
 #: In elements. With no value past the first, not even the inside of a composite is looked at.
-#: A graph is tiled if it has one past the second, until none is past the third. Smaller tiles would
-#: spend too much of their time on what they share, such as the keys of a head.
-_SMALL_VALUE, _LARGE_VALUE, _TILE_VALUE = 2**13, 2**20, 2**19
+#: A graph is tiled if it has one past the second, until none is past the third, which fits a cache.
+_SMALL_VALUE, _LARGE_VALUE, _TILE_VALUE = 2**13, 2**20, 2**18
+#: Where there would be more tiles than this, they are twice as large, since each repeats the work
+#: on what they share, such as the keys of a head.
+_MANY_TILES = 16
 #: About how many bytes a tile's estimates take, for each element of its largest value.
 _BYTES_PER_ELEMENT = 252
 #: The largest block from which glibc learns how much to keep.
@@ -124,6 +126,7 @@ class _Tiler:
         if self.everything.largest <= _LARGE_VALUE:
             return {}
         shapes, work, largest = {}, 0.0, 0.0
+        most = _TILE_VALUE * (2 if self.everything.largest > _MANY_TILES * _TILE_VALUE else 1)
         for at, array in self.evidence.got.items():
             steps = self._halvings(at, (0,) * array.ndim)
             box, plan = next(steps)
@@ -131,7 +134,7 @@ class _Tiler:
             for smaller, its_plan in steps:
                 is_wasteful = _count(array.shape, smaller) * its_plan.work > allowed
                 is_idle = plan.largest <= min(its_plan.largest, _LARGE_VALUE / 2)
-                if plan.largest <= _TILE_VALUE or is_wasteful or is_idle:
+                if plan.largest <= most or is_wasteful or is_idle:
                     break
                 box, plan = smaller, its_plan
             shapes[at], largest = shape_of(box), max(largest, plan.largest)
